@@ -1,0 +1,145 @@
+"""Single instructions that Gluon lacks, or offers only for sizes fixed at compile time.
+
+Addresses in shared memory are plain 32-bit integers here.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+
+@gluon.jit
+def special(NAME: gl.constexpr) -> gl.tensor:
+    """A special register, or the address of a symbol."""
+    return gl.inline_asm("mov.u32 $0, " + NAME + ";", "=r", [], gl.int32, is_pure=True)
+
+
+@gluon.jit
+def thread_in_group() -> gl.tensor:
+    return special("%tid.x") & 127
+
+
+@gluon.jit
+def warp_in_group() -> gl.tensor:
+    """Through a shuffle, which tells the assembler that the whole warp agrees."""
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return gl.inline_asm(TEXT, "=r,r", [thread_in_group() >> 5], gl.int32)
+
+
+@gluon.jit
+def elected() -> gl.tensor:
+    """True in one thread of the warp."""
+    return gl.inline_asm("elect.sync _|$0, -1;", "=b", [], gl.int1)
+
+
+@gluon.jit
+def wait_for_previous_kernel() -> None:
+    """The kernel may start early. Until this returns, it must not touch global memory."""
+    gl.inline_asm("griddepcontrol.wait;", "~{memory}")
+
+
+@gluon.jit
+def let_next_kernel_start() -> None:
+    gl.inline_asm("griddepcontrol.launch_dependents;")
+
+
+@gluon.jit
+def cluster_sync() -> None:
+    """Every thread of the cluster meets here, and sees the barriers that were set up before."""
+    gl.inline_asm(
+        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+        "~{memory}",
+    )
+
+
+@gluon.jit
+def in_cta(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+    """The same address in the shared memory of another CTA of the cluster."""
+    TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
+    return gl.inline_asm(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True)
+
+
+@gluon.jit
+def barrier_init(barrier: gl.tensor, count: gl.tensor, really: gl.tensor) -> None:
+    gl.inline_asm("@$2 mbarrier.init.shared.b64 [$0], $1;", "r,r,b", [barrier, count, really])
+
+
+@gluon.jit
+def barrier_wait(barrier: gl.tensor, phase: gl.tensor) -> None:
+    TEXT: gl.constexpr = """{ .reg .pred done;
+        again: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra again; }"""
+    gl.inline_asm(TEXT, "r,r,~{memory}", [barrier, phase])
+
+
+@gluon.jit
+def barrier_arrive(barrier: gl.tensor, really: gl.tensor) -> None:
+    """The barrier may be in any CTA of the cluster."""
+    gl.inline_asm("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", "r,b", [barrier, really])
+
+
+@gluon.jit
+def barrier_expect(barrier: gl.tensor, nbytes: gl.tensor, really: gl.tensor) -> None:
+    """Arrive, and keep the phase open until `nbytes` have landed."""
+    TEXT: gl.constexpr = "@$2 mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
+    gl.inline_asm(TEXT, "r,r,b", [barrier, nbytes, really])
+
+
+@gluon.jit
+def address_of(descriptor: tma.tensor_descriptor) -> gl.tensor:
+    """Where a TMA descriptor lies. Gluon would hold its box to a type, with sides that are powers of
+    two. Through its address, the box is whatever the host has put there."""
+    handle = gl.tensor(descriptor.handle, gl.int64)
+    return gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [handle], gl.int64, True, 1)
+
+
+@gluon.constexpr_function
+def _boxed(text: str, rank: int, first: int) -> str:
+    """`text` for one thread of the warp, with a box whose coordinates are the operands from `first`.
+
+    The whole warp runs the code around it: a branch to one thread would cost the uniform registers.
+    """
+    coordinates = ", ".join([f"${first + i}" for i in range(rank)])
+    text = text.replace("RANK", f"{rank}d").replace("BOX", f"[$0, {{{coordinates}}}]")
+    return f"{{ .reg .pred one; elect.sync _|one, -1; @one {text} }}"
+
+
+@gluon.jit
+def tma_load(
+    tensor_map: gl.tensor,
+    at: gl.tuple,
+    into: gl.tensor,
+    barrier: gl.tensor,
+    ctas: gl.tensor,
+) -> None:
+    """Load a box, into each CTA of the bit mask `ctas`, or only into this one if that is 0."""
+    COPY: gl.constexpr = (
+        "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
+    )
+    if ctas == 0:
+        ALONE: gl.constexpr = _boxed(COPY + " [$1], BOX, [$2];", len(at), 3)
+        gl.inline_asm(ALONE, "l,r,r" + ",r" * len(at), (tensor_map, into, barrier) + at)
+    else:
+        MANY: gl.constexpr = _boxed(COPY + ".multicast::cluster [$1], BOX, [$2], $3;", len(at), 4)
+        operands = (tensor_map, into, barrier, ctas.to(gl.int16)) + at
+        gl.inline_asm(MANY, "l,r,r,h" + ",r" * len(at), operands)
+
+
+@gluon.jit
+def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple) -> None:
+    """Pull a box into L2. That is coherent, so it is safe while the previous kernel still runs."""
+    TEXT: gl.constexpr = _boxed("cp.async.bulk.prefetch.tensor.RANK.L2.global BOX;", len(at), 1)
+    gl.inline_asm(TEXT, "l" + ",r" * len(at), (tensor_map,) + at)
+
+
+@gluon.jit
+def tma_store(
+    tensor_map: gl.tensor, at: gl.tuple, source: gl.shared_memory_descriptor
+) -> None:
+    COPY: gl.constexpr = "cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, [$1];"
+    TEXT: gl.constexpr = _boxed(COPY + "cp.async.bulk.commit_group;", len(at), 2)
+    gl.inline_asm(TEXT, "l,r" + ",r" * len(at), (tensor_map, source) + at)
+
+
+@gluon.jit
+def prefetch_map(tensor_map: gl.tensor) -> None:
+    gl.inline_asm("prefetch.tensormap [$0];", "l", [tensor_map])

@@ -1,0 +1,96 @@
+"""The ring of stages in shared memory, which one warp fills and the warpgroups drain.
+
+The ring starts where the compiler's own shared memory ends, and the launch says how long it is.
+So the tile's width, the number of stages and the cluster's shape all vary without a new compile.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kernels.hopper import ptx
+from tilewright.planning.hopper.tilings import BARRIER_BYTES, MAX_STAGES
+
+# The barriers, by their number. They lie just before the stages.
+FULL = gl.constexpr(0)  # one for each stage: its loads have landed
+EMPTY = gl.constexpr(MAX_STAGES)  # one for each stage: every CTA that shares loads has read it
+TURN = gl.constexpr(2 * MAX_STAGES)  # one for each group: the other has issued its tile's products
+INBOX = gl.constexpr(2 * MAX_STAGES + 4)  # one for each group: the cluster's partials have landed
+BARRIERS = gl.constexpr(BARRIER_BYTES // 8)
+
+
+class Shape(NamedTuple):
+    """The launch's part of a tiling. The cluster's sides are given as their logarithms."""
+
+    width: gl.tensor
+    stages: gl.tensor
+    stage_bytes: gl.tensor
+    p_bits: gl.tensor
+    q_bits: gl.tensor
+    k_bits: gl.tensor
+    prefetch_steps: gl.tensor
+    early: gl.tensor
+
+
+class Seat(NamedTuple):
+    """A CTA's place in its cluster. The CTAs with one `k` form a plane, and share loads."""
+
+    p: gl.tensor
+    q: gl.tensor
+    k: gl.tensor
+    plane: gl.tensor  # the rank of its first CTA
+
+
+class Cursor(NamedTuple):
+    stage: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.jit
+def seat_of(shape: Shape) -> Seat:
+    rank, plane_bits = ptx.special("%cluster_ctarank"), shape.p_bits + shape.q_bits
+    p, q = rank & ((1 << shape.p_bits) - 1), rank >> shape.p_bits & ((1 << shape.q_bits) - 1)
+    return Seat(p, q, rank >> plane_bits, rank >> plane_bits << plane_bits)
+
+
+@gluon.jit
+def stage_at(shape: Shape, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return ptx.special("global_smem") + V.ring_offset + stage * shape.stage_bytes
+
+
+@gluon.jit
+def barrier_at(number: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    return ptx.special("global_smem") + V.ring_offset + (number - BARRIERS) * 8
+
+
+@gluon.jit
+def advance(cursor: Cursor, shape: Shape) -> Cursor:
+    wraps = cursor.stage + 1 == shape.stages
+    return Cursor(gl.where(wraps, 0, cursor.stage + 1), cursor.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def set_up(shape: Shape, V: gl.constexpr) -> None:
+    """Each of the first threads initializes one barrier."""
+    number = ptx.thread_in_group()
+    readers = (1 if V.frame.alternate else V.frame.groups) << shape.p_bits + shape.q_bits
+    count = gl.where((number >= EMPTY) & (number < TURN), readers, 1)
+    ptx.barrier_init(barrier_at(number, V), count, number < BARRIERS)
+
+
+@gluon.jit
+def join_cluster(shape: Shape) -> None:
+    """No CTA may signal the barriers of another before they exist."""
+    if shape.p_bits + shape.q_bits + shape.k_bits > 0:
+        ptx.cluster_sync()
+
+
+@gluon.jit
+def release(shape: Shape, stage: gl.tensor, really: gl.tensor, V: gl.constexpr) -> None:
+    """Tell each CTA of the plane that this group has read `stage`. One thread tells one CTA."""
+    thread = ptx.thread_in_group()
+    peer = (thread & 31) * 4 + (thread >> 5)  # spread over the group's four warps
+    tells = peer >> shape.p_bits + shape.q_bits == 0
+    first = ptx.in_cta(barrier_at(EMPTY, V), seat_of(shape).plane + gl.where(tells, peer, 0))
+    ptx.barrier_arrive(first + stage * 8, tells & really)

@@ -1,0 +1,63 @@
+"""The portable matrix product: partitioner, pipeline, hand-over, epilogue."""
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.epilogue import Block, Output, Result, finish, load_aux, store
+from tilewright.kernels.handover import Meeting, hand_over
+from tilewright.kernels.partition import Work, locate, piece_of, share_of
+
+
+@triton.jit
+def save_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
+    for i in tl.static_range(len(sums)):
+        tl.store(slot + i * offsets.numel + offsets, sums[i])
+
+
+@triton.jit
+def add_partial(
+    sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    added = ()
+    for i in tl.static_range(len(sums)):
+        # Another SM wrote this, so the load must bypass L1.
+        added += (sums[i] + tl.load(slot + i * offsets.numel + offsets, cache_modifier=".cg"),)
+    return added
+
+
+@triton.jit
+def tilewright_portable_product(
+    operands: tl.tuple,
+    out: tl.tensor,
+    aux: tl.tuple,
+    numbers: tl.tuple,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    layouts: tl.tuple,
+    result: Result,
+    work: Work,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    SUMS: tl.constexpr,
+    PIPELINE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+) -> None:
+    SHARING: tl.constexpr = partials is not None
+    output = Output(out, aux, numbers, result)
+    rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
+    share = share_of(work, tl.program_id(0), SHARING)
+    for index in range(share.pieces):
+        piece = piece_of(work, share, index, SHARING)
+        batch, row, col = locate(work.grid, piece.tile)
+        block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
+        sums = PIPELINE(operands, layouts, block, piece, TILE_K, SUMS)
+        complete = True
+        if SHARING:
+            meeting = Meeting(partials, counters, 0, 1, SUMS * TILE_M * TILE_N)
+            offsets = rows * TILE_N + cols
+            sums, complete = hand_over(
+                sums, meeting, work, share, piece, offsets, save_partial, add_partial
+            )
+        if complete:
+            store(output, block, finish(sums, load_aux(output, block), output, EPILOGUE))

@@ -1,0 +1,1 @@
+"""Planning for the Hopper family: its legal tilings, and their cost."""

@@ -1,0 +1,202 @@
+"""The ways in which the Hopper kernel can tile a product.
+
+A `Frame` is compiled. A `Tiling` adds what only the launch decides: the width, the cluster and the
+number of stages. So a few kernels serve thousands of tilings.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tilewright.planning.product import VECTOR_BYTES, Matrix, Product, Tile, cdiv, round_up
+
+MAX_STAGES = 24
+BARRIER_BYTES = 512
+SCRATCH_BYTES = 512  # what the compiler may take beside the staging buffers
+SM_SMEM_BYTES = 233472  # of which each resident CTA costs 1,024 more than it asks for
+SM_REGISTERS = 65536
+PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How the warpgroups hold a CTA's sums."""
+
+    groups: int  # warpgroups that multiply
+    blocks: int  # of 64 rows, in each
+    widths: range
+    k: int
+    chunk: int  # columns that the epilogue takes at a time
+    slots: int  # staging buffers of each group; with none, results go straight from registers
+    resident: int = 1  # CTAs whose registers fit one SM
+    alternate: bool = False  # whether the groups take tiles in turn, rather than rows of one tile
+    gathers: bool = False  # whether a cluster may split K
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.blocks * (1 if self.alternate else self.groups)
+
+    @property
+    def chunks(self) -> int:
+        return cdiv(self.widths[-1], self.chunk)
+
+    @property
+    def sum_registers(self) -> int:
+        return self.blocks * self.chunks * self.chunk // 2
+
+    @property
+    def p_bytes(self) -> int:
+        return self.rows * self.k * 2
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.groups + 1)
+
+    @property
+    def registers(self) -> int:
+        """Of each thread at launch."""
+        return min(SM_REGISTERS // (self.threads * self.resident) // 8 * 8, 168)
+
+    @property
+    def role_registers(self) -> tuple[int, ...]:
+        """Of each warpgroup after the first, once the loading one has given up what it can."""
+        loader = 40 if self.registers % 16 else 32
+        each = ((self.groups + 1) * self.registers - loader) // self.groups // 8 * 8
+        return (min(each, 256),) * (self.groups - 1) + (loader,)
+
+    @property
+    def roles(self) -> tuple[int, ...]:
+        """The numbers of all its warpgroups. The last one loads."""
+        return tuple(range(self.groups + 1))
+
+    @property
+    def ring_offset(self) -> int:
+        return self.groups * self.slots * 64 * self.chunk * 2 + SCRATCH_BYTES + BARRIER_BYTES
+
+
+class Cluster(NamedTuple):
+    """CTAs along each side. Those along P and Q share loads, and those along K split the sum."""
+
+    p: int = 1
+    q: int = 1
+    k: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.p * self.q * self.k
+
+
+class Tiling(NamedTuple):
+    frame: Frame
+    swap: bool  # whether P is the product's N
+    width: int
+    cluster: Cluster = Cluster()
+    resident: int = 1  # CTAs that the shared memory of an SM is divided among
+
+    def tile(self, sums: int) -> Tile:
+        """A worker's tile. With a gate, each column of the result takes two `sums`."""
+        p, q = self.frame.rows * self.cluster.p, self.width * self.cluster.q
+        m, n = (q, p) if self.swap else (p, q)
+        return Tile(m, n // sums, self.frame.k * self.cluster.k)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.frame.rows + self.width) * self.frame.k * 2
+
+    @property
+    def inbox_bytes(self) -> int:
+        frame, splits = self.frame, self.cluster.k
+        chunks = (frame.blocks - 1) * frame.chunks + cdiv(self.width, frame.chunk)
+        return cdiv(chunks, splits) * (splits - 1) * frame.groups * 64 * frame.chunk * 4
+
+    @property
+    def smem_bytes(self) -> int:
+        """Its whole share, so that no more than `resident` CTAs crowd onto one SM."""
+        return SM_SMEM_BYTES // self.resident // 1024 * 1024 - 1024
+
+    @property
+    def stages(self) -> int:
+        free_bytes = self.smem_bytes - self.frame.ring_offset - self.inbox_bytes
+        return min(free_bytes // self.stage_bytes, MAX_STAGES)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the kernel is compiled for, beside its epilogue and the types of its arguments."""
+
+    frame: Frame
+    swap: bool
+    dtype: str
+    p_along_k: bool  # whether the operand is contiguous along K, rather than along its rows
+    q_along_k: bool
+    gated: str  # the side whose rows alternate between gate and up, or ""
+    store: str  # "direct", or staged for an output that is contiguous "along_p" or "along_q"
+    sharing: bool  # whether workers hand partial tiles over
+    gathering: bool  # whether clusters may split K
+    ring_offset: int  # a field, so that Triton's cache key holds it
+
+    @property
+    def widths(self) -> range:
+        widths = self.frame.widths
+        step = max(widths.step, width_unit(self.q_along_k, self.gated))
+        return range(round_up(widths.start, step), widths.stop, step)
+
+    @property
+    def b_side(self) -> str:
+        return "p" if self.swap else "q"
+
+    @property
+    def out_rows(self) -> int:
+        """The results of one chunk, along P."""
+        return 32 if self.gated == "p" else 64
+
+    @property
+    def out_cols(self) -> int:
+        return self.frame.chunk // (2 if self.gated == "q" else 1)
+
+
+def width_unit(along_k: bool, gated: str) -> int:
+    return 64 if not along_k else 16 if gated == "q" else 8
+
+
+def addressable(matrix: Matrix) -> bool:
+    """Whether TMA can read or write it."""
+    return matrix.alignment_bytes >= VECTOR_BYTES and matrix.line_stride > 0
+
+
+def variant_of(product: Product, tiling: Tiling, sharing: bool) -> Variant:
+    p, q = (product.b, product.a) if tiling.swap else (product.a, product.b)
+    gated = "" if product.epilogue.gate is None else "p" if tiling.swap else "q"
+    out = product.out
+    # TMA writes whole vectors, so it would spill over the end of a line that has a ragged one.
+    staged = addressable(out) and (product.n if out.row_major else product.m) % 8 == 0
+    if staged and out.dtype.itemsize == 2 and tiling.frame.slots:
+        store = "along_q" if out.row_major != tiling.swap else "along_p"
+    else:
+        store = "direct"
+    return Variant(
+        tiling.frame,
+        tiling.swap,
+        PTX_TYPES[product.a.dtype],
+        p.row_major,
+        q.row_major,
+        gated,
+        store,
+        sharing,
+        gathering=not sharing and tiling.frame.gathers,
+        ring_offset=tiling.frame.ring_offset,
+    )
+
+
+def fits(tiling: Tiling, q_along_k: bool, gated: str) -> bool:
+    """Whether the ring has room, and each CTA's slice of a shared operand is whole swizzle atoms."""
+    frame, cluster = tiling.frame, tiling.cluster
+    unit = width_unit(q_along_k, gated) * (cluster.p if q_along_k else 1)
+    return (
+        tiling.width % unit == 0
+        and frame.rows % (cluster.q * (16 if gated == "p" else 8)) == 0
+        and (cluster.k == 1 or frame.gathers)
+        and tiling.resident <= frame.resident
+        and tiling.stages >= 2
+    )

@@ -1,0 +1,48 @@
+"""The `epilogue` and `gate` arguments: a name, or a function to trace."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.pointwise.recorder import Traced, trace
+
+Pointwise = str | Callable[..., Any]
+
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def _gated(activation: Callable[[Any], Any]) -> Traced:
+    return trace("gate", lambda gate, up: activation(gate) * up, (False, False))
+
+
+EPILOGUES = {name: trace("epilogue", f, (False,)) for name, f in ACTIVATIONS.items()}
+GATES = {name: _gated(f) for name, f in ACTIVATIONS.items()}
+
+
+def _named(argument: str, name: object, known: dict[str, Traced]) -> Traced:
+    wanted = f"{argument} must be one of {', '.join(map(repr, known))} or a function, got {name!r}"
+    if not isinstance(name, str):
+        raise TypeError(wanted)
+    if name not in known:
+        raise ValueError(wanted)
+    return known[name]
+
+
+def trace_epilogue(epilogue: Pointwise | None, aux: Sequence[torch.Tensor]) -> Traced:
+    if callable(epilogue):
+        return trace("epilogue", epilogue, [False, *[t.dtype == torch.bool for t in aux]])
+    if aux:
+        raise ValueError(f"aux needs an epilogue function to take it, got epilogue={epilogue!r}")
+    return _named("epilogue", epilogue, EPILOGUES)
+
+
+def trace_gate(gate: Pointwise) -> Traced:
+    return trace("gate", gate, (False, False)) if callable(gate) else _named("gate", gate, GATES)
