@@ -64,13 +64,10 @@ def addresses(pointer: tl.tensor, strides: Strides, block: Block) -> tuple[tl.te
 
 
 @triton.jit
-def load_aux(output: Output, block: Block) -> tuple[tl.tensor, ...]:
-    """The block's part of each tensor that the epilogue reads. Call it early: loads take long."""
-    loaded = ()
-    for i in tl.static_range(len(output.aux)):
-        pointers, inside = addresses(output.aux[i], output.result.aux_strides[i], block)
-        loaded += (tl.load(pointers, inside),)
-    return loaded
+def load_aux(output: Output, AUX: tl.constexpr, block: Block) -> tl.tensor:
+    """The block's part of one of the tensors that the epilogue reads."""
+    pointers, inside = addresses(output.aux[AUX], output.result.aux_strides[AUX], block)
+    return tl.load(pointers, inside)
 
 
 @triton.jit

@@ -15,15 +15,16 @@ from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signat
 
 from tilewright.kernels.functions import device_function
 from tilewright.kernels.hopper.ring import Shape
-from tilewright.kernels.hopper.skeleton import Batched, tilewright_hopper_product
+from tilewright.kernels.hopper.skeleton import Operands, tilewright_hopper_product
 from tilewright.kernels.partition import Work
-from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling, variant_of
-from tilewright.planning.product import Product
+from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
+from tilewright.planning.hopper.variants import variant_of
+from tilewright.planning.product import Product, cdiv
 from tilewright.planning.schedules import Grid, Partition
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import WORKSPACE, output_stand_ins, result_of
 from tilewright.runtime.compiler import TensorMap, compile_kernel, hinted
-from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_map
+from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
 
 
 @cache
@@ -46,23 +47,26 @@ class HopperLaunch:
         target: Target,
         device: int | None,
         prefetch_steps: int = 0,
-        early: int = 1,
     ) -> None:
-        variant = variant_of(product, tiling, partition.sharers > 0)
+        variant = variant_of(product, tiling.frame, tiling.swap, partition.sharers > 0)
         self.geometries = geometries(product, tiling, variant)
-        self.swap, self.workers = tiling.swap, partition.workers
+        self.workers = partition.workers
         self.size = (tiling.frame.threads // 32, tiling.cluster.size, tiling.smem_bytes)
-        batched = [int(matrix.batch_stride > 0) for matrix in (product.a, product.b)]
+        order = -1 if tiling.swap else 1
+        rows = (product.m, product.n * product.epilogue.sums)[::order]
+        batched = [int(matrix.batch_stride > 0) for matrix in (product.a, product.b)][::order]
         bits = [side.bit_length() - 1 for side in tiling.cluster]
+        last_seats = (cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1
+        ring = (hinted(tiling.width, 8), tiling.stages, tiling.stage_bytes)
         self.kept = (
-            Batched(*(reversed(batched) if tiling.swap else batched)),
+            Operands(*rows, *batched),
             result_of(product),
             Work(grid, partition),
-            Shape(hinted(tiling.width, 8), tiling.stages, tiling.stage_bytes, *bits, prefetch_steps, early),
+            Shape(*ring, *bits, last_seats, prefetch_steps),
             tl.constexpr(device_function(product.epilogue)),
             tl.constexpr(variant),
         )
-        maps = (TensorMap(),) * len(self.geometries)
+        maps = (TensorMap(),) * sum(len(geometry.boxes) for _, geometry in self.geometries)
         workspace = WORKSPACE if variant.sharing else (None, None)
         self.compiled = compile_kernel(
             tilewright_hopper_product,
@@ -86,11 +90,12 @@ class HopperLaunch:
         workspace: tuple[Tensor | None, Tensor | None],
         stream: int,
     ) -> None:
-        a, b, address = operands[0].data_ptr(), operands[1].data_ptr(), out.data_ptr()
-        addresses = (b, a, address) if self.swap else (a, b, address)
-        maps = tuple(map(tensor_map, addresses, self.geometries))
+        addresses = [t.data_ptr() for t in (*operands, out, *aux)]
+        maps: tuple[Any, ...] = ()
+        for place, geometry in self.geometries:
+            maps += tensor_maps(addresses[place], geometry)
         launch, function, annotations, signature = self.loaded
-        arguments = (maps, address, aux, numbers, workspace, *self.kept)
+        arguments = (maps, addresses[2], addresses[3:], numbers, workspace, *self.kept)
         cooperative, dependent, hooks_and_scratch = False, True, (None,) * 5
         launch(
             *(self.workers, 1, 1, stream, function, cooperative, dependent, self.size),

@@ -1,11 +1,13 @@
 """TMA descriptors. They hold an address and no tensor, so keeping them keeps nothing alive."""
 
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 
-from tilewright.planning.hopper.tilings import Tiling, Variant
+from tilewright.planning.hopper.tilings import Tiling
+from tilewright.planning.hopper.variants import Variant
 from tilewright.planning.product import Matrix, Product
 
 MAP_TYPES = ("nvTmaDesc", "i32", "i64")  # Triton adds a size and a stride, which go unused here
@@ -13,21 +15,24 @@ UINT16 = 1  # the driver's name for the type; TMA only moves the bits
 SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # the driver's names, by the bytes of a box's line
 
 
-class Geometry(NamedTuple):
-    """A descriptor without its address. Dimensions come outermost first."""
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Descriptors without their address, one for each box. Dimensions come outermost first."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
-    box: tuple[int, ...]
+    boxes: tuple[tuple[int, ...], ...]
     lead_bytes: int = 0  # how far before the tensor's first element its origin lies
 
 
 @lru_cache(maxsize=16384)
-def tensor_map(address: int, geometry: Geometry) -> tuple[Any, int, int]:
-    sizes, strides, box, lead_bytes = geometry
+def tensor_maps(address: int, geometry: Geometry) -> tuple[tuple[Any, int, int], ...]:
     encode = triton.runtime.driver.active.utils.fill_tma_descriptor_tiled
-    swizzle = SWIZZLES[box[-1] * 2]
-    return encode(address - lead_bytes, swizzle, 2, UINT16, box, sizes, strides, 0), 0, 0
+    origin, sizes, strides = address - geometry.lead_bytes, geometry.sizes, geometry.strides
+    return tuple(
+        (encode(origin, SWIZZLES[box[-1] * 2], 2, UINT16, box, sizes, strides, 0), 0, 0)
+        for box in geometry.boxes
+    )
 
 
 def _batch(product: Product, matrix: Matrix) -> tuple[int, int]:
@@ -35,35 +40,49 @@ def _batch(product: Product, matrix: Matrix) -> tuple[int, int]:
 
 
 def _operand(
-    product: Product, matrix: Matrix, rows: int, box_rows: int, k: int, slices: int, gated: bool
+    product: Product, matrix: Matrix, size: int, rows: int, k: int, slices: int, gated: bool
 ) -> Geometry:
-    """Each of the `slices` CTAs that share an operand loads a part of each slab's lines."""
-    line = matrix.line_stride
+    """Each of the `slices` CTAs that share an operand loads a part of each slab's lines.
+
+    The second box is that of the last slice, which the operand's end may cut short.
+    """
+    line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
+    if not matrix.row_major:
+        boxes = ((1, k // slices, 64),) * 2
+        return Geometry((batch, product.k, size), (batch_stride, line, 1), boxes)
+    whole = rows // slices
+    lines = whole, size * (1 + gated) % whole or whole
     if gated:
-        box = (box_rows // slices // 16, 2, 8, 64)
-        return Geometry((rows // 8, 2, 8, product.k), (8 * line, rows * line, line, 1), box)
-    batch, batch_stride = _batch(product, matrix)
-    if matrix.row_major:
-        return Geometry((batch, rows, product.k), (batch_stride, line, 1), (1, box_rows // slices, 64))
-    return Geometry((batch, product.k, rows), (batch_stride, line, 1), (1, k // slices, 64))
+        sizes, strides = (size // 8, 2, 8, product.k), (8 * line, size * line, line, 1)
+        return Geometry(sizes, strides, tuple((count // 16, 2, 8, 64) for count in lines))
+    sizes3, strides3 = (batch, size, product.k), (batch_stride, line, 1)
+    return Geometry(sizes3, strides3, tuple((1, count, 64) for count in lines))
 
 
-def geometries(product: Product, tiling: Tiling, variant: Variant) -> tuple[Geometry, ...]:
-    """Those of P, Q and, if it is staged, the output."""
-    sides = [(product.a, product.m), (product.b, product.n)]
-    (p, p_size), (q, q_size) = reversed(sides) if tiling.swap else sides
-    frame, cluster = tiling.frame, tiling.cluster
-    found = (
-        _operand(product, p, p_size, frame.rows, frame.k, cluster.q, variant.gated == "p"),
-        _operand(product, q, q_size, tiling.width, frame.k, cluster.p, variant.gated == "q"),
-    )
-    if variant.store == "direct":
-        return found
-    # Q has two dimensions, an end and a window before it: see `store_staged`.
-    batch, batch_stride = _batch(product, product.out)
-    line, rows, window = product.out.line_stride, variant.out_rows, variant.out_cols
+def _chunks(product: Product, matrix: Matrix, variant: Variant) -> Geometry:
+    """Q has two dimensions, an end and a window before it: see `regions.box_of`."""
+    p, q = (product.n, product.m) if variant.swap else (product.m, product.n)
+    line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
+    rows, window = variant.out_rows, variant.out_cols
     if variant.store == "along_q":
-        sizes, strides = (batch, p_size, q_size // 8 + 1, window), (batch_stride, line, 8, 1)
-        return *found, Geometry(sizes, strides, (1, rows, 1, window), window * 2)
-    sizes, strides = (batch, q_size + 1, window, p_size), (batch_stride, line, line, 1)
-    return *found, Geometry(sizes, strides, (1, 1, window, rows), window * line * 2)
+        sizes, strides = (batch, p, q // 8 + 1, window), (batch_stride, line, 8, 1)
+        return Geometry(sizes, strides, ((1, rows, 1, window),), window * 2)
+    sizes, strides = (batch, q + 1, window, p), (batch_stride, line, line, 1)
+    return Geometry(sizes, strides, ((1, 1, window, rows),), window * line * 2)
+
+
+def geometries(product: Product, tiling: Tiling, variant: Variant) -> list[tuple[int, Geometry]]:
+    """In the kernel's order, each with the place of its tensor in `(a, b, out, *aux)`."""
+    sides = [(0, product.a, product.m), (1, product.b, product.n)]
+    (p_place, p, p_size), (q_place, q, q_size) = reversed(sides) if tiling.swap else sides
+    frame, cluster, gated = tiling.frame, tiling.cluster, variant.gated
+    found = [
+        (p_place, _operand(product, p, p_size, frame.rows, frame.k, cluster.q, gated == "p")),
+        (q_place, _operand(product, q, q_size, tiling.width, frame.k, cluster.p, gated == "q")),
+    ]
+    if variant.store != "direct":
+        found.append((2, _chunks(product, product.out, variant)))
+    if variant.stages_aux:
+        index = variant.aux.index("staged")
+        found.append((3 + index, _chunks(product, product.aux[index], variant)))
+    return found

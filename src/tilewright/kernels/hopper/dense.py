@@ -9,74 +9,97 @@ from tilewright.kernels.hopper import ptx, ring, wgmma
 from tilewright.kernels.hopper.ring import Cursor, Shape
 
 
-class Operand(NamedTuple):
-    """The rows of P or Q that one CTA multiplies, and its part in loading them."""
+class Rows(NamedTuple):
+    """The rows of P or Q that one CTA multiplies, and the CTAs that have the same."""
+
+    batch: gl.tensor
+    first: gl.tensor
+    count: gl.tensor
+    end: gl.tensor  # of the whole operand
+    ctas: gl.tensor  # as a bit mask, or 0 for this one alone
+    bits: gl.tensor  # the logarithm of their number
+    seat: gl.tensor  # this one's place among them
+
+
+class Feed(NamedTuple):
+    """One CTA's loads of an operand: a box in each slab, which it sends to all of `ctas`."""
 
     tensor_map: gl.tensor
     batch: gl.tensor
-    first_row: gl.tensor
-    rows: gl.tensor
-    part: gl.tensor  # It loads this one of `1 << bits` slices of each slab...
-    bits: gl.tensor
-    ctas: gl.tensor  # ...into these CTAs.
+    row: gl.tensor
+    line: gl.tensor  # where the box lies in a slab
+    slab_lines: gl.tensor
+    slabs: gl.tensor
+    ctas: gl.tensor
+    landing_bytes: gl.tensor  # in each stage, from all of them
 
 
 @gluon.jit
-def box(
-    operand: Operand, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
-) -> tuple[tuple[gl.tensor, ...], gl.tensor]:
-    """The coordinates of this CTA's slice of a slab, and the line where it lies in the stage."""
-    if V.p_along_k if SIDE == "p" else V.q_along_k:
-        line = (operand.rows >> operand.bits) * operand.part
-        row = operand.first_row + line
-        if V.gated == SIDE:  # The map deals out 8 gate rows, then their 8 up rows, and so on.
-            at = (k + slab * 64, row * 0, row * 0, row >> 4)
-        else:
-            at = (k + slab * 64, row, operand.batch)
-        line += slab * operand.rows
+def feed_of(maps: gl.tuple, rows: Rows, ALONG_K: gl.constexpr, V: gl.constexpr) -> Feed:
+    """TMA makes up zeros several times slower than it loads, so rows past the end are left out.
+
+    The second map has the box of the one slice that the end cuts. What the stage holds in those rows
+    reaches only sums that are never stored.
+    """
+    present = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count)
+    if ALONG_K:
+        lines = rows.count >> rows.bits
+        line = lines * rows.seat
+        tensor_map = gl.where(line + lines <= present, maps[0], maps[1])
+        row, slab_lines = rows.first + line, rows.count
+        slabs = gl.where(line < present, V.frame.k // 64, 0)
     else:
-        line = (V.frame.k >> operand.bits) * operand.part
-        at = (operand.first_row + slab * 64, k + line, operand.batch)
-        line += slab * V.frame.k
-    return at, line
+        line = (V.frame.k >> rows.bits) * rows.seat
+        tensor_map, row, slab_lines, slabs = maps[0], rows.first, V.frame.k, (present + 63) >> 6
+        present = slabs * 64
+    landing_bytes = present * (V.frame.k * 2)
+    return Feed(tensor_map, rows.batch, row, line, slab_lines, slabs, rows.ctas, landing_bytes)
 
 
 @gluon.jit
-def slabs(operand: Operand, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tensor:
-    return V.frame.k // 64 if (V.p_along_k if SIDE == "p" else V.q_along_k) else operand.rows >> 6
+def box(feed: Feed, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    if V.gated == SIDE:  # The map deals out 8 gate rows, then their 8 up rows, and so on.
+        return k + slab * 64, 0, 0, feed.row >> 4
+    elif V.p_along_k if SIDE == "p" else V.q_along_k:
+        return k + slab * 64, feed.row, feed.batch
+    else:
+        return feed.row + slab * 64, k + feed.line, feed.batch
 
 
 @gluon.jit
-def prefetch(operand: Operand, k: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> None:
-    for slab in range(slabs(operand, SIDE, V)):
-        ptx.tma_prefetch(operand.tensor_map, box(operand, k, slab, SIDE, V)[0])
+def load(
+    feed: Feed, k: gl.tensor, into: gl.tensor, full: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+) -> None:
+    """Start one step's loads. Without `into`, they go only as far as L2."""
+    ALONG_K: gl.constexpr = V.p_along_k if SIDE == "p" else V.q_along_k
+    if feed.slabs > 0:
+        for slab in range(V.frame.k // 64 if ALONG_K else feed.slabs):
+            at = box(feed, k, slab, SIDE, V)
+            if into is None:
+                ptx.tma_prefetch(feed.tensor_map, at)
+            else:
+                line = slab * feed.slab_lines + feed.line
+                ptx.tma_load(feed.tensor_map, at, into + line * 128, full, feed.ctas)
 
 
 @gluon.jit
 def fill(
-    p: Operand, q: Operand, k: gl.tensor, stage: gl.tensor, full: gl.tensor, V: gl.constexpr
+    p: Feed, q: Feed, k: gl.tensor, stage: gl.tensor, full: gl.tensor, V: gl.constexpr
 ) -> None:
-    """Start the loads of one stage: P, then Q."""
-    for slab in range(slabs(p, "p", V)):
-        at, line = box(p, k, slab, "p", V)
-        ptx.tma_load(p.tensor_map, at, stage + line * 128, full, p.ctas)
-    for slab in range(slabs(q, "q", V)):
-        at, line = box(q, k, slab, "q", V)
-        ptx.tma_load(q.tensor_map, at, stage + V.frame.p_bytes + line * 128, full, q.ctas)
+    ptx.barrier_expect(full, p.landing_bytes + q.landing_bytes, ptx.elected())
+    load(p, k, stage, full, "p", V)
+    load(q, k, stage + V.frame.p_bytes, full, "q", V)
 
 
 @gluon.jit
 def multiply(
-    shape: Shape,
-    cursor: Cursor,
-    steps: gl.tensor,
-    group: gl.tensor,
-    V: gl.constexpr,
+    shape: Shape, cursor: Cursor, steps: gl.tensor, group: gl.tensor, V: gl.constexpr
 ) -> tuple[wgmma.Sums, Cursor]:
     """The main loop. One step's products run while the next step's are issued."""
     ROW_BYTES: gl.constexpr = 128 if V.p_along_k else 2 * V.frame.k
-    p_offset = group * (0 if V.frame.alternate else V.frame.blocks * 64 * ROW_BYTES)
-    sums, previous = wgmma.zeros(V), cursor.stage
+    p_offset = group * (V.frame.group_rows * ROW_BYTES)
+    # Not `cursor.stage`: Triton takes a variable for constant if it starts as what it is set to.
+    sums, previous = wgmma.zeros(V), 0
     gl.assume(steps > 0)
     for step in range(steps):
         ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)

@@ -1,4 +1,8 @@
-"""The epilogue on Hopper: a group's sums leave chunk by chunk, by TMA or straight from registers."""
+"""The epilogue on Hopper: a group's sums leave chunk by chunk, by TMA or straight from registers.
+
+A load costs about a microsecond for each chunk that waits for one. So what the epilogue reads is
+fetched before the main loop, in the way that `Variant.aux` names for each tensor.
+"""
 
 from typing import NamedTuple
 
@@ -6,75 +10,23 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from tilewright.kernels.epilogue import Block, Output, finish, load_aux, store
+from tilewright.kernels.epilogue import Output, finish, load_aux, store
 from tilewright.kernels.hopper import ptx, wgmma
-
-
-class Region(NamedTuple):
-    """A group's part of the result: `[p, ...)` by `[q, q_end)`, cut off at the result's edges."""
-
-    batch: gl.tensor
-    p: gl.tensor
-    q: gl.tensor
-    p_end: gl.tensor
-    q_end: gl.tensor
+from tilewright.kernels.hopper.regions import Region, blank, block_of, box_of, unzip
+from tilewright.kernels.interpreter import widen
 
 
 class Outlet(NamedTuple):
-    """Where a group's results go."""
+    """Where a group's results go. `maps` are those of the output and of the staged aux, if any."""
 
     output: Output
-    tensor_map: tma.tensor_descriptor | None
+    maps: tuple[tma.tensor_descriptor, ...]
     staging: gl.shared_memory_descriptor | None
 
 
 @gluon.jit
-def unzip(chunk: gl.tensor, V: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """A chunk's gate sums and up sums. They alternate in eights, so a thread holds both of a pair."""
-    WIDTH: gl.constexpr = V.frame.chunk
-    if V.gated == "p":
-        return gl.split(chunk.reshape(4, 2, 8, WIDTH).permute(0, 2, 3, 1).reshape(32, WIDTH, 2))
-    elif V.gated == "q":
-        pairs = chunk.reshape(64, WIDTH // 16, 2, 8).permute(0, 1, 3, 2)
-        return gl.split(pairs.reshape(64, WIDTH // 2, 2))
-    else:
-        return (chunk,)
-
-
-@gluon.jit
-def corner(region: Region, INDEX: gl.constexpr, V: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    return (
-        region.p + INDEX // V.frame.chunks * V.out_rows,
-        region.q + INDEX % V.frame.chunks * V.out_cols,
-    )
-
-
-@gluon.jit
-def live_chunks(region: Region, V: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """Whether each chunk holds any result."""
-    live = ()
-    CHUNKS: gl.constexpr = V.frame.blocks * V.frame.chunks
-    for i in gl.static_range(CHUNKS):
-        p, q = corner(region, i, V)
-        live += ((p < region.p_end) & (q < region.q_end),)
-    return live
-
-
-@gluon.jit
-def block_of(region: Region, INDEX: gl.constexpr, V: gl.constexpr) -> Block:
-    LAYOUT: gl.constexpr = unzip(wgmma.zeros(V)[0], V)[0].type.layout
-    p, q = corner(region, INDEX, V)
-    ps = gl.arange(0, V.out_rows, gl.SliceLayout(1, LAYOUT))[:, None]
-    qs = gl.arange(0, V.out_cols, gl.SliceLayout(0, LAYOUT))[None, :]
-    if V.swap:
-        return Block(region.batch, q, p, qs, ps, region.q_end, region.p_end)
-    else:
-        return Block(region.batch, p, q, ps, qs, region.p_end, region.q_end)
-
-
-@gluon.jit
 def allocate_staging(output: Output, V: gl.constexpr) -> gl.shared_memory_descriptor | None:
-    """One group's buffers for results on their way out, in the output's own order."""
+    """One group's slots for chunks on their way out, in the output's own order."""
     if V.store == "direct":
         return None
     else:
@@ -86,34 +38,83 @@ def allocate_staging(output: Output, V: gl.constexpr) -> gl.shared_memory_descri
 
 
 @gluon.jit
-def store_staged(
+def as_chunk(buffer: gl.shared_memory_descriptor, V: gl.constexpr) -> gl.shared_memory_descriptor:
+    return buffer if V.store == "along_q" else buffer.permute((1, 0))
+
+
+@gluon.jit
+def fetch_staged(
+    outlet: Outlet, region: Region, live: gl.tuple, barrier: gl.tensor, V: gl.constexpr
+) -> None:
+    """Start to load the staged aux. Each chunk goes to the slot that its results will replace."""
+    gl.barrier()  # Every warp has seen the barrier's last phase.
+    if ptx.warp_in_group() == 0:
+        tma.store_wait(0)
+        chunks = 0
+        for i in gl.static_range(len(live)):
+            if live[i]:
+                into = ptx.shared_address(outlet.staging.index(i))
+                ptx.tma_load(ptx.address_of(outlet.maps[1]), box_of(region, i, V), into, barrier, 0)
+                chunks += 1
+        ptx.barrier_expect(barrier, chunks * (V.out_rows * V.out_cols * 2), ptx.elected())
+
+
+@gluon.jit
+def fetch_early(output: Output, region: Region, AUX: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """The loads of one tensor that wait in registers while the main loop runs."""
+    CHUNKS: gl.constexpr = V.frame.all_chunks
+    LAYOUT: gl.constexpr = blank(V).type.layout
+    if V.aux[AUX] == "along_q":  # Each warp spreads a copy over its lanes, to spare registers.
+        WIDE: gl.constexpr = min(32, V.out_cols // 2)
+        SPREAD: gl.constexpr = gl.BlockedLayout([1, 2], [32 // WIDE, WIDE], [4, 1], [1, 0])
+        blocks = [block_of(region, chunk, SPREAD, V) for chunk in CHUNKS[: V.frame.chunks]]
+    elif V.aux[AUX] == "along_p":
+        blocks = [block_of(region, chunk, LAYOUT, V) for chunk in CHUNKS[:: V.frame.chunks]]
+    elif V.aux[AUX] == "early":
+        blocks = [block_of(region, chunk, LAYOUT, V) for chunk in CHUNKS]
+    else:
+        blocks = ()
+    return [load_aux(output, AUX, block) for block in blocks]
+
+
+@gluon.jit
+def aux_of(
     outlet: Outlet,
-    values: gl.tensor,
-    slot: gl.tensor,
+    early: gl.tuple,
     region: Region,
-    INDEX: gl.constexpr,
+    AUX: gl.constexpr,
+    CHUNK: gl.constexpr,
     V: gl.constexpr,
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = blank(V).type.layout
+    if V.aux[AUX] == "along_q":
+        return gl.convert_layout(widen(early[CHUNK % V.frame.chunks]), LAYOUT)
+    elif V.aux[AUX] == "along_p":
+        return early[CHUNK // V.frame.chunks]
+    elif V.aux[AUX] == "early":
+        return early[CHUNK]
+    elif V.aux[AUX] == "staged":
+        return as_chunk(outlet.staging.index(CHUNK), V).load(LAYOUT)
+    else:
+        return load_aux(outlet.output, AUX, block_of(region, CHUNK, LAYOUT, V))
+
+
+@gluon.jit
+def store_staged(
+    outlet: Outlet, values: gl.tensor, slot: gl.tensor, at: gl.tuple, V: gl.constexpr
 ) -> None:
     buffer = outlet.staging.index(slot)
-    tma.store_wait(V.frame.slots - 1)
-    gl.barrier()  # The store that last used this slot has read it.
-    (buffer if V.store == "along_q" else buffer.permute((1, 0))).store(values)
+    as_chunk(buffer, V).store(values)
     fence_async_shared()
     gl.barrier()  # The whole chunk is in the slot.
-    # A chunk may reach into the next tile. So the map finds Q by an end, and a place in the window
-    # of one chunk that ends there. TMA drops what lies past the window.
-    p, q = corner(region, INDEX, V)
-    end = gl.minimum(q + V.out_cols, region.q_end)
-    place = V.out_cols - (end - q)
-    at = (place, end >> 3, p, region.batch) if V.store == "along_q" else (p, place, end, region.batch)
     if ptx.warp_in_group() == 0:
-        ptx.tma_store(ptx.address_of(outlet.tensor_map), at, buffer)
+        ptx.tma_store(ptx.address_of(outlet.maps[0]), at, ptx.shared_address(buffer))
 
 
 @gluon.jit
 def write_results(
     sums: wgmma.Sums,
-    aux: gl.tuple,
+    early: gl.tuple,
     live: gl.tuple,
     outlet: Outlet,
     slot: gl.tensor,
@@ -121,16 +122,19 @@ def write_results(
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> gl.tensor:
-    """Finish the live chunks, given the first one's `aux`. Returns the next staging slot."""
+    """Finish the live chunks. Returns the next staging slot."""
+    AUX: gl.constexpr = V.all_aux
     for i in gl.static_range(len(sums)):
-        current = aux
-        if i + 1 < len(sums):
-            aux = load_aux(outlet.output, block_of(region, i + 1, V))
         if live[i]:
-            values = finish(unzip(sums[i], V), current, outlet.output, EPILOGUE)
+            aux = [aux_of(outlet, early[j], region, j, i, V) for j in AUX]
+            values = finish(unzip(sums[i], V), aux, outlet.output, EPILOGUE)
             if V.store == "direct":
-                store(outlet.output, block_of(region, i, V), values)
+                store(outlet.output, block_of(region, i, values.type.layout, V), values)
+            elif V.stages_aux:
+                store_staged(outlet, values, i, box_of(region, i, V), V)
             else:
-                store_staged(outlet, values, slot, region, i, V)
-                slot = (slot + 1) & (V.frame.slots - 1)
+                tma.store_wait(V.frame.slots - 1)
+                gl.barrier()  # The store that last used this slot has read it.
+                store_staged(outlet, values, slot, box_of(region, i, V), V)
+                slot = gl.where(slot + 1 == V.frame.slots, 0, slot + 1)
     return slot

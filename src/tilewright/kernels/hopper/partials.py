@@ -41,14 +41,14 @@ def get(
 
 
 @gluon.jit
-def save_partial(sums: Sums, slot: gl.tensor, live: gl.tuple) -> None:
+def save(sums: Sums, slot: gl.tensor, live: gl.tuple) -> None:
     for i in gl.static_range(len(sums)):
         at = slot + i * sums[i].numel + ptx.thread_in_group() * 4
         put(sums[i], "@EXTRA st.global.v4.f32 AT, DATA;", "l,b", (at, live[i]))
 
 
 @gluon.jit
-def add_partial(sums: Sums, slot: gl.tensor, live: gl.tuple) -> Sums:
+def add_saved(sums: Sums, slot: gl.tensor, live: gl.tuple) -> Sums:
     added = ()
     for i in gl.static_range(len(sums)):
         # A chunk past the tile's edge reads the first one again, so that no branch parts the loads.
@@ -80,23 +80,26 @@ def meet_in_cluster(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 AT, DATA, [EXTRA];"
     )
     me, others = ring.seat_of(shape).k, (1 << shape.k_bits) - 1
-    barrier = ring.barrier_at(ring.INBOX + group, V)
-    mine, expected = (), 0
+    mine = ()
     for i in gl.static_range(len(sums)):
-        owner = i & others
-        mine += (live[i] & (owner == me),)
-        expected += gl.where(mine[i], others * sums[i].numel * 4, 0)
-        if live[i] & (owner != me):
-            rank = ptx.special("%cluster_ctarank") + (owner - me << shape.p_bits + shape.q_bits)
-            at = inbox_at(shape, group, i, (me - owner) & others, V)
-            put(sums[i], SEND, "r,r", (ptx.in_cta(at, rank), ptx.in_cta(barrier, rank)))
-    ptx.barrier_expect(barrier, expected, ptx.thread_in_group() == 0)
-    ptx.barrier_wait(barrier, 0)
-    added = ()
-    for i in gl.static_range(len(sums)):
-        total = sums[i]
-        for sender in range(1, gl.where(mine[i], others + 1, 0)):
-            at = inbox_at(shape, group, i, sender, V)
-            total += get(total, "ld.shared.v4.f32 DATA, AT;", "r", (at,))
-        added += (total,)
-    return added, mine
+        mine += (live[i] & ((i & others) == me),)
+    if others > 0:
+        barrier, expected = ring.barrier_at(ring.INBOX + group, V), 0
+        for i in gl.static_range(len(sums)):
+            expected += gl.where(mine[i], others * sums[i].numel * 4, 0)
+            if live[i] & (not mine[i]):
+                seats = (i & others) - me
+                rank = ptx.special("%cluster_ctarank") + (seats << (shape.p_bits + shape.q_bits))
+                at = inbox_at(shape, group, i, -seats & others, V)
+                put(sums[i], SEND, "r,r", (ptx.in_cta(at, rank), ptx.in_cta(barrier, rank)))
+        ptx.barrier_expect(barrier, expected, ptx.thread_in_group() == 0)
+        ptx.barrier_wait(barrier, 0)
+        added = ()
+        for i in gl.static_range(len(sums)):
+            total = sums[i]
+            for sender in range(1, gl.where(mine[i], others + 1, 0)):
+                at = inbox_at(shape, group, i, sender, V)
+                total += get(total, "ld.shared.v4.f32 DATA, AT;", "r", (at,))
+            added += (total,)
+        sums = added
+    return sums, mine

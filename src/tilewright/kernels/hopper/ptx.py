@@ -33,6 +33,12 @@ def elected() -> gl.tensor:
 
 
 @gluon.jit
+def compute_now(integers: gl.tuple) -> None:
+    """Keeps the compiler from putting off their arithmetic until after the main loop."""
+    gl.inline_asm("", "r," * len(integers) + "~{memory}", integers)
+
+
+@gluon.jit
 def wait_for_previous_kernel() -> None:
     """The kernel may start early. Until this returns, it must not touch global memory."""
     gl.inline_asm("griddepcontrol.wait;", "~{memory}")
@@ -57,6 +63,13 @@ def in_cta(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
     """The same address in the shared memory of another CTA of the cluster."""
     TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
     return gl.inline_asm(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True)
+
+
+@gluon.jit
+def shared_address(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+    """Gluon leaves the CTA's rank out of an address, and TMA faults without it."""
+    offset = gl.inline_asm("mov.b32 $0, $1;", "=r,r", [buffer], gl.int32)
+    return in_cta(offset, special("%cluster_ctarank"))
 
 
 @gluon.jit
@@ -132,9 +145,7 @@ def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple) -> None:
 
 
 @gluon.jit
-def tma_store(
-    tensor_map: gl.tensor, at: gl.tuple, source: gl.shared_memory_descriptor
-) -> None:
+def tma_store(tensor_map: gl.tensor, at: gl.tuple, source: gl.tensor) -> None:
     COPY: gl.constexpr = "cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, [$1];"
     TEXT: gl.constexpr = _boxed(COPY + "cp.async.bulk.commit_group;", len(at), 2)
     gl.inline_asm(TEXT, "l,r" + ",r" * len(at), (tensor_map, source) + at)

@@ -17,6 +17,7 @@ FULL = gl.constexpr(0)  # one for each stage: its loads have landed
 EMPTY = gl.constexpr(MAX_STAGES)  # one for each stage: every CTA that shares loads has read it
 TURN = gl.constexpr(2 * MAX_STAGES)  # one for each group: the other has issued its tile's products
 INBOX = gl.constexpr(2 * MAX_STAGES + 4)  # one for each group: the cluster's partials have landed
+STAGED = gl.constexpr(2 * MAX_STAGES + 8)  # one for each group: its staged aux has landed
 BARRIERS = gl.constexpr(BARRIER_BYTES // 8)
 
 
@@ -29,8 +30,8 @@ class Shape(NamedTuple):
     p_bits: gl.tensor
     q_bits: gl.tensor
     k_bits: gl.tensor
+    last_seats: gl.tensor  # how many of the CTAs along K have a part in the last step
     prefetch_steps: gl.tensor
-    early: gl.tensor
 
 
 class Seat(NamedTuple):
@@ -45,6 +46,11 @@ class Seat(NamedTuple):
 class Cursor(NamedTuple):
     stage: gl.tensor
     phase: gl.tensor
+
+
+@gluon.jit
+def worker_of(shape: Shape) -> gl.tensor:
+    return gl.program_id(0) >> shape.p_bits + shape.q_bits + shape.k_bits
 
 
 @gluon.jit
@@ -72,11 +78,12 @@ def advance(cursor: Cursor, shape: Shape) -> Cursor:
 
 @gluon.jit
 def set_up(shape: Shape, V: gl.constexpr) -> None:
-    """Each of the first threads initializes one barrier."""
-    number = ptx.thread_in_group()
+    """A warp initializes one barrier at a time, so the four take turns."""
     readers = (1 if V.frame.alternate else V.frame.groups) << shape.p_bits + shape.q_bits
-    count = gl.where((number >= EMPTY) & (number < TURN), readers, 1)
-    ptx.barrier_init(barrier_at(number, V), count, number < BARRIERS)
+    warp, one = ptx.warp_in_group(), ptx.elected()
+    for first in gl.static_range(0, STAGED + 4, 4):
+        count = readers if first >= EMPTY and first < TURN else 1
+        ptx.barrier_init(barrier_at(first + warp, V), count, one)
 
 
 @gluon.jit

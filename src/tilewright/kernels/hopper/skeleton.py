@@ -8,34 +8,37 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from tilewright.kernels.epilogue import Output, Result, load_aux
+from tilewright.kernels.epilogue import Output, Result
 from tilewright.kernels.handover import Meeting, hand_over
-from tilewright.kernels.hopper import dense, partials, ptx, ring, wgmma
-from tilewright.kernels.hopper.output import (
-    Outlet,
-    Region,
-    allocate_staging,
-    block_of,
-    live_chunks,
-    write_results,
-)
+from tilewright.kernels.hopper import dense, output, partials, ptx, ring
+from tilewright.kernels.hopper.output import Outlet
+from tilewright.kernels.hopper.regions import Region, live_chunks
 from tilewright.kernels.hopper.ring import Cursor, Shape
-from tilewright.kernels.partition import Work, divide, locate, piece_of, share_of
+from tilewright.kernels.partition import Share, Work, divide, locate, piece_of, share_of
+from tilewright.planning.schedules import Piece
 
 
-class Batched(NamedTuple):
-    """1 for an operand that has a matrix for each of the batch, 0 for one that has one for all."""
+class Operands(NamedTuple):
+    """The rows of P and Q, and for each 1 if it has a batch or 0 if one matrix serves all."""
 
-    p: gl.tensor
-    q: gl.tensor
+    p_rows: gl.tensor
+    q_rows: gl.tensor
+    p_batched: gl.tensor
+    q_batched: gl.tensor
 
 
 @gluon.jit
-def origin(
-    work: Work, shape: Shape, turn: gl.tensor, V: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def my_piece(work: Work, shape: Shape, share: Share, index: gl.tensor, V: gl.constexpr) -> Piece:
+    """Where a cluster splits K, its last step may have nothing left for the later CTAs."""
+    piece = piece_of(work, share, index, V.sharing)
+    idle = (ring.seat_of(shape).k >= shape.last_seats).to(gl.int32) if V.gathering else 0
+    return Piece(piece.tile, piece.k_begin, piece.k_end - idle)
+
+
+@gluon.jit
+def origin(work: Work, shape: Shape, turn: gl.tensor, V: gl.constexpr) -> gl.tuple:
     """The batch, and the first rows of P and Q, of this CTA's part of a tile."""
     batch, row, col = locate(work.grid, turn)
     seat = ring.seat_of(shape)
@@ -45,54 +48,46 @@ def origin(
 
 
 @gluon.jit
-def operands_of(
-    maps: gl.tuple,
-    batched: Batched,
-    work: Work,
-    shape: Shape,
-    turn: gl.tensor,
-    V: gl.constexpr,
-) -> tuple[dense.Operand, dense.Operand]:
+def feeds_of(
+    maps: gl.tuple, operands: Operands, work: Work, shape: Shape, turn: gl.tensor, V: gl.constexpr
+) -> tuple[dense.Feed, dense.Feed]:
     """CTAs that sit side by side along Q have the same rows of P, and the other way round."""
     batch, p, q = origin(work, shape, turn, V)
     seat, along_p, along_q = ring.seat_of(shape), 1 << shape.p_bits, 1 << shape.q_bits
     one_of_each_q = divide((1 << along_p * along_q) - 1, (1 << along_p) - 1)[0]
-    p_ctas = gl.where(along_q > 1, one_of_each_q << seat.plane + seat.p, 0)
-    q_ctas = gl.where(along_p > 1, (1 << along_p) - 1 << seat.plane + seat.q * along_p, 0)
+    p_ctas = gl.where(along_q > 1, one_of_each_q << (seat.plane + seat.p), 0)
+    q_ctas = gl.where(along_p > 1, ((1 << along_p) - 1) << (seat.plane + seat.q * along_p), 0)
+    p_batch, q_batch = batch * operands.p_batched, batch * operands.q_batched
+    p_rows = dense.Rows(p_batch, p, V.frame.rows, operands.p_rows, p_ctas, shape.q_bits, seat.q)
+    q_rows = dense.Rows(q_batch, q, shape.width, operands.q_rows, q_ctas, shape.p_bits, seat.p)
     return (
-        dense.Operand(maps[0], batch * batched.p, p, V.frame.rows, seat.q, shape.q_bits, p_ctas),
-        dense.Operand(maps[1], batch * batched.q, q, shape.width, seat.p, shape.p_bits, q_ctas),
+        dense.feed_of(maps[:2], p_rows, V.p_along_k, V),
+        dense.feed_of(maps[2:4], q_rows, V.q_along_k, V),
     )
 
 
 @gluon.jit
 def load_pieces(
-    maps: gl.tuple, batched: Batched, work: Work, shape: Shape, V: gl.constexpr
+    descriptors: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.constexpr
 ) -> None:
-    maps = [ptx.address_of(descriptor) for descriptor in maps]
-    for i in gl.static_range(len(maps)):
-        ptx.prefetch_map(maps[i])
-    share = share_of(work, ptx.special("%clusterid.x"), V.sharing)
+    maps = [ptx.address_of(descriptor) for descriptor in descriptors]
+    share = share_of(work, ring.worker_of(shape), V.sharing)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
     k_first, k_stride = ring.seat_of(shape).k * V.frame.k, V.frame.k << shape.k_bits
     for index in range(share.pieces):
-        piece = piece_of(work, share, index, V.sharing)
-        p, q = operands_of(maps, batched, work, shape, piece.tile, V)
+        piece = my_piece(work, shape, share, index, V)
+        p, q = feeds_of(maps, operands, work, shape, piece.tile, V)
         if index == 0:
             # Weights are seldom in L2, and memory has little to do while a kernel winds down.
             stop = gl.minimum(piece.k_begin + shape.prefetch_steps, piece.k_end)
             for step in range(piece.k_begin, stop):
-                dense.prefetch(p if V.swap else q, k_first + step * k_stride, V.b_side, V)
+                dense.load(p if V.swap else q, k_first + step * k_stride, None, None, V.b_side, V)
             ptx.wait_for_previous_kernel()
         for step in range(piece.k_begin, piece.k_end):
             ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
             full = ring.barrier_at(ring.FULL + cursor.stage, V)
-            ptx.barrier_expect(full, shape.stage_bytes, ptx.elected())
-            stage = ring.stage_at(shape, cursor.stage, V)
-            dense.fill(p, q, k_first + step * k_stride, stage, full, V)
+            dense.fill(p, q, k_first + step * k_stride, ring.stage_at(shape, cursor.stage, V), full, V)
             cursor = ring.advance(cursor, shape)
-    if shape.early == 2:
-        ptx.let_next_kernel_start()
     if shape.p_bits + shape.q_bits > 0:  # This CTA must outlive the signals that others send it.
         for _ in range(shape.stages):
             ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
@@ -100,13 +95,12 @@ def load_pieces(
 
 
 @gluon.jit
-def produce(
-    maps: gl.tuple, batched: Batched, work: Work, shape: Shape, V: gl.constexpr
-) -> None:
+def produce(maps: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.constexpr) -> None:
     ring.join_cluster(shape)
     if ptx.warp_in_group() == 0:
-        load_pieces(maps, batched, work, shape, V)
-    elif shape.early == 1:
+        load_pieces(maps, operands, work, shape, V)
+    else:
+        # No sooner: kernels would pile up on the SMs, and then spread badly over them.
         ptx.wait_for_previous_kernel()
         ptx.let_next_kernel_start()
 
@@ -116,12 +110,12 @@ def region_of(
     result: Result, work: Work, shape: Shape, turn: gl.tensor, group: gl.tensor, V: gl.constexpr
 ) -> Region:
     batch, p, q = origin(work, shape, turn, V)
-    p += group * (0 if V.frame.alternate else V.frame.blocks * 64)
+    ptx.compute_now((batch, p, q))
     P_SUMS: gl.constexpr = 2 if V.gated == "p" else 1
     Q_SUMS: gl.constexpr = 2 if V.gated == "q" else 1
-    p, q, q_end = p // P_SUMS, q // Q_SUMS, (q + shape.width) // Q_SUMS
-    q_end = gl.minimum(q_end, result.m if V.swap else result.n)
-    return Region(batch, p, q, result.n if V.swap else result.m, q_end)
+    q_end = gl.minimum((q + shape.width) // Q_SUMS, result.m if V.swap else result.n)
+    p = (p + group * V.frame.group_rows) // P_SUMS
+    return Region(batch, p, q // Q_SUMS, result.n if V.swap else result.m, q_end)
 
 
 @gluon.jit
@@ -134,36 +128,40 @@ def consume(
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
+    AUX: gl.constexpr = V.all_aux
+    TURNS: gl.constexpr = 2 if V.frame.alternate else 1
     ring.join_cluster(shape)
-    share = share_of(work, ptx.special("%clusterid.x"), V.sharing)
+    share = share_of(work, ring.worker_of(shape), V.sharing)
     cursor, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
-    # Groups that alternate take whole tiles in turn, so one's epilogue hides behind the other's loop.
-    for index in range(group if V.frame.alternate else 0, share.pieces, 1 + V.frame.alternate):
-        piece = piece_of(work, share, index, V.sharing)
+    # Groups that alternate take whole tiles in turn: one's epilogue hides behind the other's loop.
+    for index in range(group % TURNS, share.pieces, TURNS):
+        piece = my_piece(work, shape, share, index, V)
         region = region_of(outlet.output.result, work, shape, piece.tile, group, V)
         ptx.wait_for_previous_kernel()
-        aux = load_aux(outlet.output, block_of(region, 0, V))
+        early = [output.fetch_early(outlet.output, region, j, V) for j in AUX]
+        staged = ring.barrier_at(ring.STAGED + group, V)
+        if V.stages_aux:
+            output.fetch_staged(outlet, region, live_chunks(region, V), staged, V)
         if V.frame.alternate:
             laps, stage = divide(index * work.grid.steps, shape.stages)
             cursor = Cursor(stage, laps & 1)
             ptx.barrier_wait(ring.barrier_at(ring.TURN + group, V), (index - 1) >> 1 & 1)
-        steps = piece.k_end - piece.k_begin
-        sums, cursor = dense.multiply(shape, cursor, steps, group, V)
-        live = live_chunks(region, V)
+        sums, cursor = dense.multiply(shape, cursor, piece.k_end - piece.k_begin, group, V)
+        if V.stages_aux:
+            ptx.barrier_wait(staged, index // TURNS & 1)
+        live, complete = live_chunks(region, V), True
         if V.gathering:
-            if shape.k_bits > 0:
-                sums, live = partials.meet_in_cluster(sums, live, shape, group, V)
-        complete = True
+            sums, live = partials.meet_in_cluster(sums, live, shape, group, V)
         if V.sharing:
             if live[0]:
                 part = ptx.special("%cluster_ctarank") * V.frame.groups + group
                 parts = ptx.special("%cluster_nctarank") * V.frame.groups
                 meeting = Meeting(*workspace, part, parts, 128 * V.frame.sum_registers)
                 sums, complete = hand_over(
-                    sums, meeting, work, share, piece, live, partials.save_partial, partials.add_partial
+                    sums, meeting, work, share, piece, live, partials.save, partials.add_saved
                 )
         if complete:
-            slot = write_results(sums, aux, live, outlet, slot, region, EPILOGUE, V)
+            slot = output.write_results(sums, early, live, outlet, slot, region, EPILOGUE, V)
     if V.store != "direct":
         tma.store_wait(0)
 
@@ -175,27 +173,26 @@ def tilewright_hopper_product(
     aux: gl.tuple,
     numbers: gl.tuple,
     workspace: gl.tuple,
-    batched: Batched,
+    operands: Operands,
     result: Result,
     work: Work,
     shape: Shape,
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """`maps` are those of P, Q and, if it is staged, the output."""
-    if shape.early == 0:
-        ptx.let_next_kernel_start()
+    """`maps` are two for P, two for Q, and those of an `Outlet`."""
+    if ptx.warp_in_group() == 0:
+        for i in gl.static_range(len(maps)):
+            ptx.prefetch_map(ptx.address_of(maps[i]))
     ring.set_up(shape, V)
-    fence_async_shared()
-    output = Output(out, aux, numbers, result)
-    out_map = None if V.store == "direct" else maps[2]
     ROLES: gl.constexpr = V.frame.roles
-    outlets = [Outlet(output, out_map, allocate_staging(output, V)) for _ in ROLES[1:]]
+    target = Output(out, aux, numbers, result)
+    outlets = [Outlet(target, maps[4:], output.allocate_staging(target, V)) for _ in ROLES[1:]]
     gl.warp_specialize(
         [
             (consume, (outlets[role], workspace, work, shape, role, EPILOGUE, V))
             if role < len(outlets)
-            else (produce, (maps, batched, work, shape, V))
+            else (produce, (maps[:4], operands, work, shape, V))
             for role in ROLES
         ],
         [4] * len(outlets),

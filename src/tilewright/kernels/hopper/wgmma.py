@@ -7,7 +7,7 @@ Gluon's tensors have sides that are powers of two. So a group's sums are a tuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.planning.hopper.tilings import Variant
+from tilewright.planning.hopper.variants import Variant
 
 Sums = gl.tuple
 
@@ -15,8 +15,7 @@ Sums = gl.tuple
 @gluon.jit
 def zeros(V: gl.constexpr) -> Sums:
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, V.frame.chunk, 16])
-    CHUNKS: gl.constexpr = V.frame.blocks * V.frame.chunks
-    return (gl.zeros([64, V.frame.chunk], gl.float32, MMA),) * CHUNKS
+    return (gl.zeros([64, V.frame.chunk], gl.float32, MMA),) * len(V.frame.all_chunks)
 
 
 @gluon.constexpr_function

@@ -60,4 +60,7 @@ def tilewright_portable_product(
                 sums, meeting, work, share, piece, offsets, save_partial, add_partial
             )
         if complete:
-            store(output, block, finish(sums, load_aux(output, block), output, EPILOGUE))
+            tensors = ()
+            for i in tl.static_range(len(aux)):
+                tensors += (load_aux(output, i, block),)
+            store(output, block, finish(sums, tensors, output, EPILOGUE))

@@ -7,16 +7,13 @@ number of stages. So a few kernels serve thousands of tilings.
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+from tilewright.planning.product import Tile, cdiv
 
-from tilewright.planning.product import VECTOR_BYTES, Matrix, Product, Tile, cdiv, round_up
-
-MAX_STAGES = 24
+MAX_STAGES = 16
 BARRIER_BYTES = 512
-SCRATCH_BYTES = 512  # what the compiler may take beside the staging buffers
+SCRATCH_BYTES = 1536  # what the compiler may take beside the staging buffers
 SM_SMEM_BYTES = 233472  # of which each resident CTA costs 1,024 more than it asks for
 SM_REGISTERS = 65536
-PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,16 @@ class Frame:
     @property
     def chunks(self) -> int:
         return cdiv(self.widths[-1], self.chunk)
+
+    @property
+    def all_chunks(self) -> tuple[int, ...]:
+        """The numbers of one group's chunks, block after block."""
+        return tuple(range(self.blocks * self.chunks))
+
+    @property
+    def group_rows(self) -> int:
+        """How far below one group's rows the next one's start."""
+        return 0 if self.alternate else 64 * self.blocks
 
     @property
     def sum_registers(self) -> int:
@@ -121,72 +128,8 @@ class Tiling(NamedTuple):
         return min(free_bytes // self.stage_bytes, MAX_STAGES)
 
 
-@dataclass(frozen=True)
-class Variant:
-    """What the kernel is compiled for, beside its epilogue and the types of its arguments."""
-
-    frame: Frame
-    swap: bool
-    dtype: str
-    p_along_k: bool  # whether the operand is contiguous along K, rather than along its rows
-    q_along_k: bool
-    gated: str  # the side whose rows alternate between gate and up, or ""
-    store: str  # "direct", or staged for an output that is contiguous "along_p" or "along_q"
-    sharing: bool  # whether workers hand partial tiles over
-    gathering: bool  # whether clusters may split K
-    ring_offset: int  # a field, so that Triton's cache key holds it
-
-    @property
-    def widths(self) -> range:
-        widths = self.frame.widths
-        step = max(widths.step, width_unit(self.q_along_k, self.gated))
-        return range(round_up(widths.start, step), widths.stop, step)
-
-    @property
-    def b_side(self) -> str:
-        return "p" if self.swap else "q"
-
-    @property
-    def out_rows(self) -> int:
-        """The results of one chunk, along P."""
-        return 32 if self.gated == "p" else 64
-
-    @property
-    def out_cols(self) -> int:
-        return self.frame.chunk // (2 if self.gated == "q" else 1)
-
-
 def width_unit(along_k: bool, gated: str) -> int:
     return 64 if not along_k else 16 if gated == "q" else 8
-
-
-def addressable(matrix: Matrix) -> bool:
-    """Whether TMA can read or write it."""
-    return matrix.alignment_bytes >= VECTOR_BYTES and matrix.line_stride > 0
-
-
-def variant_of(product: Product, tiling: Tiling, sharing: bool) -> Variant:
-    p, q = (product.b, product.a) if tiling.swap else (product.a, product.b)
-    gated = "" if product.epilogue.gate is None else "p" if tiling.swap else "q"
-    out = product.out
-    # TMA writes whole vectors, so it would spill over the end of a line that has a ragged one.
-    staged = addressable(out) and (product.n if out.row_major else product.m) % 8 == 0
-    if staged and out.dtype.itemsize == 2 and tiling.frame.slots:
-        store = "along_q" if out.row_major != tiling.swap else "along_p"
-    else:
-        store = "direct"
-    return Variant(
-        tiling.frame,
-        tiling.swap,
-        PTX_TYPES[product.a.dtype],
-        p.row_major,
-        q.row_major,
-        gated,
-        store,
-        sharing,
-        gathering=not sharing and tiling.frame.gathers,
-        ring_offset=tiling.frame.ring_offset,
-    )
 
 
 def fits(tiling: Tiling, q_along_k: bool, gated: str) -> bool:

@@ -1,0 +1,101 @@
+"""What the Hopper kernel is compiled for, beside its epilogue and the types of its arguments."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tilewright.planning.hopper.tilings import Frame, width_unit
+from tilewright.planning.product import VECTOR_BYTES, Matrix, Product, round_up
+
+PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`aux` says how each tensor that the epilogue reads is fetched.
+
+    "along_p" and "along_q" are vectors, and "early" is a small tile: these wait in registers.
+    One "staged" tile comes by TMA into the output's slots. A "late" one is loaded when it is needed.
+    """
+
+    frame: Frame
+    swap: bool
+    dtype: str
+    p_along_k: bool  # whether the operand is contiguous along K, rather than along its rows
+    q_along_k: bool
+    gated: str  # the side whose rows alternate between gate and up, or ""
+    store: str  # "direct", or staged for an output that is contiguous "along_p" or "along_q"
+    aux: tuple[str, ...]
+    sharing: bool  # whether workers hand partial tiles over
+    ring_offset: int  # a field, so that Triton's cache key holds it
+
+    @property
+    def gathering(self) -> bool:
+        return self.frame.gathers and not self.sharing
+
+    @property
+    def widths(self) -> range:
+        widths = self.frame.widths
+        step = max(widths.step, width_unit(self.q_along_k, self.gated))
+        return range(round_up(widths.start, step), widths.stop, step)
+
+    @property
+    def b_side(self) -> str:
+        return "p" if self.swap else "q"
+
+    @property
+    def out_rows(self) -> int:
+        """The results of one chunk, along P."""
+        return 32 if self.gated == "p" else 64
+
+    @property
+    def out_cols(self) -> int:
+        return self.frame.chunk // (2 if self.gated == "q" else 1)
+
+    @property
+    def all_aux(self) -> tuple[int, ...]:
+        return tuple(range(len(self.aux)))
+
+    @property
+    def stages_aux(self) -> bool:
+        return "staged" in self.aux
+
+
+def addressable(matrix: Matrix) -> bool:
+    """Whether TMA can read or write it."""
+    return matrix.alignment_bytes >= VECTOR_BYTES and matrix.line_stride > 0
+
+
+def stages_output(product: Product) -> bool:
+    # TMA writes whole vectors, so it would spill over the end of a line that has a ragged one.
+    line = product.n if product.out.row_major else product.m
+    return addressable(product.out) and product.out.dtype.itemsize == 2 and line % 8 == 0
+
+
+def stageable_aux(product: Product) -> int | None:
+    """The first of the epilogue's tensors that is laid out like the output, such as a residual."""
+    out = product.out
+    for index, matrix in enumerate(product.aux if stages_output(product) else ()):
+        alike = (matrix.dtype, matrix.row_major) == (out.dtype, out.row_major)
+        if alike and addressable(matrix) and (matrix.batch_stride or product.batch == 1):
+            return index
+    return None
+
+
+def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Variant:
+    p, q = (product.b, product.a) if swap else (product.a, product.b)
+    gated = "" if product.epilogue.gate is None else "p" if swap else "q"
+    store = "direct"
+    if frame.slots and stages_output(product):
+        store = "along_q" if product.out.row_major != swap else "along_p"
+    staged = stageable_aux(product) if frame.slots >= len(frame.all_chunks) else None
+
+    def fetch(index: int, matrix: Matrix) -> str:
+        along_p, along_q = (matrix.row_stride, matrix.col_stride)[:: -1 if swap else 1]
+        if not along_q or not along_p:
+            return "along_q" if along_q else "along_p"
+        return "staged" if index == staged else "early" if frame.sum_registers <= 32 else "late"
+
+    aux = tuple(fetch(*numbered) for numbered in enumerate(product.aux))
+    layouts = (PTX_TYPES[product.a.dtype], p.row_major, q.row_major)
+    return Variant(frame, swap, *layouts, gated, store, aux, sharing, frame.ring_offset)
