@@ -51,11 +51,11 @@ class Block(NamedTuple):
 @triton.jit
 def addresses(pointer: tl.tensor, strides: Strides, block: Block) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the block's elements, and which of them exist."""
-    pointers, inside = pointer + block.batch.to(tl.int64) * strides.batch, block.batch >= 0
+    pointers, inside = pointer + block.batch.to(tl.int64) * strides.batch, True
     if strides.row is not None:
         pointers += block.row.to(tl.int64) * strides.row
         pointers += block.rows.to(tl.int64) * strides.row
-        inside &= block.rows < block.row_end - block.row
+        inside = block.rows < block.row_end - block.row
     if strides.col is not None:
         pointers += block.col.to(tl.int64) * strides.col
         pointers += block.cols.to(tl.int64) * strides.col
@@ -71,9 +71,7 @@ def load_aux(output: Output, AUX: tl.constexpr, block: Block) -> tl.tensor:
 
 
 @triton.jit
-def finish(
-    sums: tl.tuple, aux: tl.tuple, output: Output, EPILOGUE: tl.constexpr
-) -> tl.tensor:
+def finish(sums: tl.tuple, aux: tl.tuple, output: Output, EPILOGUE: tl.constexpr) -> tl.tensor:
     """The results, in the output's dtype."""
     return narrow(EPILOGUE(sums, aux, output.numbers), output.pointer.dtype.element_ty)
 

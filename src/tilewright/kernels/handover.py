@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.kernels.interpreter import bound
 from tilewright.kernels.partition import Share, Work, sharer_of
 from tilewright.planning.schedules import Piece
 
@@ -63,7 +64,7 @@ def hand_over(
             # The order is last to first. Its first two terms commute, so either may stay in place.
             stays = me >= last - 1
             sums = [tl.where(stays, total, 0.0) for total in sums]
-            for back in range(last - first + 1):
+            for back in range(bound(last - first + 1)):
                 if (last - back != me) | (not stays):
                     sums = ADD(sums, slot(meeting, last - back, first), context)
     return sums, complete

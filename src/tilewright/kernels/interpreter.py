@@ -7,6 +7,12 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
+def bound(x: tl.tensor) -> tl.tensor:
+    """`x`, for a `range`. Under NumPy 2.4, the interpreter of Triton 3.6 cannot make it an index."""
+    return x.handle.data.item() if INTERPRETED else x
+
+
+@triton.jit
 def widen(x: tl.tensor) -> tl.tensor:
     """`x` as float32. The interpreter's own cast loses bfloat16's subnormal numbers."""
     if INTERPRETED and x.dtype == tl.bfloat16:

@@ -59,7 +59,7 @@ def piece_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) 
     """
     steps = work.grid.steps
     turn, k_begin, k_end = share.worker + index * work.partition.whole_workers, steps * 0, steps
-    if SHARING:  # noqa: SIM102 (one test is made by the compiler, the other on the device)
+    if SHARING:
         if index >= share.wholes:
             tile = divide(share.end - 1, steps)[0] - (index - share.wholes)
             turn = work.partition.whole_tiles + tile

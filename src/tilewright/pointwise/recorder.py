@@ -230,7 +230,9 @@ SYNONYMS = {
     "special_expit": "sigmoid",
 }
 # Python's operators. The last three are here so that they are refused by name.
-OPERATORS = {name: name for name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "eq", "ne")}
+OPERATORS = {
+    name: name for name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "eq", "ne")
+}
 OPERATORS |= {"truediv": "div", "neg": "neg", "abs": "abs", "pos": "clone", "invert": "bitwise_not"}
 OPERATORS |= {name: f"bitwise_{name}" for name in ("and", "or", "xor")}
 OPERATORS |= {"matmul": "matmul", "mod": "remainder", "floordiv": "floor_divide"}

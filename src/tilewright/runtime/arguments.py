@@ -6,6 +6,7 @@ import torch
 import triton.language as tl
 
 from tilewright.kernels.epilogue import Result, Strides
+from tilewright.planning.plan import Launch
 from tilewright.planning.product import VECTOR_BYTES, Matrix, Product
 from tilewright.runtime.compiler import Pointer, hinted
 
@@ -44,7 +45,8 @@ def result_of(product: Product) -> Result:
     )
 
 
-def output_stand_ins(product: Product) -> tuple[Any, ...]:
-    """For the output, the epilogue's tensors and its numbers."""
+def stand_ins(launch: Launch) -> tuple[Any, ...]:
+    """For the output, the epilogue's tensors, its numbers, and the workspace."""
+    product, workspace = launch.product, WORKSPACE if launch.counters else (None, None)
     aux = tuple(pointer_to(matrix) for matrix in product.aux)
-    return pointer_to(product.out), aux, (0.0,) * product.epilogue.numbers
+    return pointer_to(product.out), aux, (0.0,) * product.epilogue.numbers, workspace

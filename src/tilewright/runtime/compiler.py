@@ -88,7 +88,13 @@ def compile_kernel(
     constants: dict[Path, Any] = {}
     facts: dict[Path, Any] = {}
     types = _type_of(arguments, (), constants, facts)
-    key = (kernel, target.arch, device, types, *(tuple(d.items()) for d in (constants, facts, options)))
+    key = (
+        kernel,
+        target.arch,
+        device,
+        types,
+        *(tuple(d.items()) for d in (constants, facts, options)),
+    )
     with _lock:
         if key not in _compiled:
             signature = dict(zip(kernel.arg_names, types, strict=True))

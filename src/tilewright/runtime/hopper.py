@@ -6,7 +6,7 @@ belong to the launch here, and not to the compiled kernel.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import triton
 import triton.language as tl
@@ -19,59 +19,69 @@ from tilewright.kernels.hopper.skeleton import Operands, tilewright_hopper_produ
 from tilewright.kernels.partition import Work
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
 from tilewright.planning.hopper.variants import variant_of
+from tilewright.planning.plan import Launch
 from tilewright.planning.product import Product, cdiv
-from tilewright.planning.schedules import Grid, Partition
-from tilewright.planning.targets import Target
-from tilewright.runtime.arguments import WORKSPACE, output_stand_ins, result_of
+from tilewright.runtime import arguments
 from tilewright.runtime.compiler import TensorMap, compile_kernel, hinted
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
+
+# Not cooperative, but dependent: it may start before the kernel ahead of it ends.
+LAUNCH_FLAGS = (False, True)
+NO_HOOKS_OR_SCRATCH = (None,) * 5
 
 
 @cache
 def _load(compiled: Any, smem_bytes: int, device: int) -> tuple[Any, ...]:
-    """The kernel's function on the device, and how the launcher is to read its arguments."""
+    """The launcher, the kernel's function on the device, and how its arguments are to be read."""
     utils = triton.runtime.driver.active.utils
     function = utils.load_binary(compiled.name, compiled.kernel, smem_bytes, device)[1]
     maps, *rest = compiled.src.signature.values()
     types = [(MAP_TYPES,) * len(maps), *rest]
-    return utils.launch, function, annotate_arguments(types), make_kernel_signature(types)
+    return utils.launch, function, (annotate_arguments(types), make_kernel_signature(types))
 
 
-class HopperLaunch:
-    def __init__(
-        self,
-        product: Product,
-        tiling: Tiling,
-        grid: Grid,
-        partition: Partition,
-        target: Target,
-        device: int | None,
-        prefetch_steps: int = 0,
-    ) -> None:
-        variant = variant_of(product, tiling.frame, tiling.swap, partition.sharers > 0)
+def _operands(product: Product, swap: bool) -> Operands:
+    rows = (product.m, product.n * product.epilogue.sums)
+    batched = tuple(int(matrix.batch_stride > 0) for matrix in (product.a, product.b))
+    order = -1 if swap else 1
+    return Operands(*rows[::order], *batched[::order])
+
+
+def _shape(product: Product, tiling: Tiling) -> Shape:
+    p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
+    return Shape(
+        hinted(tiling.width, 8),
+        tiling.stages,
+        tiling.stage_bytes,
+        p_bits,
+        q_bits,
+        k_bits,
+        last_seats=(cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1,
+        # Real loads queue behind prefetches, so only a CTA that starts early affords more.
+        prefetch_steps=2 * tiling.resident,
+    )
+
+
+class HopperKernel:
+    def __init__(self, launch: Launch, device: int | None) -> None:
+        product, tiling = launch.product, cast(Tiling, launch.tiling)
+        variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
         self.geometries = geometries(product, tiling, variant)
-        self.workers = partition.workers
-        self.size = (tiling.frame.threads // 32, tiling.cluster.size, tiling.smem_bytes)
-        order = -1 if tiling.swap else 1
-        rows = (product.m, product.n * product.epilogue.sums)[::order]
-        batched = [int(matrix.batch_stride > 0) for matrix in (product.a, product.b)][::order]
-        bits = [side.bit_length() - 1 for side in tiling.cluster]
-        last_seats = (cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1
-        ring = (hinted(tiling.width, 8), tiling.stages, tiling.stage_bytes)
+        self.grid = (launch.partition.workers, 1, 1)
+        self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
         self.kept = (
-            Operands(*rows, *batched),
-            result_of(product),
-            Work(grid, partition),
-            Shape(*ring, *bits, last_seats, prefetch_steps),
+            _operands(product, tiling.swap),
+            arguments.result_of(product),
+            Work(launch.grid, launch.partition),
+            _shape(product, tiling),
             tl.constexpr(device_function(product.epilogue)),
             tl.constexpr(variant),
         )
         maps = (TensorMap(),) * sum(len(geometry.boxes) for _, geometry in self.geometries)
-        workspace = WORKSPACE if variant.sharing else (None, None)
         self.compiled = compile_kernel(
             tilewright_hopper_product,
-            (maps, *output_stand_ins(product), workspace, *self.kept),
-            target,
+            (maps, *arguments.stand_ins(launch), *self.kept),
+            launch.target,
             device,
             num_warps=4,
             maxnreg=tiling.frame.registers,
@@ -79,25 +89,21 @@ class HopperLaunch:
         if self.compiled.metadata.shared > variant.ring_offset - BARRIER_BYTES:
             raise RuntimeError(f"the compiler took shared memory that the ring needs in {variant}")
         if device is not None:
-            self.loaded = _load(self.compiled, target.smem_bytes, device)
+            self.loaded = _load(self.compiled, launch.target.smem_bytes, device)
 
     def __call__(
         self,
-        operands: Sequence[Tensor],
-        out: Tensor,
-        aux: tuple[Tensor, ...],
+        tensors: Sequence[Tensor],
         numbers: tuple[float, ...],
         workspace: tuple[Tensor | None, Tensor | None],
         stream: int,
     ) -> None:
-        addresses = [t.data_ptr() for t in (*operands, out, *aux)]
+        """`tensors` are `a`, `b`, the output, and those of the epilogue."""
+        addresses = [t.data_ptr() for t in tensors]
         maps: tuple[Any, ...] = ()
         for place, geometry in self.geometries:
             maps += tensor_maps(addresses[place], geometry)
-        launch, function, annotations, signature = self.loaded
-        arguments = (maps, addresses[2], addresses[3:], numbers, workspace, *self.kept)
-        cooperative, dependent, hooks_and_scratch = False, True, (None,) * 5
-        launch(
-            *(self.workers, 1, 1, stream, function, cooperative, dependent, self.size),
-            *(*hooks_and_scratch, annotations, signature, arguments),
-        )
+        launch, function, types = self.loaded
+        values = (maps, addresses[2], addresses[3:], numbers, workspace, *self.kept)
+        how = (stream, function, *LAUNCH_FLAGS, self.size, *NO_HOOKS_OR_SCRATCH)
+        launch(*self.grid, *how, *types, values)

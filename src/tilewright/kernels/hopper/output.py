@@ -47,9 +47,9 @@ def fetch_staged(
     outlet: Outlet, region: Region, live: gl.tuple, barrier: gl.tensor, V: gl.constexpr
 ) -> None:
     """Start to load the staged aux. Each chunk goes to the slot that its results will replace."""
-    gl.barrier()  # Every warp has seen the barrier's last phase.
+    tma.store_wait(0)
+    gl.barrier()  # The last tile has left the slots, and every warp has seen its phase end.
     if ptx.warp_in_group() == 0:
-        tma.store_wait(0)
         chunks = 0
         for i in gl.static_range(len(live)):
             if live[i]:

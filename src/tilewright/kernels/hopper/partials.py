@@ -25,19 +25,17 @@ def _by_fours(instruction: str, registers: int) -> str:
 
 
 @gluon.jit
-def put(
-    chunk: gl.tensor, TEXT: gl.constexpr, KINDS: gl.constexpr, operands: gl.tuple
-) -> None:
+def put(chunk: gl.tensor, TEXT: gl.constexpr, KINDS: gl.constexpr, operands: gl.tuple) -> None:
     REGISTERS: gl.constexpr = chunk.numel // 128
     gl.inline_asm(_by_fours(TEXT, REGISTERS), "f," * REGISTERS + KINDS, (chunk,) + operands)
 
 
 @gluon.jit
-def get(
-    like: gl.tensor, TEXT: gl.constexpr, KINDS: gl.constexpr, operands: gl.tuple
-) -> gl.tensor:
+def get(like: gl.tensor, TEXT: gl.constexpr, KINDS: gl.constexpr, operands: gl.tuple) -> gl.tensor:
     REGISTERS: gl.constexpr = like.numel // 128
-    return gl.inline_asm(_by_fours(TEXT, REGISTERS), "=&f," * REGISTERS + KINDS, operands, like.type)
+    return gl.inline_asm(
+        _by_fours(TEXT, REGISTERS), "=&f," * REGISTERS + KINDS, operands, like.type
+    )
 
 
 @gluon.jit

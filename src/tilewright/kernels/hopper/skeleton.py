@@ -86,7 +86,9 @@ def load_pieces(
         for step in range(piece.k_begin, piece.k_end):
             ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
             full = ring.barrier_at(ring.FULL + cursor.stage, V)
-            dense.fill(p, q, k_first + step * k_stride, ring.stage_at(shape, cursor.stage, V), full, V)
+            dense.fill(
+                p, q, k_first + step * k_stride, ring.stage_at(shape, cursor.stage, V), full, V
+            )
             cursor = ring.advance(cursor, shape)
     if shape.p_bits + shape.q_bits > 0:  # This CTA must outlive the signals that others send it.
         for _ in range(shape.stages):

@@ -61,11 +61,17 @@ def _step_text(variant: Variant) -> str:
 @gluon.jit
 def issue_step(sums: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> Sums:
     """Start `sums += P @ Q.T` for the operands at these addresses, and wait for the step before."""
-    operands = sums + ((p & 0x3FFFF) >> 4, (q & 0x3FFFF) >> 4, (width - V.widths.start) // V.widths.step)
+    operands = sums + (
+        (p & 0x3FFFF) >> 4,
+        (q & 0x3FFFF) >> 4,
+        (width - V.widths.start) // V.widths.step,
+    )
     return gl.inline_asm(_step_text(V), _in_place(V, ",r,r,r"), operands, sums.type.types)
 
 
 @gluon.jit
 def drain(sums: Sums, V: gl.constexpr) -> Sums:
     """Wait for the last step. The sums must not be read before."""
-    return gl.inline_asm("wgmma.wait_group.sync.aligned 0;", _in_place(V, ""), sums, sums.type.types)
+    return gl.inline_asm(
+        "wgmma.wait_group.sync.aligned 0;", _in_place(V, ""), sums, sums.type.types
+    )

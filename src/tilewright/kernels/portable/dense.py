@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.epilogue import Block, Strides
-from tilewright.kernels.interpreter import dot
+from tilewright.kernels.interpreter import bound, dot
 from tilewright.planning.schedules import Piece
 
 
@@ -38,7 +38,7 @@ def multiply(
     in_rows, in_cols = rows < block.row_end, cols < block.col_end
     first = tl.zeros([block.rows.shape[0], block.cols.shape[1]], tl.float32)
     second = first
-    for step in range(piece.k_begin, piece.k_end):
+    for step in range(bound(piece.k_begin), bound(piece.k_end)):
         in_k = ks < operands.k - step * TILE_K
         a_tile = tl.load(a_at, in_rows & in_k[None, :], 0.0)
         in_b = in_k[:, None] & in_cols

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from tilewright.kernels.epilogue import Block, Output, Result, finish, load_aux, store
 from tilewright.kernels.handover import Meeting, hand_over
+from tilewright.kernels.interpreter import bound
 from tilewright.kernels.partition import Work, locate, piece_of, share_of
 
 
@@ -15,9 +16,7 @@ def save_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
 
 
 @triton.jit
-def add_partial(
-    sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor
-) -> tuple[tl.tensor, ...]:
+def add_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl.tensor, ...]:
     added = ()
     for i in tl.static_range(len(sums)):
         # Another SM wrote this, so the load must bypass L1.
@@ -31,8 +30,7 @@ def tilewright_portable_product(
     out: tl.tensor,
     aux: tl.tuple,
     numbers: tl.tuple,
-    partials: tl.tensor,
-    counters: tl.tensor,
+    workspace: tl.tuple,
     layouts: tl.tuple,
     result: Result,
     work: Work,
@@ -43,18 +41,18 @@ def tilewright_portable_product(
     PIPELINE: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> None:
-    SHARING: tl.constexpr = partials is not None
+    SHARING: tl.constexpr = workspace[0] is not None
     output = Output(out, aux, numbers, result)
     rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
     share = share_of(work, tl.program_id(0), SHARING)
-    for index in range(share.pieces):
+    for index in range(bound(share.pieces)):
         piece = piece_of(work, share, index, SHARING)
         batch, row, col = locate(work.grid, piece.tile)
         block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
         sums = PIPELINE(operands, layouts, block, piece, TILE_K, SUMS)
         complete = True
         if SHARING:
-            meeting = Meeting(partials, counters, 0, 1, SUMS * TILE_M * TILE_N)
+            meeting = Meeting(workspace[0], workspace[1], 0, 1, SUMS * TILE_M * TILE_N)
             offsets = rows * TILE_N + cols
             sums, complete = hand_over(
                 sums, meeting, work, share, piece, offsets, save_partial, add_partial

@@ -5,9 +5,10 @@ number of stages. So a few kernels serve thousands of tilings.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.planning.product import Tile, cdiv
+from tilewright.planning.targets import Target
 
 MAX_STAGES = 16
 BARRIER_BYTES = 512
@@ -101,11 +102,38 @@ class Tiling(NamedTuple):
     cluster: Cluster = Cluster()
     resident: int = 1  # CTAs that the shared memory of an SM is divided among
 
+    pipeline = "hopper"  # type: ignore[misc]
+
     def tile(self, sums: int) -> Tile:
         """A worker's tile. With a gate, each column of the result takes two `sums`."""
         p, q = self.frame.rows * self.cluster.p, self.width * self.cluster.q
         m, n = (q, p) if self.swap else (p, q)
         return Tile(m, n // sums, self.frame.k * self.cluster.k)
+
+    def max_workers(self, target: Target) -> int:
+        return int(seats_for(self.cluster.size, target.sms)) * self.resident
+
+    @property
+    def label(self) -> str:
+        frame, cluster = self.frame, "x".join(map(str, self.cluster))
+        way = "_swapped" * self.swap + "_pingpong" * frame.alternate
+        return f"groups{frame.groups}{way}_cluster{cluster}_stages{self.stages}"
+
+    @property
+    def threads(self) -> int:
+        return self.frame.threads
+
+    @property
+    def parts(self) -> int:
+        return self.cluster.size * self.frame.groups
+
+    @property
+    def partial_floats(self) -> int:
+        return 128 * self.frame.sum_registers
+
+    @property
+    def one_tile_each(self) -> bool:
+        return self.cluster.k > 1
 
     @property
     def stage_bytes(self) -> int:
@@ -126,6 +154,14 @@ class Tiling(NamedTuple):
     def stages(self) -> int:
         free_bytes = self.smem_bytes - self.frame.ring_offset - self.inbox_bytes
         return min(free_bytes // self.stage_bytes, MAX_STAGES)
+
+
+def seats_for(cluster_size: Any, sms: int) -> Any:
+    """How many clusters run at once with an SM for each CTA. It takes arrays too.
+
+    A cluster lies within one GPC. Those come in pairs of SMs, and larger clusters leave some over.
+    """
+    return (sms - (cluster_size > 2) * (sms // 11)) // cluster_size
 
 
 def width_unit(along_k: bool, gated: str) -> int:

@@ -1,0 +1,3 @@
+from tilewright.cli import app
+
+app(prog_name="tilewright")

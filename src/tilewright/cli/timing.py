@@ -1,0 +1,69 @@
+"""Times contenders fairly: on cold operands, without the host, and at the same clocks."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from tilewright.planning.product import cdiv
+
+Name = TypeVar("Name")
+Run = Callable[[int], object]  # makes call number i, on the i-th copy of the operands
+COLD_BYTES = 200_000_000  # several times any L2 cache
+
+
+def copies_for(operand_bytes: int, device: torch.device) -> int:
+    """How many copies of an operand to walk over, so that none is still cached when it comes round."""
+    return min(max(cdiv(COLD_BYTES, operand_bytes), 2), 64) if device.type == "cuda" else 1
+
+
+def _captured(run: Run, calls: int) -> Callable[[], None]:
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run(0)  # Compiling cannot be captured.
+        graph.capture_begin()
+        for i in range(calls):
+            run(i)
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(side)
+    return graph.replay
+
+
+def _gpu_ms(replay: Callable[[], object], times: int) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    replay()
+    start.record()
+    for _ in range(times):
+        replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / times
+
+
+def _cpu_ms(replay: Callable[[], object], times: int) -> float:
+    start = time.perf_counter()
+    for _ in range(times):
+        replay()
+    return 1e3 * (time.perf_counter() - start) / times
+
+
+def race(
+    runs: Mapping[Name, Run],
+    calls: int,
+    device: torch.device,
+    rounds: int = 9,
+    round_ms: float = 12,
+) -> dict[Name, float]:
+    """Microseconds for each call: the median of rounds in which the contenders take turns."""
+    on_gpu = device.type == "cuda"
+    measure = _gpu_ms if on_gpu else _cpu_ms
+    replays: dict[Name, Callable[[], object]] = {
+        name: _captured(run, calls) if on_gpu else partial(run, 0) for name, run in runs.items()
+    }
+    times = {name: max(round(round_ms / measure(replay, 1)), 1) for name, replay in replays.items()}
+    results = [{name: measure(replays[name], times[name]) for name in runs} for _ in range(rounds)]
+    return {name: 1e3 * statistics.median(r[name] for r in results) / calls for name in runs}

@@ -1,0 +1,1 @@
+"""The public functions. A call flows one way: check, plan, launch."""

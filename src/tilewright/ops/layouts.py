@@ -1,0 +1,101 @@
+"""Tensors described without their data, and their many dimensions folded into a product's three."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.planning.product import LINE_BYTES, Matrix, round_up
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset_bytes: int = 0  # from the start of a cache line
+
+    @staticmethod
+    def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
+        strides = list(accumulate((max(size, 1) for size in reversed(shape)), mul, initial=1))
+        return Layout(tuple(shape), tuple(reversed(strides[:-1])), dtype, device)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def transposed(self) -> "Layout":
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
+        return self._replace(shape=shape, strides=strides)
+
+    def expanded(self, shape: Sequence[int]) -> "Layout":
+        own = [stride * (size > 1) for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self._replace(
+            shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own)
+        )
+
+    @property
+    def span_bytes(self) -> int:
+        """From its first byte to its last."""
+        steps = sum(
+            (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
+        )
+        return (steps + 1) * self.dtype.itemsize if all(self.shape) else 0
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return all(self.shape)
+            reach += (size - 1) * stride
+        return False
+
+
+Key = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+
+
+def key_of(argument: str, tensor: Tensor) -> Key:
+    """The fields of its `Layout`. Each call makes these, and a plain tuple is quickest."""
+    if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
+        came = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{argument} must be a dense tensor, got {came}")
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.data_ptr() % LINE_BYTES,
+    )
+
+
+def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
+    """The stride of these dimensions taken as one, if they have one."""
+    real = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
+    if any(
+        outer != size * inner for (_, outer), (size, inner) in zip(real, real[1:], strict=False)
+    ):
+        return None
+    return real[-1][1] if real else 0
+
+
+def fold(layout: Layout, batch_dims: int, *, tidy: bool = True) -> Matrix | None:
+    """As `[batch, rows, cols]`, if it can be seen so. The last dimension is the columns.
+
+    A dimension of size 1 has no stride to speak of. `tidy` gives it the one that suits the kernels;
+    without, it broadcasts.
+    """
+    shape, strides = layout.shape, layout.strides
+    parts = (slice(0, batch_dims), slice(batch_dims, -1), slice(-1, None))
+    batch, row, col = (_one_stride(shape[part], strides[part]) for part in parts)
+    if batch is None or row is None or col is None:
+        return None
+    rows, cols = prod(shape[parts[1]]), shape[-1]
+    if tidy and cols <= 1:
+        col = round_up(rows, 64) if row == 1 else 1
+    if tidy and rows <= 1:
+        row = round_up(max(cols, 1), 64) if col == 1 else 1
+    return Matrix(layout.dtype, batch, row, col, layout.offset_bytes)

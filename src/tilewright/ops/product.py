@@ -1,0 +1,202 @@
+"""`gemm`, `linear` and `plan`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.ops.aliasing import apart_from, check_apart
+from tilewright.ops.checks import FLOATS, Request, check_workspace, pins_of
+from tilewright.ops.gradients import Differentiable
+from tilewright.ops.layouts import key_of
+from tilewright.ops.prepared import Prepared, prepare
+from tilewright.planning.plan import Plan
+from tilewright.planning.schedules import Schedule
+from tilewright.planning.targets import named_target
+from tilewright.pointwise.activations import Pointwise, trace_epilogue, trace_gate
+from tilewright.pointwise.expression import Epilogue
+
+UNTRACED = (None, ())
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    epilogue: Pointwise | None = None,
+    aux: Sequence[Tensor] = (),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    schedule: Schedule | None = None,
+    tile: tuple[int, int, int] | None = None,
+    pipeline: str | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """`epilogue(a @ b + bias, *aux)` for `[..., M, K] @ [..., K, N]`, in float32 and rounded once.
+
+    Args:
+        a: float16, bfloat16 or float32, with any strides.
+        b: Of the same dtype. The batch dimensions of the two broadcast.
+        bias: Broadcasts to the result.
+        epilogue: "relu", "relu2", "gelu", "gelu_tanh", "silu", or a function of pointwise
+            PyTorch operations that takes the sum and then each of `aux`.
+        aux: Tensors that broadcast to the result.
+        out: Where to write the result.
+        out_dtype: The result's dtype; by default that of `out`, or else of `a`.
+        accumulate: Add the result to `out`.
+        schedule: `StreamK`, `SplitK` or `DataParallel`. A cost model picks what is left None.
+        tile: A worker's `(M, N, K)`.
+        pipeline: "portable" or "hopper".
+        workspace: uint8, with at least the plan's `workspace_bytes` and any contents.
+    """
+    result = (out, out_dtype, accumulate)
+    return _run(
+        False, a, b, bias, None, epilogue, aux, result, (schedule, tile, pipeline), workspace
+    )
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    gate: Pointwise | None = None,
+    epilogue: Pointwise | None = None,
+    aux: Sequence[Tensor] = (),
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    accumulate: bool = False,
+    schedule: Schedule | None = None,
+    tile: tuple[int, int, int] | None = None,
+    pipeline: str | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """`epilogue(x @ weight.T + bias, *aux)` for `x [..., K]` and `weight [N, K]`.
+
+    `gate` reads `weight` as `[2I, K]` and `bias` as `[2I]`, gate rows first, and yields `[..., I]`
+    before any `epilogue`. An activation's name gives `act(gate) * up`, and a pointwise function is
+    called as `f(gate, up)`. The other arguments are those of `gemm`.
+    """
+    result, pins = (out, out_dtype, accumulate), (schedule, tile, pipeline)
+    return _run(True, x, weight, bias, gate, epilogue, aux, result, pins, workspace)
+
+
+def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
+    """What `op(*args, **kwargs)` launches. It raises what that call would.
+
+    With a `target`, such as "h100", no GPU is needed, and meta tensors will do.
+    """
+    if op is not gemm and op is not linear:
+        raise TypeError(f"op must be tw.gemm or tw.linear, got {op!r}")
+    bound = inspect.signature(op).bind(*args, **kwargs)
+    bound.apply_defaults()
+    given = bound.arguments
+    a, b = (_autocast(operand) for operand in bound.args[:2])
+    result = (given["out"], given["out_dtype"], given["accumulate"])
+    pins = (given["schedule"], given["tile"], given["pipeline"])
+    pointwise = (given["bias"], given.get("gate"), given["epilogue"], given["aux"])
+    request, _ = _request(op is linear, a, b, *pointwise, result, pins)
+    if target is None and a.is_meta:
+        raise ValueError("target is None and the tensors are on meta: want a name, such as 'h100'")
+    call = Prepared(request, None if target is None else named_target(target))
+    if given["workspace"] is not None:
+        check_workspace(given["workspace"], call.plan.workspace_bytes, a.device)
+    return call.plan
+
+
+def _autocast(operand: Tensor) -> Tensor:
+    if not isinstance(operand, Tensor) or operand.is_meta or operand.dtype not in FLOATS:
+        return operand
+    kind = operand.device.type
+    return (
+        operand.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else operand
+    )
+
+
+def _request(
+    is_linear: bool,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    gate: Pointwise | None,
+    epilogue: Pointwise | None,
+    aux: Sequence[Tensor],
+    result: tuple[Tensor | None, torch.dtype | None, bool],
+    pins: tuple[Any, Any, Any],
+) -> tuple[Request, tuple[float, ...]]:
+    """The call without its data, and the numbers in its functions."""
+    out, out_dtype, accumulate = result
+    if not isinstance(aux, (tuple, list)):
+        raise TypeError(f"aux must be a tuple of tensors, as in aux=(r,), got {type(aux).__name__}")
+    aux_keys = tuple([key_of(f"aux[{i}]", t) for i, t in enumerate(aux)]) if aux else ()
+    gating, gate_numbers = UNTRACED if gate is None else trace_gate(gate)
+    function, numbers = UNTRACED if epilogue is None and not aux else trace_epilogue(epilogue, aux)
+    request = Request(
+        is_linear,
+        key_of("x" if is_linear else "a", a),
+        key_of("weight" if is_linear else "b", b),
+        None if bias is None else key_of("bias", bias),
+        aux_keys,
+        None if out is None else key_of("out", out),
+        out_dtype,
+        Epilogue(bias is not None, gating, function, bool(accumulate)),
+        pins_of(*pins),
+        a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+    )
+    return request, gate_numbers + numbers
+
+
+# torch.compile runs this as it is, between the graphs that it makes.
+@torch._disable_dynamo
+def _run_outside_graph(*arguments: Any) -> Tensor:
+    return _run(*arguments)
+
+
+def _run(
+    is_linear: bool,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    gate: Pointwise | None,
+    epilogue: Pointwise | None,
+    aux: Sequence[Tensor],
+    result: tuple[Tensor | None, torch.dtype | None, bool],
+    pins: tuple[Any, Any, Any],
+    workspace: Tensor | None,
+) -> Tensor:
+    if torch.compiler.is_dynamo_compiling():
+        return _run_outside_graph(
+            is_linear, a, b, bias, gate, epilogue, aux, result, pins, workspace
+        )
+    if torch._C._is_any_autocast_enabled():
+        a, b = _autocast(a), _autocast(b)
+    request, numbers = _request(is_linear, a, b, bias, gate, epilogue, aux, result, pins)
+    call, out = prepare(request), result[0]
+    if workspace is not None:
+        check_workspace(workspace, call.plan.workspace_bytes, a.device)
+        check_apart(workspace, (a, b, bias, out, *aux))
+    if torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (a, b, bias, out, *aux)
+    ):
+        if out is not None:
+            raise ValueError("out is given while a tensor requires grad: want out=None, or no_grad")
+        return Differentiable.apply(call, gemm, numbers, workspace, a, b, bias, *aux)
+    if out is not None:
+        a, b = (apart_from(out, t, pointwise=False) for t in (a, b))
+        bias = None if bias is None else apart_from(out, bias, pointwise=gate is None)
+        aux = [apart_from(out, t, pointwise=True) for t in aux]
+        call = prepare(_with_inputs(request, a, b, bias, aux))
+        torch.autograd.graph.increment_version(out)
+    return call(a, b, bias, aux, out, numbers, workspace)
+
+
+def _with_inputs(
+    request: Request, a: Tensor, b: Tensor, bias: Tensor | None, aux: Sequence[Tensor]
+) -> Request:
+    a_key, b_key, *aux_keys = (key_of("tensor", t) for t in (a, b, *aux))
+    bias_key = None if bias is None else key_of("bias", bias)
+    return request._replace(a=a_key, b=b_key, bias=bias_key, aux=tuple(aux_keys))

@@ -1,0 +1,73 @@
+"""Picks the family, the tiling and the schedule that the caller has left open."""
+
+from typing import NamedTuple
+
+from tilewright.planning import portable
+from tilewright.planning.hopper import choice as hopper
+from tilewright.planning.plan import Launch, Option, Plan, launch_of, plan_of
+from tilewright.planning.product import Product, Tile
+from tilewright.planning.schedules import Schedule, StreamK
+from tilewright.planning.targets import Target
+
+PIPELINES = ("portable", "hopper")
+COPY_START_US = 2.5
+MAX_COUNT = 2**31 - 2**20  # of sizes and of steps, which the kernels count in 32 bits
+
+
+class Pins(NamedTuple):
+    schedule: Schedule | None = None
+    tile: Tile | None = None
+    pipeline: str | None = None
+
+
+def _copies(before: Product, after: Product) -> dict[str, int]:
+    """The elements of each operand that is copied first."""
+    rows = {"a": before.m, "b": before.n * before.epilogue.sums}
+    return {
+        name: (before.batch if old.batch_stride else 1) * rows[name] * before.k
+        for name, old, new in (("a", before.a, after.a), ("b", before.b, after.b))
+        if old != new
+    }
+
+
+def _hopper_options(product: Product, target: Target, pins: Pins) -> list[Option]:
+    copied = hopper.with_copies(product)
+    # Read and written, at about half the bandwidth, since its loads are not aligned.
+    us = sum(
+        COPY_START_US + 8 * size / target.bytes_per_us for size in _copies(product, copied).values()
+    )
+    # An empty product launches nothing, and is planned like the smallest real one.
+    real = copied._replace(batch=copied.batch or 1, m=copied.m or 1, n=copied.n or 1)
+    found = hopper.options(real, target, pins.schedule, pins.tile)
+    return [option._replace(us=option.us + us, product=copied) for option in found]
+
+
+def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
+    veto = hopper.veto(product, target)
+    if veto and pins.pipeline == "hopper":
+        raise ValueError(f"pipeline='hopper' cannot run: {veto}; use 'portable' or None")
+    found: list[Option] = []
+    rules = []
+    if not veto and pins.pipeline != "portable":
+        found += _hopper_options(product, target, pins)
+        rules.append(f"for 'hopper', {hopper.TILES}")
+    if pins.pipeline != "hopper" and not (found and found[0].product == product):
+        found += portable.options(product, target, pins.schedule, pins.tile)
+        rules.append(f"for 'portable', {portable.TILES}")
+    if not found:
+        raise ValueError(
+            f"tile {tuple(pins.tile or ())} cannot run on {target.name}: {'; '.join(rules)}"
+        )
+    best = min(found, key=lambda option: option.us)
+    # A caller's Stream-K numbers its tiles as ck_tile does.
+    launch = launch_of(best, target, row_major=isinstance(pins.schedule, StreamK))
+    grid, parts = launch.grid, launch.partition
+    shared_steps = (grid.tiles - parts.whole_tiles) * grid.steps
+    if max(*product[:4], product.n * product.epilogue.sums, grid.tiles, shared_steps) > MAX_COUNT:
+        sizes = "x".join(map(str, product[:4]))
+        raise ValueError(
+            f"the product is {sizes}: its sizes, tiles and steps must be under {MAX_COUNT}"
+        )
+    notes = [f"the Hopper family is not used: {veto}"] if veto and target.arch == 90 else []
+    notes += [f"{name} is copied first, for TMA" for name in _copies(product, best.product)]
+    return launch, plan_of(launch, best.schedule, "; ".join(notes))

@@ -1,0 +1,136 @@
+"""The Hopper tilings to choose among, as a table that the cost model reads all at once."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product as combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling, fits
+from tilewright.planning.hopper.variants import stageable_aux
+from tilewright.planning.product import Product, Tile
+from tilewright.planning.waves import Array
+
+
+def _up_to(width: int) -> range:
+    return range(8, width + 1, 8)
+
+
+# `wgmma` must fit the registers that a thread has at launch, which caps the widths.
+THIN = Frame(1, 1, _up_to(32), k=256, chunk=16, slots=0, resident=2, gathers=True)
+TINY = Frame(1, 1, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True)
+SMALL = Frame(1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True)
+MEDIUM = Frame(1, 2, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True)
+WIDE = Frame(2, 1, _up_to(256), k=64, chunk=64, slots=2)
+PING_PONG = Frame(2, 2, _up_to(192), k=64, chunk=32, slots=2, alternate=True)
+TRIPLE = Frame(3, 1, _up_to(192), k=64, chunk=32, slots=2)
+TALL = Frame(2, 2, _up_to(192), k=64, chunk=32, slots=2)
+FRAMES = (THIN, TINY, SMALL, MEDIUM, WIDE, PING_PONG, TRIPLE, TALL)
+
+# The kernels that a free choice may compile, as (frame, swap). Each was added for the largest gain
+# over a sweep of shapes, until the next gained about 0.1%.
+Kernel = tuple[Frame, bool]
+WHOLE_TILE_KERNELS: tuple[Kernel, ...] = (
+    *combinations((TINY, MEDIUM, WIDE, PING_PONG), (False, True)),
+    (THIN, True),
+    (SMALL, False),
+    (TRIPLE, True),
+    (TALL, False),
+)
+SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
+ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
+
+CLUSTERS = tuple(
+    Cluster(p, q, k)
+    for p, q, k in combinations((1, 2, 4, 8), repeat=3)
+    if p * q * k <= 8 and q < 8 and (k == 1 or p * q <= 2)
+)
+PINNED_KS = (64, 128, 256)
+
+
+class Layouts(NamedTuple):
+    """What of a product decides which tilings are legal."""
+
+    a_along_k: bool
+    b_along_k: bool
+    sums: int
+    stages_aux: bool
+
+    @staticmethod
+    def of(product: Product) -> "Layouts":
+        staged = stageable_aux(product) is not None
+        return Layouts(product.a.row_major, product.b.row_major, product.epilogue.sums, staged)
+
+
+class Columns(NamedTuple):
+    """Tilings, field by field."""
+
+    swap: Array
+    rows: Array
+    width: Array
+    k: Array
+    groups: Array
+    blocks: Array
+    alternate: Array
+    chunk: Array
+    direct: Array
+    along_p: Array
+    along_q: Array
+    along_k: Array
+    resident: Array
+    stages: Array
+
+
+class Table(NamedTuple):
+    tilings: tuple[Tiling, ...]
+    columns: Columns
+
+
+def tabulate(tilings: Iterable[Tiling]) -> Table:
+    def row(tiling: Tiling) -> tuple[int, ...]:
+        frame = tiling.frame
+        shape = (tiling.swap, frame.rows, tiling.width, frame.k, frame.groups, frame.blocks)
+        launch = (*tiling.cluster, tiling.resident, tiling.stages)
+        return *shape, frame.alternate, frame.chunk, not frame.slots, *launch
+
+    kept = tuple(tilings)
+    rows = np.array([row(tiling) for tiling in kept], float).reshape(-1, len(Columns._fields))
+    return Table(kept, Columns(*rows.T.copy()))
+
+
+def _with_room_for_aux(frame: Frame) -> Frame:
+    """A staged aux needs a slot for each chunk. Past 128 sums a thread, too few stages are left."""
+    narrowed = replace(frame, widths=_up_to(min(frame.widths[-1], 256 // frame.blocks)))
+    return replace(narrowed, slots=len(narrowed.all_chunks)) if frame.slots else frame
+
+
+def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
+    for plain, swap in kernels:
+        frame = _with_room_for_aux(plain) if layouts.stages_aux else plain
+        q_along_k = layouts.a_along_k if swap else layouts.b_along_k
+        gated = "" if layouts.sums == 1 else "p" if swap else "q"
+        for launch in combinations(frame.widths, CLUSTERS, range(1, frame.resident + 1)):
+            tiling = Tiling(frame, swap, *launch)
+            if fits(tiling, q_along_k, gated):
+                yield tiling
+
+
+@lru_cache(maxsize=256)
+def candidates(kernels: tuple[Kernel, ...], layouts: Layouts, use: str, tile: Tile | None) -> Table:
+    """The legal tilings of `kernels`, or those of them that make up `tile`.
+
+    `use` is "shared" where workers share tiles, which groups that alternate cannot. It is "whole"
+    where the caller wants K in one piece, and "any" where a cluster may split it.
+    """
+    if tile is not None and tile.k in PINNED_KS:
+        deepened = [(replace(frame, k=tile.k), swap) for frame, swap in kernels]
+        kernels = tuple(dict.fromkeys([*kernels, *deepened]))
+    return tabulate(
+        tiling
+        for tiling in _tilings(kernels, layouts)
+        if not (use == "shared" and tiling.frame.alternate)
+        and (use == "any" or tiling.cluster.k == 1)
+        and tile in (None, tiling.tile(layouts.sums))
+    )

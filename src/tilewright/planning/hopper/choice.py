@@ -1,0 +1,78 @@
+"""Whether the Hopper family can run a product, and its best way to."""
+
+import numpy as np
+
+from tilewright.planning.hopper import candidates as tables
+from tilewright.planning.hopper.cost import estimate, job_of
+from tilewright.planning.hopper.variants import PTX_TYPES, addressable
+from tilewright.planning.plan import Option
+from tilewright.planning.product import Matrix, Product, Tile, round_up
+from tilewright.planning.schedules import DataParallel, Schedule, StreamK
+from tilewright.planning.targets import Target
+
+TILES = (
+    "its tiles are 64, 128, 192 or 256 by a multiple of 8 up to 256 (192 beside the last two), "
+    "either way round, with a K of 64, 128 or 256 where two stages fit shared memory; "
+    "a gate halves N, and a side that is contiguous in memory must be a multiple of 64"
+)
+
+
+def veto(product: Product, target: Target) -> str:
+    """Why it cannot, or nothing."""
+    if target.arch != 90:
+        return f"it needs an sm_90 GPU, and this is {target.name}"
+    if product.a.dtype not in PTX_TYPES:
+        return f"it takes float16 and bfloat16, and this is {product.a.dtype}"
+    if not product.k:
+        return "K is 0"
+    if product.epilogue.gate and product.n % 8:
+        return f"with a gate it needs a multiple of 8 outputs, and there are {product.n}"
+    return target.hopper_veto
+
+
+def with_copies(product: Product) -> Product:
+    """The product after each operand that TMA cannot read is copied into aligned rows."""
+
+    def aligned(matrix: Matrix, rows: int) -> Matrix:
+        line = round_up(product.k, 64)
+        return Matrix(matrix.dtype, rows * line if matrix.batch_stride else 0, line, 1)
+
+    a, b = product.a, product.b
+    b_fits = addressable(b) and (b.row_major or not product.epilogue.gate)
+    return product._replace(
+        a=a if addressable(a) else aligned(a, product.m),
+        b=b if b_fits else aligned(b, product.n * product.epilogue.sums),
+    )
+
+
+def searches(
+    product: Product, schedule: Schedule | None, tile: Tile | None
+) -> list[tuple[Schedule, tables.Table]]:
+    """The schedules to try, each with its tilings."""
+    layouts = tables.Layouts.of(product)
+    whole, sharing = tables.WHOLE_TILE_KERNELS, tables.SHARING_KERNELS
+    if tile is not None:
+        whole = sharing = tables.ALL_KERNELS
+    if schedule is None:
+        return [
+            (DataParallel(persistent=True), tables.candidates(whole, layouts, "any", tile)),
+            (StreamK(), tables.candidates(sharing, layouts, "shared", tile)),
+        ]
+    use = "whole" if isinstance(schedule, DataParallel) else "shared"
+    return [(schedule, tables.candidates(whole, layouts, use, tile))]
+
+
+def options(
+    product: Product, target: Target, schedule: Schedule | None, tile: Tile | None
+) -> list[Option]:
+    """The best tiling under each schedule that has one."""
+    found = []
+    for tried, table in searches(product, schedule, tile):
+        job = job_of(product, table.columns, tried, target)
+        us = estimate(job)
+        if tried is not schedule and isinstance(tried, StreamK):
+            us[job.waves.sharers == 0] = np.inf  # It shares nothing, and would compile for nothing.
+        if np.isfinite(us).any():
+            best = int(us.argmin())
+            found.append(Option(float(us[best]), product, table.tilings[best], tried))
+    return found

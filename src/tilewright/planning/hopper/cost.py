@@ -1,0 +1,161 @@
+"""How long a Hopper tiling takes, in microseconds. `tools/fit_cost_model.py` fits the constants."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.planning.hopper.candidates import Columns
+from tilewright.planning.hopper.constants import FITTED, Constants
+from tilewright.planning.hopper.tilings import seats_for
+from tilewright.planning.product import Product
+from tilewright.planning.schedules import Schedule
+from tilewright.planning.targets import Target
+from tilewright.planning.waves import Array, Waves, waves
+
+
+class Side(NamedTuple):
+    """P or Q of a product under each tiling."""
+
+    size: Array
+    rows: Array  # that one CTA multiplies
+    tiles: Array  # of clusters, along it
+    sharers: Array  # CTAs of a cluster that have the same rows
+    is_b: Array
+    odd_sector: Array  # 1 if its lines start off a 32-byte sector
+    odd_line: Array  # 1 if they start on a sector, but off a 128-byte line
+
+    def weight(self, odd_sector: float, odd_line: float) -> Array:
+        """What a line costs, where one that starts at an odd place takes more requests."""
+        return 1 + odd_sector * self.odd_sector + odd_line * self.odd_line
+
+
+class Job(NamedTuple):
+    """All that the model knows of a product under each tiling."""
+
+    tilings: Columns
+    p: Side
+    q: Side
+    waves: Waves
+    tiles: Array
+    seats: Array
+    batch: Array
+    k: Array
+    sums: Array
+    instructions: Array
+    odd_output: Array
+    memory_us: Array
+
+    @property
+    def doubled(self) -> Array:
+        """Whether SMs hold two of this kernel's CTAs."""
+        return (self.tilings.resident > 1) & (self.tiles > self.seats)
+
+
+def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Array) -> Side:
+    size = np.where(is_b, product.n * product.epilogue.sums, product.m)
+    alignment = np.where(is_b, product.b.alignment_bytes, product.a.alignment_bytes)
+    odd = (alignment < 32, (alignment >= 32) & (alignment < 128))
+    return Side(size, np.minimum(rows, size), np.ceil(size / (rows * along)), across, is_b, *odd)
+
+
+def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
+    batch, m, n, k = product[:4]
+    p = _side(product, t.swap > 0, t.rows, t.along_p, t.along_q)
+    q = _side(product, t.swap == 0, t.width, t.along_q, t.along_p)
+    tiles = batch * p.tiles * q.tiles
+    seats = seats_for(t.along_p * t.along_q * t.along_k, target.sms)
+    load = waves(schedule, tiles, np.ceil(k / (t.k * t.along_k)), seats)
+    sums, odd_output = product.epilogue.sums, product.out.alignment_bytes < 32
+    a_count, b_count = (batch if x.batch_stride else 1 for x in (product.a, product.b))
+    results = (
+        batch
+        * m
+        * n
+        * sum(bool(x.row_stride and x.col_stride) for x in (product.out, *product.aux))
+    )
+    memory_us = 2 * (k * (a_count * m + b_count * n * sums) + results) / target.bytes_per_us
+    scalars = (batch, k, sums, product.epilogue.instructions, odd_output, memory_us)
+    return Job(t, p, q, load, tiles, seats, *map(np.array, scalars))
+
+
+def _slowest(*times: Array) -> Array:
+    """A soft maximum: units that are almost equally busy also hold each other up."""
+    return np.sqrt(np.sqrt(sum(np.square(np.square(time)) for time in times)))
+
+
+def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
+    """One tile's K steps on one SM, and the tensor cores' part in that."""
+    t, sides = job.tilings, (job.p, job.q)
+    tensor = c.tensor * t.rows / 64 * np.maximum(t.width, c.narrowest + t.width / 2)
+    landing = sum(x.rows * x.weight(c.landing_odd_sector, c.landing_odd_line) for x in sides)
+    asking = sum(
+        x.rows / x.sharers * x.weight(c.asking_odd_sector, c.asking_odd_line) for x in sides
+    )
+    # Clusters that want the same lines at the same time queue at the same few slices of L2.
+    readers = np.minimum(np.maximum(job.p.tiles, job.q.tiles), job.waves.busy)
+    queueing = c.queueing * readers * job.p.weight(c.queueing_odd_sector, 0)
+    waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
+    slab = _slowest(tensor, c.landing * landing, c.asking * asking, queueing, waiting)
+    exact = job.k / t.along_k / 64
+    slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
+    return slabs * slab, slabs * tensor
+
+
+def _l2_us(job: Job, c: Constants) -> Array:
+    """All the loads, as L2 sees them. Those of B cost more, since they are the ones that miss."""
+    lines = sum(
+        x.size * other.tiles * x.weight(c.l2_odd_sector, c.l2_odd_line) * (1 + c.l2_b * x.is_b)
+        for x, other in ((job.p, job.q), (job.q, job.p))
+    )
+    return c.l2 * lines * job.batch * job.k / 8192
+
+
+def _finish_us(job: Job, c: Constants) -> Array:
+    """One tile's epilogue, with the other SMs writing theirs at the same time."""
+    t, width = job.tilings, job.q.rows / job.sums
+    side_by_side = np.where(t.alternate, 1, 1 + c.crowded_groups * (t.groups - 1))
+    each = c.result + c.instruction * job.instructions + c.direct_swapped * t.direct * t.swap
+    chunks = np.ceil(job.q.rows / t.chunk) * (1 - t.direct)
+    issuing = t.blocks * (c.chunk * chunks + width * each * side_by_side) / t.along_k
+    odd = job.odd_output | ((t.swap == 0) & (t.width / job.sums % 16 > 0))
+    short = np.where(t.swap, 64, t.chunk) / job.sums < 64  # less than a cache line at a time
+    weight = 1 + c.write_odd * odd + c.write_short * short + c.write_direct * t.direct
+    results = job.batch * job.p.size * job.q.size / job.sums / np.ceil(job.waves.rounds)
+    return _slowest(c.finish + issuing, c.write * weight * results / 2**21)
+
+
+def _start_us(job: Job, c: Constants) -> Array:
+    """A kernel starts early, and hides its set-up, if it fits beside one like itself."""
+    t = job.tilings
+    beside = np.where(2 * job.tiles <= job.seats, c.late_beside, 1)
+    late = np.where(t.resident > 1, c.late_doubled * job.doubled, beside)
+    clustered = t.along_p * t.along_q * t.along_k > 1
+    return c.start + late * (c.late + c.late_group * t.groups + c.late_cluster * clustered)
+
+
+def _meeting_us(job: Job, c: Constants) -> Array:
+    """Adding up partial sums, in a cluster or through the workspace."""
+    t, sharers = job.tilings, job.waves.sharers
+    sent = t.blocks * job.q.rows * (1 - 1 / t.along_k)
+    in_cluster = (1 + job.doubled) * (c.gather_sum * sent + c.gather_cta * t.along_k)
+    in_workspace = (
+        c.meeting + (c.meeting_sum + c.meeting_sharer * sharers) * t.rows * job.q.rows / 1024
+    )
+    return (t.along_k > 1) * in_cluster + (sharers > 0) * in_workspace
+
+
+def estimate(job: Job, c: Constants = FITTED) -> Array:
+    t, rounds, doubled = job.tilings, job.waves.rounds, job.doubled
+    rounds = rounds + c.uneven * doubled * (2 * np.ceil(rounds / 2) - rounds)
+    (tile, tensor), l2, finish = _main_loop_us(job, c), _l2_us(job, c), _finish_us(job, c)
+    loops, between = _slowest(rounds * tile, l2), (np.ceil(rounds) - 1) * finish
+    in_turn = _slowest(loops, c.alternating * between) + c.alternating_exposed * between
+    in_step = loops + np.where(doubled, c.exposed_doubled, c.exposed) * between
+    busy, memory = np.where(t.alternate, in_turn, in_step), c.memory * job.memory_us
+    body = (busy**c.overlap + memory**c.overlap) ** (1 / c.overlap)
+    # Where two CTAs fit an SM, some SMs get two although others have none.
+    clumping = c.clumping * ((t.resident > 1) & ~doubled) * tensor * job.waves.busy / job.seats
+    power = c.l2_power * l2  # near the power limit, traffic costs clock speed
+    total = _start_us(job, c) + body + clumping + power + finish + _meeting_us(job, c)
+    # Each CTA along K needs a step of its own.
+    return np.where(job.k > t.k * (t.along_k - 1), total, np.inf)

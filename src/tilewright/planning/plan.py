@@ -1,0 +1,151 @@
+"""What a call launches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import sqrt
+from typing import NamedTuple, Protocol, overload
+
+from tilewright.planning.product import Product, Tile, cdiv
+from tilewright.planning.schedules import (
+    DataParallel,
+    Grid,
+    Partition,
+    Piece,
+    Schedule,
+    SplitK,
+    partition,
+)
+from tilewright.planning.targets import Target
+
+
+class AnyTiling(Protocol):
+    """What a plan needs to know of either family's tiling."""
+
+    @property
+    def pipeline(self) -> str: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def smem_bytes(self) -> int: ...
+    @property
+    def parts(self) -> int:
+        """Teams of warps in a worker, each of which hands over its part of a tile by itself."""
+
+    @property
+    def partial_floats(self) -> int:
+        """In one part's partial sum."""
+
+    @property
+    def one_tile_each(self) -> bool:
+        """Whether a worker cannot go on to a second tile."""
+
+    def tile(self, sums: int) -> Tile: ...
+    def max_workers(self, target: Target) -> int: ...
+
+
+class Option(NamedTuple):
+    """One way to run a product, and how long it should take."""
+
+    us: float
+    product: Product  # with the layouts that its operands have after any copies
+    tiling: AnyTiling
+    schedule: Schedule
+
+
+class Launch(NamedTuple):
+    """All that the runtime needs."""
+
+    product: Product
+    tiling: AnyTiling
+    grid: Grid
+    partition: Partition
+    target: Target
+
+    @property
+    def counters(self) -> int:
+        return self.partition.sharers * self.tiling.parts
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 2 * self.counters * self.tiling.partial_floats * 4  # two slots each, of float32
+
+
+class WorkList(Sequence[list[Piece]]):
+    """Each worker's pieces, worked out when asked for: a grid can have millions of workers."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._grid, self._partition = launch.grid, launch.partition
+
+    def __len__(self) -> int:
+        return self._partition.workers
+
+    @overload
+    def __getitem__(self, worker: int) -> list[Piece]: ...
+    @overload
+    def __getitem__(self, worker: slice) -> list[list[Piece]]: ...
+    def __getitem__(self, worker: int | slice) -> list[Piece] | list[list[Piece]]:
+        chosen = range(len(self))[worker]
+        if isinstance(chosen, range):
+            return [self[one] for one in chosen]
+        return self._partition.pieces(self._grid, chosen)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a call launches. A worker is one program of the grid: on Hopper, a cluster of CTAs."""
+
+    name: str
+    pipeline: str
+    schedule: Schedule
+    tile: Tile
+    grid: int
+    threads: int  # of one CTA
+    max_workers: int  # that the device holds at once
+    smem_bytes: int  # of one CTA
+    workspace_bytes: int
+    note: str  # why a faster way was not open, or what is copied first
+    work: WorkList = field(repr=False)  # `work[w]` lists worker w's `(tile, k_begin, k_end)`
+
+    def __str__(self) -> str:
+        shown = ("tile", "grid", "threads", "max_workers", "smem_bytes", "workspace_bytes", "note")
+        values = [(name, getattr(self, name)) for name in shown]
+        return "\n".join([self.name, *(f"  {name:16} {x}" for name, x in values if x != "")])
+
+
+def launch_of(option: Option, target: Target, *, row_major: bool = False) -> Launch:
+    _, product, tiling, schedule = option
+    sums = product.epilogue.sums
+    tile, max_workers = tiling.tile(sums), tiling.max_workers(target)
+    tiles_m, tiles_n = cdiv(product.m, tile.m), cdiv(product.n, tile.n)
+    # A square wave reads the fewest rows of the operands. The bands are then evened out.
+    square = max(round(sqrt(max_workers * tile.n * sums / tile.m)), 1)
+    band = 1 if row_major or not tiles_m else cdiv(tiles_m, cdiv(tiles_m, square))
+    grid = Grid(product.batch, tiles_m, tiles_n, cdiv(product.k, tile.k), band)
+    parts = partition(DataParallel() if tiling.one_tile_each else schedule, grid, max_workers)
+    return Launch(product, tiling, grid, parts, target)
+
+
+def plan_of(launch: Launch, schedule: Schedule, note: str) -> Plan:
+    product, tiling, _, parts, target = launch
+    tile = tiling.tile(product.epilogue.sums)
+    way = f"splitk{parts.team_size}" if isinstance(schedule, SplitK) else "streamk"
+    dtype = str(product.a.dtype).removeprefix("torch.")
+    words = (tiling.pipeline, dtype, tile, way if parts.sharers else "dataparallel", tiling.label)
+    return Plan(
+        name="_".join(map(str, words)),
+        pipeline=tiling.pipeline,
+        schedule=schedule,
+        tile=tile,
+        grid=parts.workers,
+        threads=tiling.threads,
+        max_workers=tiling.max_workers(target),
+        smem_bytes=tiling.smem_bytes,
+        workspace_bytes=launch.workspace_bytes,
+        note=note,
+        work=WorkList(launch),
+    )

@@ -1,0 +1,53 @@
+"""The counters at which partial tiles meet. Every kernel leaves them at zero, as it found them.
+
+Launches that may run at the same time need counters of their own. So each stream, and each stream
+of each graph capture, gets a slice of an arena that is zeroed once and never freed.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+SLICE = 2048  # counters; a Stream-K launch takes at most a few for each SM
+SLICES = 1024
+
+_arenas: dict[int, Tensor] = {}
+_slices: dict[int, dict[tuple[int, int], Tensor]] = {}
+_lock = threading.Lock()
+
+
+def _new_arena(device: torch.device) -> Tensor:
+    with torch.cuda.stream(side := torch.cuda.Stream(device)):
+        arena = torch.zeros(SLICES, SLICE, dtype=torch.int32, device=device)
+    side.synchronize()
+    return arena
+
+
+def _capture_id(stream: int) -> int:
+    from cuda.bindings import driver
+
+    return int(driver.cuStreamGetCaptureInfo(stream)[2])
+
+
+def _slice_for(device: torch.device, stream: int) -> Tensor | None:
+    capturing = torch.cuda.is_current_stream_capturing()
+    if capturing and (torch.version.hip or device.index not in _arenas):
+        return None
+    owner = (stream, _capture_id(stream) if capturing else -1)
+    with _lock:
+        if device.index not in _arenas:
+            # On a thread of its own, so that it does not come from the memory pool of a graph.
+            with ThreadPoolExecutor(1) as helper:
+                _arenas[device.index] = helper.submit(_new_arena, device).result()
+        taken = _slices.setdefault(device.index, {})
+        if owner not in taken and len(taken) < SLICES:
+            taken[owner] = _arenas[device.index][len(taken)]
+        return taken.get(owner)
+
+
+def counters_for(count: int, device: torch.device, stream: int) -> Tensor:
+    """At least `count` zeros. Where no slice is to be had, they are cleared on each call."""
+    kept = _slice_for(device, stream) if device.type == "cuda" and count <= SLICE else None
+    return torch.zeros(count, dtype=torch.int32, device=device) if kept is None else kept

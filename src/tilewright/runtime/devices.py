@@ -1,0 +1,72 @@
+"""The `Target` of a real device."""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import torch
+
+from tilewright.planning.hopper.variants import PTX_TYPES
+from tilewright.planning.targets import CPU, TARGETS, Target
+
+HOPPER_TRITON = "3.9"
+
+
+def interpreting() -> bool:
+    """Whether CPU tensors run the portable kernels, in Triton's interpreter."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu" or (device.type == "cuda" and interpreting()):
+        return CPU
+    if device.type != "cuda":
+        raise ValueError(f"the tensors are on {device}: want a CUDA or ROCm GPU, or the CPU")
+    return _gpu_target(device.index)
+
+
+def describe(device: torch.device, dtype: torch.dtype) -> str:
+    """What products of this dtype run on, in words."""
+    target = target_of(device)
+    if target is CPU:
+        how = "the portable kernels, interpreted" if interpreting() else "the PyTorch reference"
+    else:
+        hopper = target.arch == 90 and dtype in PTX_TYPES and not target.hopper_veto
+        how = "the Hopper kernels" if hopper else "the portable kernels"
+    return f"{target.name} ({str(dtype).removeprefix('torch.')}, {how})"
+
+
+@cache
+def _gpu_target(index: int) -> Target:
+    import triton
+
+    gpu = torch.cuda.get_device_properties(index)
+    backend = "hip" if torch.version.hip else "cuda"
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else gpu.major * 10 + gpu.minor
+    if isinstance(arch, int) and arch < 80:
+        raise ValueError(
+            f"the tensors are on a {gpu.name}, which is sm_{arch}: want sm_80 or later"
+        )
+    # Rates come from the card of that name, or else from the most similar one.
+    known = max(
+        TARGETS.values(),
+        key=lambda t: (
+            t.name in gpu.name.lower().replace(" ", ""),
+            t.arch == arch,
+            t.backend == backend,
+        ),
+    )
+    veto = ""
+    if not triton.__version__.startswith(f"{HOPPER_TRITON}."):
+        veto = f"it is written for Triton {HOPPER_TRITON}, and this is {triton.__version__}"
+    return replace(
+        known,
+        name=gpu.name,
+        arch=arch,
+        sms=gpu.multi_processor_count,
+        smem_bytes=triton.runtime.driver.active.utils.get_device_properties(index)[
+            "max_shared_mem"
+        ],
+        flops_per_us=known.flops_per_us * gpu.multi_processor_count / known.sms,
+        hopper_veto=veto,
+    )
