@@ -42,7 +42,7 @@ def _schedule(
 
 
 def _bar(pieces: list[Piece], steps: int, scale: float) -> Text:
-    """A worker's time from left to right. Each piece starts with its tile's number, if that fits."""
+    """A worker's time, left to right. Each piece starts with its tile's number, if that fits."""
     bar, done = Text(), 0
     for piece, shade in zip(pieces, cycle(("", "bright_"))):
         whole = piece.k_end - piece.k_begin == steps

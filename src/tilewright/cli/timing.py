@@ -16,7 +16,7 @@ COLD_BYTES = 200_000_000  # several times any L2 cache
 
 
 def copies_for(operand_bytes: int, device: torch.device) -> int:
-    """How many copies of an operand to walk over, so that none is still cached when it comes round."""
+    """How many copies of an operand to walk over, so that each has left the cache by its turn."""
     return min(max(cdiv(COLD_BYTES, operand_bytes), 2), 64) if device.type == "cuda" else 1
 
 

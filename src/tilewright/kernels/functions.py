@@ -51,6 +51,7 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    x, y = tl.broadcast(x, y)
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
     signed = tl.where(tl.floor(y * 0.5) * 2.0 == y, size, -size)
     of_negative = tl.where(tl.floor(y) == y, signed, tl.where(x == -INFINITY, size, NAN))

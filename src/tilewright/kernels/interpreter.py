@@ -8,7 +8,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def bound(x: tl.tensor) -> tl.tensor:
-    """`x`, for a `range`. Under NumPy 2.4, the interpreter of Triton 3.6 cannot make it an index."""
+    """`x`, for a `range`. Under NumPy 2.4, Triton 3.6's interpreter cannot make it an index."""
     return x.handle.data.item() if INTERPRETED else x
 
 

@@ -1,6 +1,7 @@
 """Calls whose outputs share memory with their inputs."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -18,15 +19,20 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     return max(begin, other_begin) < min(end, other_end)
 
 
-def apart_from(out: Tensor, tensor: Tensor, *, pointwise: bool) -> Tensor:
-    """`tensor`, or a copy if writing `out` might change it before it is read.
+def apart_from(
+    out: Tensor, operands: Iterable[Tensor], pointwise: Iterable[Tensor | None]
+) -> list[Any]:
+    """These tensors, with a copy of each that writing `out` might change before it is read.
 
-    A tensor that is read pointwise may be `out` itself: each element is read, then written.
+    One that is read pointwise may be `out` itself: each element is read, and then written.
     """
-    if not overlap(out, tensor):
-        return tensor
-    same = key_of("out", out) == key_of("aux", tensor) and out.data_ptr() == tensor.data_ptr()
-    return tensor if pointwise and same else tensor.clone()
+
+    def is_out(tensor: Tensor) -> bool:
+        return tensor.data_ptr() == out.data_ptr() and key_of("aux", tensor) == key_of("out", out)
+
+    return [t.clone() if overlap(out, t) else t for t in operands] + [
+        t.clone() if t is not None and overlap(out, t) and not is_out(t) else t for t in pointwise
+    ]
 
 
 def check_apart(workspace: Tensor, tensors: Iterable[Tensor | None]) -> None:

@@ -19,7 +19,7 @@ NO_PINS = Pins()
 
 
 class Request(NamedTuple):
-    """All that decides what a call launches. Calls with equal requests share the work of preparing."""
+    """All that decides what a call launches. Equal requests are prepared once."""
 
     linear: bool  # whether `b` is a weight `[N, K]`, rather than `[..., K, N]`
     a: Key
@@ -127,7 +127,7 @@ def check(request: Request) -> Layout:
 
 def check_workspace(workspace: Tensor, needed_bytes: int, device: torch.device) -> None:
     if not isinstance(workspace, Tensor) or workspace.dtype != torch.uint8:
-        came = workspace.dtype if isinstance(workspace, Tensor) else type(workspace).__name__
+        came = str(workspace.dtype) if isinstance(workspace, Tensor) else type(workspace).__name__
         raise TypeError(f"workspace must be a uint8 tensor, got {came}")
     if workspace.device != device:
         raise ValueError(

@@ -1,7 +1,7 @@
 """Tensors described without their data, and their many dimensions folded into a product's three."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
 from typing import NamedTuple
@@ -75,9 +75,7 @@ def key_of(argument: str, tensor: Tensor) -> Key:
 def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
     """The stride of these dimensions taken as one, if they have one."""
     real = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
-    if any(
-        outer != size * inner for (_, outer), (size, inner) in zip(real, real[1:], strict=False)
-    ):
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(real)):
         return None
     return real[-1][1] if real else 0
 

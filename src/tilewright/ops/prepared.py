@@ -1,4 +1,4 @@
-"""A checked and planned product. The first call with a request makes one, and later ones reuse it."""
+"""A checked and planned product. A request's first call makes one, and later ones reuse it."""
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache

@@ -176,27 +176,22 @@ def _run(
         a, b = _autocast(a), _autocast(b)
     request, numbers = _request(is_linear, a, b, bias, gate, epilogue, aux, result, pins)
     call, out = prepare(request), result[0]
+    inputs = (a, b, bias, *aux)
+    tracked = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (out, *inputs)
+    )
+    if out is not None:
+        if tracked:
+            raise ValueError("out is given while a tensor requires grad: want out=None, or no_grad")
+        safe = apart_from(out, (a, b), (bias, *aux))
+        if any(copy is not tensor for copy, tensor in zip(safe, inputs, strict=True)):
+            a, b, bias, *aux = safe
+            return _run(is_linear, a, b, bias, gate, epilogue, aux, result, pins, workspace)
     if workspace is not None:
         check_workspace(workspace, call.plan.workspace_bytes, a.device)
-        check_apart(workspace, (a, b, bias, out, *aux))
-    if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (a, b, bias, out, *aux)
-    ):
-        if out is not None:
-            raise ValueError("out is given while a tensor requires grad: want out=None, or no_grad")
-        return Differentiable.apply(call, gemm, numbers, workspace, a, b, bias, *aux)
+        check_apart(workspace, (out, *inputs))
+    if tracked:
+        return Differentiable.apply(call, gemm, numbers, workspace, *inputs)
     if out is not None:
-        a, b = (apart_from(out, t, pointwise=False) for t in (a, b))
-        bias = None if bias is None else apart_from(out, bias, pointwise=gate is None)
-        aux = [apart_from(out, t, pointwise=True) for t in aux]
-        call = prepare(_with_inputs(request, a, b, bias, aux))
         torch.autograd.graph.increment_version(out)
     return call(a, b, bias, aux, out, numbers, workspace)
-
-
-def _with_inputs(
-    request: Request, a: Tensor, b: Tensor, bias: Tensor | None, aux: Sequence[Tensor]
-) -> Request:
-    a_key, b_key, *aux_keys = (key_of("tensor", t) for t in (a, b, *aux))
-    bias_key = None if bias is None else key_of("bias", bias)
-    return request._replace(a=a_key, b=b_key, bias=bias_key, aux=tuple(aux_keys))

@@ -1,6 +1,7 @@
 """The portable family's tiles, and a rough cost for each."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -30,7 +31,8 @@ START_US, MEETING_US, STEP_US = 3.0, 2.0, 0.25
 SCALAR_LOADS = 5  # how much longer an operand takes if it cannot be loaded in vectors
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     shape: Tile
     sums: int  # of each result
     warps: int
@@ -39,9 +41,9 @@ class Tiling(NamedTuple):
     smem_bytes: int
     resident: int
 
-    pipeline = "portable"  # type: ignore[misc]
-    parts = 1  # type: ignore[misc]
-    one_tile_each = False  # type: ignore[misc]
+    pipeline: ClassVar = "portable"
+    parts: ClassVar = 1
+    one_tile_each: ClassVar = False
 
     def tile(self, sums: int) -> Tile:
         return self.shape
@@ -63,9 +65,9 @@ def tiling_of(tile: Tile, product: Product, target: Target) -> Tiling | None:
     sums, itemsize = product.epilogue.sums, product.a.dtype.itemsize
     floats = tile.m * tile.n * sums
     stage_bytes = (tile.m + tile.n * sums) * tile.k * itemsize
-    stages = min(target.smem_bytes // stage_bytes, 2 if target.backend == "hip" else 4)
-    if not set(tile) <= set(SIDES) or floats > MAX_SUMS or stages < 2:
+    if not set(tile) <= set(SIDES) or floats > MAX_SUMS or 2 * stage_bytes > target.smem_bytes:
         return None
+    stages = min(target.smem_bytes // stage_bytes, 2 if target.backend == "hip" else 4)
     warps = 8 if floats >= 128 * 128 else 4
     threads = warps * target.warp_size
     # The epilogue may pass the sums through shared memory too, a part at a time.

@@ -1,4 +1,4 @@
-"""How a schedule loads the device, for many candidate tiles at once. Both cost models start here."""
+"""How a schedule loads the device, for many tilings at once. Both cost models start here."""
 
 from typing import Any, NamedTuple
 

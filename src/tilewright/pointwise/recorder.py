@@ -117,7 +117,7 @@ def _power(input: Any, exponent: Any) -> Value:
     return _record("pow", input, exponent)
 
 
-def _clamp(input: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(input: Value, min: Any = None, max: Any = None) -> Any:
     floored = input if min is None else _record("maximum", input, min)
     return floored if max is None else _record("minimum", floored, max)
 
@@ -167,7 +167,8 @@ SIMPLE_POWERS: dict[float, Callable[[Any], Value]] = {
 }
 
 # PyTorch's functions and methods, by name, in terms of the operations of the table.
-FUNCTIONS: dict[str, Callable[..., Any]] = {name: _primitive(name) for name in OPERATIONS} | {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: _primitive(name) for name in OPERATIONS},
     "add": _add,
     "sub": lambda input, other, *, alpha=1: _record(
         "sub", input, other if alpha == 1 else other * alpha
@@ -271,7 +272,7 @@ setattr(Value, "where", lambda self, condition, other: _where(condition, self, o
 
 
 def trace(argument: str, function: Callable[..., Any], masks: Sequence[bool]) -> Traced:
-    """Record `function`, which gets one value for each of `masks`, a boolean one where it is true."""
+    """Record `function` on one value for each of `masks`, a boolean one where that is true."""
     tape = Tape(len(masks))
     try:
         result = function(*[Value(tape, i, boolean=mask) for i, mask in enumerate(masks)])

@@ -1,7 +1,7 @@
 """Compiles a kernel for exactly the facts that its arguments declare.
 
 Triton's own launcher specializes on each integer that happens to be 1 or a multiple of 16, so that
-a new size often compiles anew. Here an integer is just a number unless it is marked. No GPU is needed.
+a new size often compiles anew. Here an integer is just a number unless it is marked.
 """
 
 import threading

@@ -38,8 +38,8 @@ class Feed(NamedTuple):
 def feed_of(maps: gl.tuple, rows: Rows, ALONG_K: gl.constexpr, V: gl.constexpr) -> Feed:
     """TMA makes up zeros several times slower than it loads, so rows past the end are left out.
 
-    The second map has the box of the one slice that the end cuts. What the stage holds in those rows
-    reaches only sums that are never stored.
+    The second map has the box of the one slice that the end cuts. What the stage holds in those
+    rows reaches only sums that are never stored.
     """
     present = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count)
     if ALONG_K:

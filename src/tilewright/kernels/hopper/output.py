@@ -21,7 +21,7 @@ class Outlet(NamedTuple):
 
     output: Output
     maps: tuple[tma.tensor_descriptor, ...]
-    staging: gl.shared_memory_descriptor | None
+    staging: gl.shared_memory_descriptor  # None where results go straight from registers
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def fetch_early(output: Output, region: Region, AUX: gl.constexpr, V: gl.constex
     elif V.aux[AUX] == "early":
         blocks = [block_of(region, chunk, LAYOUT, V) for chunk in CHUNKS]
     else:
-        blocks = ()
+        blocks = []
     return [load_aux(output, AUX, block) for block in blocks]
 
 

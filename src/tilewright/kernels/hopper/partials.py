@@ -47,7 +47,7 @@ def save(sums: Sums, slot: gl.tensor, live: gl.tuple) -> None:
 
 @gluon.jit
 def add_saved(sums: Sums, slot: gl.tensor, live: gl.tuple) -> Sums:
-    added = ()
+    added: gl.tuple = ()
     for i in gl.static_range(len(sums)):
         # A chunk past the tile's edge reads the first one again, so that no branch parts the loads.
         at = slot + gl.where(live[i], i * sums[i].numel, 0) + ptx.thread_in_group() * 4
@@ -78,7 +78,7 @@ def meet_in_cluster(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 AT, DATA, [EXTRA];"
     )
     me, others = ring.seat_of(shape).k, (1 << shape.k_bits) - 1
-    mine = ()
+    mine: gl.tuple = ()
     for i in gl.static_range(len(sums)):
         mine += (live[i] & ((i & others) == me),)
     if others > 0:
@@ -92,7 +92,7 @@ def meet_in_cluster(
                 put(sums[i], SEND, "r,r", (ptx.in_cta(at, rank), ptx.in_cta(barrier, rank)))
         ptx.barrier_expect(barrier, expected, ptx.thread_in_group() == 0)
         ptx.barrier_wait(barrier, 0)
-        added = ()
+        added: gl.tuple = ()
         for i in gl.static_range(len(sums)):
             total = sums[i]
             for sender in range(1, gl.where(mine[i], others + 1, 0)):

@@ -53,7 +53,7 @@ def let_next_kernel_start() -> None:
 def cluster_sync() -> None:
     """Every thread of the cluster meets here, and sees the barriers that were set up before."""
     gl.inline_asm(
-        "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
+        "fence.mbarrier_init.release.cluster;barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
         "~{memory}",
     )
 
@@ -99,15 +99,18 @@ def barrier_expect(barrier: gl.tensor, nbytes: gl.tensor, really: gl.tensor) -> 
 
 @gluon.jit
 def address_of(descriptor: tma.tensor_descriptor) -> gl.tensor:
-    """Where a TMA descriptor lies. Gluon would hold its box to a type, with sides that are powers of
-    two. Through its address, the box is whatever the host has put there."""
+    """Where a TMA descriptor lies.
+
+    Gluon would hold its box to a type, with sides that are powers of two. Through its address, the
+    box is whatever the host has put there.
+    """
     handle = gl.tensor(descriptor.handle, gl.int64)
     return gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [handle], gl.int64, True, 1)
 
 
 @gluon.constexpr_function
 def _boxed(text: str, rank: int, first: int) -> str:
-    """`text` for one thread of the warp, with a box whose coordinates are the operands from `first`.
+    """`text` for one thread of the warp. The box's coordinates are the operands from `first` on.
 
     The whole warp runs the code around it: a branch to one thread would cost the uniform registers.
     """

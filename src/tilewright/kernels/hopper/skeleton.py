@@ -158,7 +158,9 @@ def consume(
             if live[0]:
                 part = ptx.special("%cluster_ctarank") * V.frame.groups + group
                 parts = ptx.special("%cluster_nctarank") * V.frame.groups
-                meeting = Meeting(*workspace, part, parts, 128 * V.frame.sum_registers)
+                meeting = Meeting(
+                    workspace[0], workspace[1], part, parts, 128 * V.frame.sum_registers
+                )
                 sums, complete = hand_over(
                     sums, meeting, work, share, piece, live, partials.save, partials.add_saved
                 )

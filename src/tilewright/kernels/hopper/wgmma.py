@@ -4,12 +4,14 @@ Gluon's tensors have sides that are powers of two. So a group's sums are a tuple
 `[64, chunk]`, block after block, and one instruction takes as many of their registers as it needs.
 """
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.planning.hopper.variants import Variant
 
-Sums = gl.tuple
+Sums: TypeAlias = gl.tuple
 
 
 @gluon.jit

@@ -17,7 +17,7 @@ def save_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
 
 @triton.jit
 def add_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl.tensor, ...]:
-    added = ()
+    added: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         # Another SM wrote this, so the load must bypass L1.
         added += (sums[i] + tl.load(slot + i * offsets.numel + offsets, cache_modifier=".cg"),)
@@ -58,7 +58,7 @@ def tilewright_portable_product(
                 sums, meeting, work, share, piece, offsets, save_partial, add_partial
             )
         if complete:
-            tensors = ()
+            tensors: tl.tuple = ()
             for i in tl.static_range(len(aux)):
                 tensors += (load_aux(output, i, block),)
             store(output, block, finish(sums, tensors, output, EPILOGUE))

@@ -78,7 +78,7 @@ def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> 
     return Job(t, p, q, load, tiles, seats, *map(np.array, scalars))
 
 
-def _slowest(*times: Array) -> Array:
+def _slowest(*times: Array | float) -> Array:
     """A soft maximum: units that are almost equally busy also hold each other up."""
     return np.sqrt(np.sqrt(sum(np.square(np.square(time)) for time in times)))
 

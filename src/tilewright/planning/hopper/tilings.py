@@ -5,7 +5,7 @@ number of stages. So a few kernels serve thousands of tilings.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tilewright.planning.product import Tile, cdiv
 from tilewright.planning.targets import Target
@@ -95,14 +95,15 @@ class Cluster(NamedTuple):
         return self.p * self.q * self.k
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     frame: Frame
     swap: bool  # whether P is the product's N
     width: int
-    cluster: Cluster = Cluster()
-    resident: int = 1  # CTAs that the shared memory of an SM is divided among
+    cluster: Cluster
+    resident: int  # CTAs that the shared memory of an SM is divided among
 
-    pipeline = "hopper"  # type: ignore[misc]
+    pipeline: ClassVar = "hopper"
 
     def tile(self, sums: int) -> Tile:
         """A worker's tile. With a gate, each column of the result takes two `sums`."""
@@ -169,7 +170,7 @@ def width_unit(along_k: bool, gated: str) -> int:
 
 
 def fits(tiling: Tiling, q_along_k: bool, gated: str) -> bool:
-    """Whether the ring has room, and each CTA's slice of a shared operand is whole swizzle atoms."""
+    """Whether the ring has room, and each slice of a shared operand is whole swizzle atoms."""
     frame, cluster = tiling.frame, tiling.cluster
     unit = width_unit(q_along_k, gated) * (cluster.p if q_along_k else 1)
     return (

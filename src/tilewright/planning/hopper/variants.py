@@ -15,7 +15,7 @@ class Variant:
     """`aux` says how each tensor that the epilogue reads is fetched.
 
     "along_p" and "along_q" are vectors, and "early" is a small tile: these wait in registers.
-    One "staged" tile comes by TMA into the output's slots. A "late" one is loaded when it is needed.
+    One "staged" tile comes by TMA into the output's slots. A "late" one is loaded on demand.
     """
 
     frame: Frame

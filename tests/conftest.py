@@ -1,0 +1,113 @@
+"""One set of cases runs on the reference, in the interpreter and on a GPU."""
+
+import importlib.util
+import os
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if HAS_TRITON:  # Triton reads that variable as each kernel is defined.
+    import tilewright.runtime.portable
+
+import tilewright as tw  # noqa: E402
+from tilewright.reference import product as reference  # noqa: E402
+from tilewright.runtime.devices import target_of  # noqa: E402
+from tilewright.runtime.launcher import Launcher  # noqa: E402
+
+torch.set_num_threads(1)
+TARGET = target_of(torch.device("cuda", 0) if GPU else torch.device("cpu"))
+HOPPER = TARGET.arch == 90 and not TARGET.hopper_veto
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.9")
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+
+
+@dataclass
+class Backend:
+    """Makes tensors and calls for one way of running, and proves that each call ran that way."""
+
+    name: str
+    device: str
+    ran: list = field(default_factory=list)
+    generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
+
+    def integers(self, *shape, dtype=torch.bfloat16):
+        """Small, so that float32 sums are exact."""
+        return torch.randint(-4, 5, shape, generator=self.generator).to(self.device, dtype)
+
+    def normal(self, *shape, dtype=torch.bfloat16, std=1.0):
+        return (torch.randn(shape, generator=self.generator) * std).to(self.device, dtype)
+
+    def call(self, op, *args, **options):
+        before = len(self.ran)
+        pipeline = None if self.name == "reference" else self.name
+        result = op(*args, pipeline=pipeline, **options)
+        assert self.ran[before:] == [self.name] * (result.numel() > 0)
+        return result
+
+    def linear(self, *args, **options):
+        return self.call(tw.linear, *args, **options)
+
+    def gemm(self, *args, **options):
+        return self.call(tw.gemm, *args, **options)
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """What has run so far: "reference", "portable" or "hopper" for each product."""
+    log, launch, evaluate = [], Launcher.__call__, reference.product
+
+    def spy_on_launch(self, *args):
+        log.append(type(self.kernel).__name__.removesuffix("Kernel").lower())
+        return launch(self, *args)
+
+    def spy_on_reference(*args):
+        log.append("reference")
+        return evaluate(*args)
+
+    monkeypatch.setattr(Launcher, "__call__", spy_on_launch)
+    monkeypatch.setattr(reference, "product", spy_on_reference)
+    return log
+
+
+@pytest.fixture
+def reference_only(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+KERNELS = [
+    pytest.param("portable", marks=needs_triton),
+    pytest.param("hopper", marks=needs_hopper),
+]
+
+
+def backend_named(request):
+    if request.param == "reference":
+        request.getfixturevalue("reference_only")
+    device = "cuda" if GPU and request.param != "reference" else "cpu"
+    return Backend(request.param, device, request.getfixturevalue("ran"))
+
+
+backend = pytest.fixture(backend_named, params=["reference", *KERNELS], name="backend")
+kernels = pytest.fixture(backend_named, params=KERNELS, name="kernels")
+# The reference and the portable kernels, for what the Hopper family leaves to them.
+portable = pytest.fixture(backend_named, params=["reference", KERNELS[0]], name="portable")
+hopper = pytest.fixture(backend_named, params=KERNELS[1:], name="hopper")
+
+
+def exact(x, weight):
+    return x.double() @ weight.double().mT
+
+
+def assert_rounded(got, expected, slack=1e-5):
+    """`got` is `expected`, to within one rounding and float32's noise on values of about 1."""
+    assert got.shape == expected.shape
+    half_ulp = torch.finfo(got.dtype).eps / 2
+    torch.testing.assert_close(
+        got.double(), expected, rtol=half_ulp + slack, atol=slack, equal_nan=True
+    )

@@ -1,0 +1,91 @@
+"""Compiles with no GPU. It runs in a process of its own, where the interpreter is off."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from tilewright.planning import portable
+from tilewright.planning.choice import Pins, choose
+from tilewright.planning.hopper.candidates import Layouts, candidates
+from tilewright.planning.plan import Option, launch_of
+from tilewright.planning.product import Matrix, Product, Tile
+from tilewright.planning.schedules import DataParallel, SplitK
+from tilewright.planning.targets import TARGETS
+from tilewright.pointwise.activations import GATES, trace_epilogue
+from tilewright.pointwise.expression import Epilogue
+from tilewright.runtime.launcher import kernel_for
+
+
+class Compiled(NamedTuple):
+    smem_bytes: int
+    planned_smem_bytes: int
+    spilled_bytes: int
+    code: str
+
+
+def product_of(kind, dtype=torch.bfloat16, m=1000):
+    n, k = 1032, 1024
+    a, b, out = (Matrix(dtype, 0, line, 1) for line in (k, k, n))
+    plain = Product(1, m, n, k, a, b, out)
+    function, _ = trace_epilogue(lambda acc, r: F.gelu(acc) * 0.5 + r, [torch.zeros(1)])
+    bias = Matrix(torch.float32, 0, 0, 1)
+    return {
+        "plain": plain,
+        "gated": plain._replace(aux=(bias, bias), epilogue=Epilogue(True, GATES["silu"][0])),
+        "residual": plain._replace(aux=(bias, out), epilogue=Epilogue(True, None, function)),
+        "transposed": Product(2, m, n, k, *[Matrix(dtype, 2**31, 1, 2048)] * 3),
+    }[kind]
+
+
+def compile_launch(launch):
+    import triton
+
+    compiled = kernel_for(launch, None).compiled
+    sizes = (compiled.metadata.shared, launch.tiling.smem_bytes)
+    if launch.target.backend == "hip":
+        code = compiled.asm["amdgcn"]
+        return Compiled(
+            *sizes, int(re.search(r"private_segment_fixed_size: *(\d+)", code)[1]), code
+        )
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        if launch.tiling.pipeline == "hopper":
+            command.append("-sass")
+        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return Compiled(*sizes, int(re.search(r"STACK:(\d+)", dump)[1]), dump + compiled.asm["ptx"])
+
+
+def compile_hopper(kernel, kind, shares):
+    product = product_of(kind)
+    tiling = candidates((kernel,), Layouts.of(product), "whole", None).tilings[-1]
+    schedule = SplitK(2) if shares else DataParallel()
+    return compile_launch(launch_of(Option(0, product, tiling, schedule), TARGETS["h100"]))
+
+
+def compile_portable(target, tile, kind, dtype, shares):
+    """None if the tile is not legal there."""
+    product, target = product_of(kind, dtype), TARGETS[target]
+    tile = Tile(tile.m, tile.n // product.epilogue.sums, tile.k * 2 // dtype.itemsize)
+    tiling = portable.tiling_of(tile, product, target)
+    schedule = SplitK(2) if shares else DataParallel()
+    return tiling and compile_launch(launch_of(Option(0, product, tiling, schedule), target))
+
+
+def count_kernels(target, n, k):
+    """How many kernels M from 1 to 8,192 asks for, with a stand-in for the compiler."""
+    from unittest import mock
+
+    from tilewright.runtime import compiler
+
+    matrices = [Matrix(torch.bfloat16, 0, line, 1) for line in (k, k, n)]
+    with mock.patch.dict(compiler._compiled, clear=True), mock.patch("triton.compile") as stub:
+        stub.return_value.metadata.shared = 0
+        for m in [*range(1, 130), *range(130, 8193, 29)]:
+            kernel_for(choose(Product(1, m, n, k, *matrices), TARGETS[target], Pins())[0], None)
+        return stub.call_count

@@ -1,0 +1,71 @@
+import json
+import re
+
+import pytest
+from conftest import GPU
+from typer.testing import CliRunner
+
+from tilewright.cli import app
+
+
+@pytest.fixture
+def run(reference_only):
+    return lambda *words: CliRunner().invoke(app, [str(word) for word in words])
+
+
+def test_generate_continues_a_text(run, ran):
+    result = run(
+        "generate",
+        "The United States of",
+        "--model",
+        "EleutherAI/pythia-14m",
+        "--max-new-tokens",
+        6,
+    )
+    assert result.stdout.startswith(" America")
+    assert re.search(r"\n6 tokens, [\d.]+ tokens/s, on .+ \(.+\)\n$", result.stdout)
+    assert ran and ("reference" in ran) != GPU
+
+
+@pytest.mark.skipif(GPU, reason="the smaller model covers the GPU")
+def test_generate_answers_with_the_default_model(run):
+    result = run("generate", "What is the capital of France?", "--max-new-tokens", 10)
+    assert "Paris" in result.stdout
+
+
+def test_plan_draws_each_worker(run):
+    result = run("plan", 64, 448, 320, "--workers", 3, "--tile", "64x64x64", "--target", "a100")
+    assert result.stdout.startswith("portable_bfloat16_64x64x64_streamk")
+    assert re.search(r"\n +1 +12  \|1=+\|4~+\|5~+\n", result.stdout)
+
+
+def test_plan_shortens_a_long_grid(run):
+    assert "108 more" in run("plan", 4096, 4096, 4096, "--workers", 132).stdout
+
+
+def test_bench_writes_a_table_json_and_a_plot(run, tmp_path):
+    report, plot = tmp_path / "results.json", tmp_path / "results.png"
+    result = run("bench", "8x64x32", "3,48,16", "--gate", "silu", "--json", report, "--plot", plot)
+    assert "8x64x32" in result.stdout and "geometric mean" in result.stdout
+    rows = json.loads(report.read_text())["rows"]
+    assert [row["shape"] for row in rows] == ["8x64x32", "3x48x16"]
+    assert all(row["tilewright_us"] > 0 and row["error"] < 2**-8 for row in rows)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        (["bench", "8x64"], "a shape must be three positive sizes"),
+        (["bench", "8x8x8", "--gate", "swish"], "gate must be one of"),
+        (["bench", "--plot", "a.txt"], "--plot must end in one of"),
+        (["bench", "--json", "no/such/folder.json"], "--json must name a file in a folder"),
+        (["plan", 8, 8, 8, "--target", "z80"], "target must be one of"),
+        (["plan", 8, 8, 8, "--schedule", "split-k", "--workers", 2], "--workers goes with"),
+        (["generate", " "], "the prompt is empty"),
+        (["generate", "Hi", "--model", "./no/such/folder"], "no/such/folder"),
+    ],
+)
+def test_bad_input_ends_with_a_message(run, words, message):
+    result = run(*words)
+    assert result.exit_code == 1 and message in result.stderr

@@ -1,0 +1,76 @@
+"""Every kernel compiles for each target that it claims."""
+
+import multiprocessing
+import os
+from importlib.metadata import version
+from unittest import mock
+
+import offline
+import pytest
+import torch
+from conftest import HAS_TRITON, needs_triton
+
+from tilewright.planning.hopper import candidates
+from tilewright.planning.portable import DEFAULT_TILES
+from tilewright.planning.targets import TARGETS
+
+pytestmark = needs_triton
+needs_gluon = pytest.mark.skipif(
+    not HAS_TRITON or not version("triton").startswith("3.9."), reason="needs Triton 3.9"
+)
+ARCHITECTURES = list({target.arch: name for name, target in TARGETS.items()}.values())
+
+
+@pytest.fixture(scope="module")
+def elsewhere():
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
+        yield lambda function, *args: pool.apply_async(function, args).get(timeout=300)
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    "kernel, kind, shares",
+    [
+        *((kernel, "plain", False) for kernel in candidates.ALL_KERNELS),
+        *((kernel, "plain", True) for kernel in candidates.SHARING_KERNELS),
+        *(
+            (kernel, kind, shares)
+            for kernel in candidates.WHOLE_TILE_KERNELS[:6]
+            for kind, shares in (("gated", True), ("residual", False), ("transposed", False))
+        ),
+        *((kernel, "residual", False) for kernel in candidates.WHOLE_TILE_KERNELS[6:]),
+    ],
+)
+def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, shares):
+    compiled = elsewhere(offline.compile_hopper, kernel, kind, shares)
+    assert "HGMMA" in compiled.code and "UTMALDG" in compiled.code
+    # One wait in each group's loop and one after it. With more, ptxas has serialized the products.
+    assert compiled.code.count("WARPGROUP.DEPBAR") == 2 * kernel[0].groups
+    assert compiled.spilled_bytes <= (0 if kind == "plain" and not shares else 64)
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "tile, kind, dtype, shares",
+    [
+        *((tile, "plain", torch.bfloat16, False) for tile in DEFAULT_TILES),
+        (DEFAULT_TILES[0], "gated", torch.float16, True),
+        (DEFAULT_TILES[3], "transposed", torch.float32, False),
+        (DEFAULT_TILES[5], "residual", torch.bfloat16, True),
+    ],
+    ids=str,
+)
+def test_portable_kernels_fit_their_plans(elsewhere, target, tile, kind, dtype, shares):
+    compiled = elsewhere(offline.compile_portable, target, tile, kind, dtype, shares)
+    if compiled is None:
+        pytest.skip("the tile is too large for this target")
+    assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
+    assert dtype == torch.float32 or "mma" in compiled.code or "mfma" in compiled.code
+
+
+@pytest.mark.parametrize("target", [pytest.param("h100", marks=needs_gluon), "a100"])
+@pytest.mark.parametrize("n, k", [(4096, 4096), (1000, 14336)])
+def test_any_m_needs_at_most_16_kernels(elsewhere, target, n, k):
+    assert 1 < elsewhere(offline.count_kernels, target, n, k) <= 16

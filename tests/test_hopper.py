@@ -1,0 +1,93 @@
+"""Every frame of the Hopper kernel, at widths and in clusters that the cost model seldom picks."""
+
+import random
+
+import pytest
+import torch
+from conftest import TARGET, exact
+
+import tilewright as tw
+from tilewright.ops.prepared import prepare
+from tilewright.planning.hopper import candidates, choice
+
+SIZES = [(1, 8, 8), (13, 200, 520), (200, 328, 1096), (1000, 1448, 328), (2601, 2008, 200)]
+
+
+@pytest.fixture
+def force(monkeypatch):
+    """Makes the planner pick among the given kernel's tilings at random, and notes its picks."""
+    rng, picks = random.Random(0), []
+
+    def only(kernel):
+        def searches(product, schedule, tile):
+            use = "any" if schedule is None else "shared"
+            table = candidates.candidates((kernel,), candidates.Layouts.of(product), use, None)
+            legal = [t for t in table.tilings if product.k > t.frame.k * (t.cluster.k - 1)]
+            picks.append(rng.choice(legal))
+            return [(schedule or tw.DataParallel(True), candidates.tabulate(picks[-1:]))]
+
+        monkeypatch.setattr(choice, "searches", searches)
+        monkeypatch.setattr("tilewright.ops.product.prepare", prepare.__wrapped__)
+        return picks
+
+    return only
+
+
+def name_of(kernel):
+    frame, swap = kernel
+    return f"{candidates.FRAMES.index(frame)}{'swapped' * swap}"
+
+
+def draws(sizes=SIZES):
+    return [size for size in sizes for _ in range(12)]
+
+
+@pytest.mark.parametrize("kernel", candidates.ALL_KERNELS, ids=name_of)
+def test_widths_and_clusters(hopper, force, kernel):
+    picks = force(kernel)
+    for m, n, k in draws():
+        x, weight = hopper.integers(m, k), hopper.integers(n, k)
+        room = torch.zeros(m + 2, n + 16, dtype=x.dtype, device="cuda")
+        hopper.linear(x, weight, out=room[1:-1, 8:-8])
+        expected = torch.nn.functional.pad(exact(x, weight).bfloat16(), (8, 8, 1, 1))
+        assert torch.equal(room, expected), (m, n, k, picks[-1])
+
+
+@pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS, ids=name_of)
+def test_gate_bias_and_residual(hopper, force, kernel):
+    picks = force(kernel)
+    for m, n, k in draws(SIZES[1:]):
+        x, weight, bias = hopper.integers(m, k), hopper.integers(2 * n, k), hopper.integers(2 * n)
+        out = hopper.integers(m, n)
+        gate, up = (exact(x, weight) + bias).chunk(2, -1)
+        expected = (gate - 2 * up + out).bfloat16()
+        hopper.linear(x, weight, bias, gate=lambda g, u: g - 2 * u, out=out, accumulate=True)
+        assert torch.equal(out, expected), (m, n, k, picks[-1])
+
+
+@pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS[:8], ids=name_of)
+def test_batches_of_transposed_matrices(hopper, force, kernel):
+    picks = force(kernel)
+    for m, n, k in draws([(8, 200, 520), (328, 456, 200)]):
+        a, b, r = (hopper.integers(3, *shape) for shape in ((k, m), (k, n), (n, m)))
+        out = hopper.gemm(a.mT, b, epilogue=torch.add, aux=(r.mT,), out=torch.empty_like(r).mT)
+        assert torch.equal(out, (exact(a.mT, b.mT) + r.mT).bfloat16()), (m, n, k, picks[-1])
+
+
+@pytest.mark.parametrize(
+    "kernel", [k for k in candidates.WHOLE_TILE_KERNELS if not k[0].alternate], ids=name_of
+)
+def test_shared_tiles(hopper, force, kernel):
+    picks, rng = force(kernel), random.Random(1)
+    for m, n, k in draws(SIZES[2:4]):
+        x, weight, r = hopper.integers(m, k), hopper.integers(n, k), hopper.integers(m, n)
+        schedule = rng.choice([tw.SplitK(3), tw.StreamK(), tw.StreamK(7), tw.StreamK(300, False)])
+        y = hopper.linear(x, weight, epilogue=torch.add, aux=(r,), schedule=schedule)
+        assert torch.equal(y, (exact(x, weight) + r).bfloat16()), (m, n, k, schedule, picks[-1])
+
+
+def test_the_plan_for_a_named_h100_is_the_real_one(hopper):
+    x, weight = hopper.integers(300, 512), hopper.integers(1024, 512)
+    if TARGET.sms != 132:
+        pytest.skip("not an SXM card")
+    assert tw.plan(tw.linear, x, weight) == tw.plan(tw.linear, x, weight, target="h100")

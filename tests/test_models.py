@@ -1,0 +1,89 @@
+"""`tw.nn.Linear` and `tw.patch`, on real models too."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from conftest import GPU, needs_gpu, needs_triton
+
+import tilewright as tw
+
+REAL_MODEL = "EleutherAI/pythia-14m"
+TEXT = "The capital of France is Paris, and the capital of Italy is"
+DEVICE = "cuda" if GPU else "cpu"
+
+
+def test_the_module_is_a_linear(portable):
+    layer = tw.nn.Linear(40, 24, device=portable.device)
+    x = portable.normal(3, 5, 40, dtype=torch.float32)
+    expected = x.double() @ layer.weight.double().T + layer.bias
+    torch.testing.assert_close(layer(x).double(), expected, rtol=0, atol=1e-5)
+    assert isinstance(layer, torch.nn.Linear) and portable.ran == [portable.name]
+
+
+def test_patch_keeps_names_ties_and_subclasses():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4), Doubling(4, 4))
+    model[1].weight = model[0].weight
+    before = dict(model.named_parameters())
+    assert tw.patch(model) is model
+    assert [type(layer) for layer in model] == [tw.nn.Linear, tw.nn.Linear, Doubling]
+    assert model[1].weight is model[0].weight
+    assert all(p is before[name] for name, p in model.named_parameters())
+
+
+def test_patch_covers_gpt2(reference_only, ran):
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=50)
+    stock, ids = transformers.GPT2LMHeadModel(config).eval(), torch.arange(7)[None]
+    torch.testing.assert_close(tw.patch(copy.deepcopy(stock))(ids).logits, stock(ids).logits)
+    assert len(ran) == 5
+
+
+@pytest.fixture(scope="module")
+def real():
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float16)
+    ids = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)(
+        TEXT, return_tensors="pt"
+    ).input_ids
+    return model.to(DEVICE), ids.to(DEVICE)
+
+
+@needs_triton
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16] if GPU else [torch.float16])
+def test_a_real_model_is_as_close_to_float64_as_the_stock_one(real, ran, dtype):
+    stock, ids = copy.deepcopy(real[0]).to(dtype), real[1]
+    truth = copy.deepcopy(stock).double()(ids).logits
+    ours = tw.patch(copy.deepcopy(stock))(ids).logits
+    assert (ours - truth).norm() < 1.5 * (stock(ids).logits - truth).norm()
+    assert len(ran) == 25 and "reference" not in ran
+
+
+@torch.no_grad()
+def test_a_real_model_generates_the_stock_text(real, reference_only):
+    stock, ids = copy.deepcopy(real[0]).float(), real[1]
+    options = {"max_new_tokens": 20, "do_sample": False}
+    expected = stock.generate(ids, **options)
+    assert torch.equal(tw.patch(stock).generate(ids, **options), expected)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_linear_layers_launch_our_kernel_and_no_other(real):
+    model, calls = tw.patch(copy.deepcopy(real[0])), []
+    layers = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    hooks = [layer.register_forward_pre_hook(lambda *call: calls.append(call)) for layer in layers]
+    model.generate(real[1], max_new_tokens=2, do_sample=False)
+    for hook in hooks:
+        hook.remove()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for layer, inputs in calls:
+            layer(*inputs)
+        torch.cuda.synchronize()
+    names = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    assert len(names) == len(calls) == 50
+    assert all(name.startswith("tilewright_") for name in names), set(names)

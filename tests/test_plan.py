@@ -1,0 +1,120 @@
+"""Planning, which needs no GPU."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewright as tw
+from tilewright.planning.targets import TARGETS
+
+seeded = settings(deadline=None, derandomize=True, max_examples=150, database=None)
+schedules = st.one_of(
+    st.none(),
+    st.builds(tw.DataParallel, st.booleans()),
+    st.builds(tw.SplitK, st.integers(1, 9)),
+    st.builds(tw.StreamK, st.none() | st.integers(1, 200), st.booleans()),
+)
+
+
+def planned(m, n, k, target="h100", dtype=torch.bfloat16, **options):
+    x, weight = (torch.empty(rows, k, dtype=dtype, device="meta") for rows in (m, n))
+    return tw.plan(tw.linear, x, weight, target=target, **options)
+
+
+def cdiv(a, b):
+    return -(-a // b)
+
+
+@seeded
+@given(st.tuples(*[st.integers(1, 2000)] * 3), schedules, st.sampled_from(["h100", "mi300x"]))
+def test_each_step_of_each_tile_is_done_once(size, schedule, target):
+    plan = planned(*size, target, schedule=schedule)
+    tiles_m, tiles_n, steps = map(cdiv, size, plan.tile)
+    done = Counter(
+        (t, k) for work in plan.work for t, begin, end in work for k in range(begin, end)
+    )
+    assert done == Counter((t, k) for t in range(tiles_m * tiles_n) for k in range(steps))
+    assert len(plan.work) == plan.grid and all(plan.work)
+    shared = any(end - begin < steps for work in plan.work for _, begin, end in work)
+    assert plan.workspace_bytes > 0 or not shared
+
+
+def test_stream_k_shares_the_last_two_waves():
+    options = {"tile": (64, 64, 64), "pipeline": "portable"}
+    shared = [[(3, 0, 5), (4, 0, 2)], [(4, 2, 5), (5, 0, 4)], [(5, 4, 5), (6, 0, 5)]]
+    whole = [[(tile, 0, 5)] for tile in range(3)]
+    persistent = planned(64, 7 * 64, 320, schedule=tw.StreamK(3), **options)
+    assert persistent.work == [own + rest for own, rest in zip(whole, shared, strict=True)]
+    assert planned(64, 7 * 64, 320, schedule=tw.StreamK(3, False), **options).work == whole + shared
+
+
+def test_stream_k_numbers_tiles_along_n_first():
+    plan = planned(4 * 64, 3 * 64, 64, schedule=tw.StreamK(4), tile=(64, 64, 64))
+    assert [[tile for tile, _, _ in work] for work in plan.work[:2]] == [[0, 4, 8], [1, 5, 9]]
+
+
+def test_stream_k_does_not_split_fewer_steps_than_workers():
+    plan = planned(64, 128, 128, schedule=tw.StreamK(5), tile=(64, 64, 64))
+    assert (plan.work, plan.workspace_bytes) == ([[(0, 0, 2)], [(1, 0, 2)]], 0)
+
+
+def test_split_k_cuts_each_tile_evenly():
+    plan = planned(64, 128, 320, schedule=tw.SplitK(2), tile=(64, 64, 64))
+    assert plan.work == [[(0, 0, 3)], [(0, 3, 5)], [(1, 0, 3)], [(1, 3, 5)]]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_target_has_a_plan_that_fits(target, dtype):
+    for size in [(1, 4096, 4096), (4096, 4096, 4096)]:
+        plan = planned(*size, target, dtype)
+        hopper = TARGETS[target].arch == 90 and dtype == torch.bfloat16
+        assert plan.pipeline == ("hopper" if hopper else "portable")
+        assert 0 < plan.smem_bytes <= TARGETS[target].smem_bytes
+        assert plan.max_workers >= TARGETS[target].sms // 10
+
+
+@seeded
+@given(st.tuples(*[st.integers(1, 900).map(lambda size: 8 * size)] * 3))
+def test_a_chosen_tile_can_be_pinned(size):
+    tile = planned(*size).tile
+    assert planned(*size, tile=tuple(tile), pipeline="hopper").tile == tile
+
+
+@pytest.mark.parametrize("tile", [(128, 256, 64), (128, 128, 128), (16, 64, 64), (136, 256, 64)])
+@pytest.mark.parametrize("schedule", [None, tw.StreamK(), tw.SplitK(2), tw.DataParallel()], ids=str)
+def test_hopper_takes_the_usual_tiles(tile, schedule):
+    plan = planned(1000, 1000, 1000, tile=tile, schedule=schedule)
+    assert (plan.pipeline, plan.tile) == ("hopper", tile)
+
+
+def test_a_tile_picks_the_family_that_has_it():
+    assert planned(1000, 1000, 1000, tile=(32, 32, 32)).pipeline == "portable"
+    with pytest.raises(ValueError, match="for 'hopper', its tiles are"):
+        planned(1000, 1000, 1000, tile=(32, 32, 32), pipeline="hopper")
+
+
+def test_a_plan_says_why_and_prints_its_fields():
+    assert "takes float16 and bfloat16" in planned(64, 64, 64, dtype=torch.float32).note
+    plan = planned(4096, 4096, 4097)
+    assert plan.note == "a is copied first, for TMA; b is copied first, for TMA"
+    for name in ("tile", "grid", "threads", "max_workers", "smem_bytes", "workspace_bytes"):
+        assert f"{name:16} {getattr(plan, name)}\n" in str(plan)
+
+
+def test_importing_and_planning_need_no_triton():
+    script = """if True:
+        import sys, torch, tilewright as tw
+        x = torch.ones(4, 8)
+        assert tw.linear(x, x).sum() == 128 and tw.plan(tw.linear, x, x, target="h100").grid
+        assert not {"triton", "transformers"} & set(sys.modules)
+    """
+    subprocess.run(
+        [sys.executable, "-c", script], check=True, env=os.environ | {"TRITON_INTERPRET": "0"}
+    )

@@ -1,0 +1,149 @@
+"""Times Hopper tilings on shapes drawn at random, for `fit_cost_model.py`. It needs an H100.
+
+    python tools/sweep.py results.jsonl --seed 1 --shapes 200
+
+Each shape gets the tilings that the model now likes best, and the best few of every kernel and of
+every cluster, so that the next fit can also learn what the model wrongly dislikes.
+"""
+
+import json
+import multiprocessing
+import random
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import astuple
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import typer
+
+from tilewright.cli.timing import Run, copies_for, race
+from tilewright.planning.hopper.choice import searches
+from tilewright.planning.hopper.cost import estimate, job_of
+from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
+from tilewright.planning.plan import Launch, Option, launch_of
+from tilewright.planning.product import Matrix, Product
+from tilewright.planning.targets import TARGETS
+from tilewright.pointwise.activations import GATES, trace_epilogue
+from tilewright.pointwise.expression import Epilogue
+from tilewright.runtime.launcher import Launcher, kernel_for
+
+H100 = TARGETS["h100"]
+DTYPE = torch.bfloat16
+GELU_AND_RESIDUAL, _ = trace_epilogue(
+    lambda acc, r: F.gelu(acc, approximate="tanh") + r, [torch.zeros(1)]
+)
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int  # rows of the weight
+    k: int
+    kind: str  # "", "gate", or "gelu" with a bias and a residual
+
+    def product(self) -> Product:
+        n = self.n // 2 if self.kind == "gate" else self.n
+        a, b, out = (Matrix(DTYPE, 0, line, 1) for line in (self.k, self.k, n))
+        aux, epilogue = {
+            "": ((), Epilogue()),
+            "gate": ((), Epilogue(gate=GATES["silu"][0])),
+            "gelu": ((Matrix(DTYPE, 0, 0, 1), out), Epilogue(True, None, GELU_AND_RESIDUAL)),
+        }[self.kind]
+        return Product(1, self.m, n, self.k, a, b, out, aux, epilogue)
+
+
+def draw(seed: int) -> Iterator[Shape]:
+    """Ragged shapes, and shapes like those of language models."""
+    rng = random.Random(seed)
+
+    def size(low: int, high: int, *steps: int) -> int:
+        step = rng.choice(steps)
+        return max(round(low * (high / low) ** rng.random() / step), 1) * step
+
+    while True:
+        if rng.random() < 0.42:
+            shape = Shape(size(64, 10000, 1, 8, 8), size(96, 10000, 8), size(96, 10000, 8), "")
+        else:
+            powers = (2 ** rng.randrange(14), 2 ** rng.randrange(6, 13))
+            m = rng.choice([size(1, 256, 1), size(64, 8192, 1), *powers])
+            n, k = size(768, 32768, 128, 256, 1024), size(512, 16384, 64, 256, 1024)
+            shape = Shape(m, n, k, rng.choice(["", "", "", "gate", "gelu"]))
+        if shape.m * shape.n * shape.k < 1.6e11 and shape.n * shape.k < 1.5e8:
+            yield shape
+
+
+def encode(tiling: Tiling) -> list[object]:
+    groups, blocks, widths, *rest = astuple(tiling.frame)
+    return [[groups, blocks, widths[-1], *rest], *astuple(tiling)[1:]]
+
+
+def decode(fields: list) -> Tiling:
+    (groups, blocks, widest, *rest), swap, width, cluster, resident = fields
+    frame = Frame(groups, blocks, range(8, widest + 1, 8), *rest)
+    return Tiling(frame, swap, width, Cluster(*cluster), resident)
+
+
+def launches(shape: Shape, best: int = 24, of_each: int = 2) -> list[Launch]:
+    product, options = shape.product(), []
+    for schedule, table in searches(product, None, None):
+        us = estimate(job_of(product, table.columns, schedule, H100))
+        options += [
+            Option(us[i], product, table.tilings[i], schedule) for i in np.argsort(us)[:400]
+        ]
+    options.sort(key=lambda option: option.us)
+    seen: Counter[object] = Counter()
+    chosen = []
+    for rank, option in enumerate(o for o in options if o.us < 1.3 * options[0].us):
+        t = option.tiling
+        kinds = [(t.frame, t.swap, t.resident, option.schedule), t.cluster]
+        seen.update(kinds)
+        if rank < best or any(seen[kind] <= of_each for kind in kinds):
+            chosen.append(launch_of(option, H100))
+    return chosen
+
+
+def compile_ahead(launch: Launch) -> None:
+    kernel_for(launch, None)
+
+
+def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
+    device, product = torch.device("cuda", 0), shape.product()
+    calls = copies_for(2 * shape.n * shape.k, device)
+    sizes = [(shape.m, shape.k), (calls, shape.n, shape.k), (shape.m, product.n)]
+    sizes += [(shape.n,), (shape.m, shape.n)][: len(product.aux)]
+    x, stacked, out, *aux = (torch.randn(size, dtype=DTYPE, device=device) for size in sizes)
+    weights = stacked.mul_(shape.k**-0.5).unbind()
+
+    def run_of(launch: Launch) -> Run:
+        launcher = Launcher(launch, device)
+        return lambda i: launcher((x, weights[i], out, *aux), (), None)
+
+    order = random.Random(0).sample(range(len(tried)), len(tried))
+    us = race({i: run_of(tried[i]) for i in order}, calls, device, rounds=3, round_ms=0.2)
+    rows = [(encode(one.tiling), one.counters > 0, round(us[i], 2)) for i, one in enumerate(tried)]
+    return {"shape": shape, "rows": rows}
+
+
+def main(results: Path, seed: int = 1, shapes: int = 200, seconds: float = 600) -> None:
+    drawn = draw(seed)
+    work = {shape: launches(shape) for shape in (next(drawn) for _ in range(shapes))}
+    kernels = {
+        (shape.kind, one.tiling.frame, one.tiling.swap, one.counters > 0): one
+        for shape, tried in work.items()
+        for one in tried
+    }
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.map(compile_ahead, kernels.values(), chunksize=1)
+    deadline = time.monotonic() + seconds
+    with results.open("w") as file:
+        for shape, tried in work.items():
+            if time.monotonic() < deadline:
+                print(json.dumps(measure(shape, tried)), file=file, flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
