@@ -18,7 +18,6 @@ from tilewright.pointwise.expression import Epilogue, Expression
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 INFINITY = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
 
 
 @triton.jit
@@ -54,7 +53,8 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     x, y = tl.broadcast(x, y)
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
     signed = tl.where(tl.floor(y * 0.5) * 2.0 == y, size, -size)
-    of_negative = tl.where(tl.floor(y) == y, signed, tl.where(x == -INFINITY, size, NAN))
+    not_real = tl.where(x == -INFINITY, size, size * 0.0 * INFINITY)  # NaN
+    of_negative = tl.where(tl.floor(y) == y, signed, not_real)
     return tl.where(x < 0, of_negative, size)
 
 

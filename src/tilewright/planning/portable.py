@@ -65,6 +65,8 @@ def tiling_of(tile: Tile, product: Product, target: Target) -> Tiling | None:
     sums, itemsize = product.epilogue.sums, product.a.dtype.itemsize
     floats = tile.m * tile.n * sums
     stage_bytes = (tile.m + tile.n * sums) * tile.k * itemsize
+    # Triton pads the rows on gfx950, and adds barriers on Blackwell.
+    stage_bytes += {"gfx950": stage_bytes // 16, 100: 64}.get(target.arch, 0)
     if not set(tile) <= set(SIDES) or floats > MAX_SUMS or 2 * stage_bytes > target.smem_bytes:
         return None
     stages = min(target.smem_bytes // stage_bytes, 2 if target.backend == "hip" else 4)
