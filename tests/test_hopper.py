@@ -65,6 +65,17 @@ def test_gate_bias_and_residual(hopper, force, kernel):
         assert torch.equal(out, expected), (m, n, k, picks[-1])
 
 
+@pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS, ids=name_of)
+def test_outputs_that_tma_cannot_write(hopper, force, kernel):
+    picks = force(kernel)
+    for m, n, k in draws([(13, 201, 72), (333, 1001, 72)]):
+        x, weight = hopper.integers(m, k), hopper.integers(n, k)
+        room = torch.zeros(m + 2, n + 2, dtype=x.dtype, device="cuda")
+        hopper.linear(x, weight, out=room[1:-1, 1:-1])
+        expected = torch.nn.functional.pad(exact(x, weight).bfloat16(), (1, 1, 1, 1))
+        assert torch.equal(room, expected), (m, n, k, picks[-1])
+
+
 @pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS[:8], ids=name_of)
 def test_batches_of_transposed_matrices(hopper, force, kernel):
     picks = force(kernel)

@@ -40,6 +40,15 @@ def test_float32_keeps_all_its_bits(portable):
     assert_rounded(portable.linear(x, weight), exact(x, weight), slack=2e-6)
 
 
+def test_float32_passes_through_an_identity_unchanged(portable):
+    x = portable.normal(40, 64, dtype=torch.float32) * torch.logspace(-20, 20, 64).to(
+        portable.device
+    )
+    assert torch.equal(portable.gemm(x, torch.eye(64, device=portable.device)), x)
+    x[3, 5] = float("inf")
+    assert portable.gemm(x, torch.ones_like(x).T)[3].eq(float("inf")).all()
+
+
 @needs_gpu
 def test_tf32_follows_the_switch_of_pytorch(monkeypatch):
     x = torch.full((64, 64), 1 + 2**-15, device="cuda")

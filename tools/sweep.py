@@ -72,7 +72,7 @@ def draw(seed: int) -> Iterator[Shape]:
             m = rng.choice([size(1, 256, 1), size(64, 8192, 1), *powers])
             n, k = size(768, 32768, 128, 256, 1024), size(512, 16384, 64, 256, 1024)
             shape = Shape(m, n, k, rng.choice(["", "", "", "gate", "gelu"]))
-        if shape.m * shape.n * shape.k < 1.6e11 and shape.n * shape.k < 1.5e8:
+        if shape.m * shape.n * shape.k < 2.6e11 and shape.n * shape.k < 1.5e8:
             yield shape
 
 

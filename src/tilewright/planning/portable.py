@@ -95,11 +95,16 @@ def _estimate(
     steps = np.maximum(np.ceil(k / depth), 1)
     rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
     crowd = np.ceil(busy / target.sms)  # workers that share an SM
-    slowdown = 1 if itemsize == 2 else 2 if product.tf32 else 16
+    slowdown = np.full_like(rows, itemsize // 2)
+    if itemsize == 4 and not product.tf32:  # Splitting floats costs most in thin or crowded tiles.
+        slowdown = 11 * np.maximum(64 / rows, 1) * np.maximum(rows * cols * sums / 8192, 1)
     tensor = 2 * rows * cols * sums * depth * slowdown / (0.85 * target.flops_per_us / target.sms)
     a_weight = _load_weight(a, k if a.row_major else m)
     b_weight = _load_weight(b, k if b.row_major else n)
     lines = np.minimum(rows, m) * a_weight + cols * sums * b_weight
+    # Each element of a scalar load holds an address of its own, and a large tile's would spill.
+    scalars = (rows * (a_weight > 1) + cols * sums * (b_weight > 1)) * depth
+    lines = lines * np.maximum(scalars / 8192, 1) ** 2
     loads = lines * depth * itemsize / (2.5 * target.bytes_per_us / target.sms)
     step = np.maximum(crowd * np.maximum(tensor, loads) + 0.2 * np.minimum(tensor, loads), STEP_US)
     memory = batch * (m + n * sums) * k * itemsize / target.bytes_per_us

@@ -14,10 +14,19 @@ from tilewright.kernels.portable import dense
 from tilewright.kernels.portable.skeleton import tilewright_portable_product
 from tilewright.planning.plan import Launch
 from tilewright.planning.portable import Tiling
+from tilewright.planning.product import Product
+from tilewright.planning.targets import Target
 from tilewright.runtime import arguments
 from tilewright.runtime.compiler import compile_kernel
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
+
+
+def _precision(product: Product, target: Target) -> str:
+    """NVIDIA's tensor cores take float32 as three bfloat16 parts, which hold all its 24 bits."""
+    if product.tf32 and target.arch != "gfx950":
+        return "tf32"
+    return "bf16x6" if product.a.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
 
 
 class PortableKernel:
@@ -25,7 +34,7 @@ class PortableKernel:
         product, tiling, target = launch.product, cast(Tiling, launch.tiling), launch.target
         a, b = product.a, product.b
         k = arguments.size_of(product.k, [x for x in (a, b) if x.row_major])
-        precision = tl.constexpr("tf32" if product.tf32 and target.arch != "gfx950" else "ieee")
+        precision = tl.constexpr(_precision(product, target))
         parts = (*tiling.shape, tiling.sums, dense.multiply, device_function(product.epilogue))
         self.grid = (launch.partition.workers, 1, 1)
         self.kept = (

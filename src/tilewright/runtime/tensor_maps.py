@@ -80,7 +80,7 @@ def geometries(product: Product, tiling: Tiling, variant: Variant) -> list[tuple
         (p_place, _operand(product, p, p_size, frame.rows, frame.k, cluster.q, gated == "p")),
         (q_place, _operand(product, q, q_size, tiling.width, frame.k, cluster.p, gated == "q")),
     ]
-    if variant.store != "direct":
+    if variant.by_tma:
         found.append((2, _chunks(product, product.out, variant)))
     if variant.stages_aux:
         index = variant.aux.index("staged")

@@ -112,6 +112,20 @@ def store_staged(
 
 
 @gluon.jit
+def store_in_lines(
+    outlet: Outlet, values: gl.tensor, region: Region, CHUNK: gl.constexpr, V: gl.constexpr
+) -> None:
+    """For an output that TMA cannot write. The chunk turns in a slot, so that lanes are neighbours."""
+    LANES: gl.constexpr = min(32, V.out_cols)
+    ALONG_Q: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0])
+    ALONG_P: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
+    LAYOUT: gl.constexpr = ALONG_Q if V.store == "along_q" else ALONG_P
+    buffer = as_chunk(outlet.staging.index(CHUNK % V.frame.slots), V)
+    buffer.store(values)
+    store(outlet.output, block_of(region, CHUNK, LAYOUT, V), buffer.load(LAYOUT))
+
+
+@gluon.jit
 def write_results(
     sums: wgmma.Sums,
     early: gl.tuple,
@@ -130,6 +144,8 @@ def write_results(
             values = finish(unzip(sums[i], V), aux, outlet.output, EPILOGUE)
             if V.store == "direct":
                 store(outlet.output, block_of(region, i, values.type.layout, V), values)
+            elif not V.by_tma:
+                store_in_lines(outlet, values, region, i, V)
             elif V.stages_aux:
                 store_staged(outlet, values, i, box_of(region, i, V), V)
             else:

@@ -166,7 +166,7 @@ def consume(
                 )
         if complete:
             slot = output.write_results(sums, early, live, outlet, slot, region, EPILOGUE, V)
-    if V.store != "direct":
+    if V.by_tma:
         tma.store_wait(0)
 
 

@@ -22,11 +22,11 @@ def _up_to(width: int) -> range:
 THIN = Frame(1, 1, _up_to(32), k=256, chunk=16, slots=0, resident=2, gathers=True)
 TINY = Frame(1, 1, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True)
 SMALL = Frame(1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True)
-MEDIUM = Frame(1, 2, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True)
+MEDIUM = Frame(1, 2, _up_to(128), k=64, chunk=64, slots=2, resident=2, gathers=True)
 WIDE = Frame(2, 1, _up_to(256), k=64, chunk=64, slots=2)
-PING_PONG = Frame(2, 2, _up_to(192), k=64, chunk=32, slots=2, alternate=True)
+PING_PONG = Frame(2, 2, _up_to(192), k=64, chunk=64, slots=2, alternate=True)
 TRIPLE = Frame(3, 1, _up_to(192), k=64, chunk=32, slots=2)
-TALL = Frame(2, 2, _up_to(192), k=64, chunk=32, slots=2)
+TALL = Frame(2, 2, _up_to(192), k=64, chunk=64, slots=2)
 FRAMES = (THIN, TINY, SMALL, MEDIUM, WIDE, PING_PONG, TRIPLE, TALL)
 
 # The kernels that a free choice may compile, as (frame, swap). Each was added for the largest gain

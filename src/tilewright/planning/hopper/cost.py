@@ -7,6 +7,7 @@ import numpy as np
 from tilewright.planning.hopper.candidates import Columns
 from tilewright.planning.hopper.constants import FITTED, Constants
 from tilewright.planning.hopper.tilings import seats_for
+from tilewright.planning.hopper.variants import writable
 from tilewright.planning.product import Product
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
@@ -60,6 +61,8 @@ def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Arra
 
 def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
     batch, m, n, k = product[:4]
+    if not writable(product):
+        t = t._replace(direct=np.ones_like(t.direct))
     p = _side(product, t.swap > 0, t.rows, t.along_p, t.along_q)
     q = _side(product, t.swap == 0, t.width, t.along_q, t.along_p)
     tiles = batch * p.tiles * q.tiles
@@ -95,6 +98,7 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     readers = np.minimum(np.maximum(job.p.tiles, job.q.tiles), job.waves.busy)
     queueing = c.queueing * readers * job.p.weight(c.queueing_odd_sector, 0)
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
+    tensor = tensor * (1 + c.shallow / t.stages)
     slab = _slowest(tensor, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
@@ -110,13 +114,21 @@ def _l2_us(job: Job, c: Constants) -> Array:
     return c.l2 * lines * job.batch * job.k / 8192
 
 
+def _memory_us(job: Job, c: Constants) -> Array:
+    """Memory is fastest when all the SMs ask for it until the end."""
+    idle = 1 - job.tiles / (job.waves.rounds * job.seats)
+    return (c.memory + c.memory_idle * idle) * job.memory_us
+
+
 def _finish_us(job: Job, c: Constants) -> Array:
     """One tile's epilogue, with the other SMs writing theirs at the same time."""
     t, width = job.tilings, job.q.rows / job.sums
     side_by_side = np.where(t.alternate, 1, 1 + c.crowded_groups * (t.groups - 1))
     each = c.result + c.instruction * job.instructions + c.direct_swapped * t.direct * t.swap
     chunks = np.ceil(job.q.rows / t.chunk) * (1 - t.direct)
-    issuing = t.blocks * (c.chunk * chunks + width * each * side_by_side) / t.along_k
+    issuing = t.blocks * (c.chunk * chunks + width * each * side_by_side)
+    all_chunks = t.blocks * np.ceil(job.q.rows / t.chunk)  # which a cluster deals out along K
+    issuing = issuing * np.ceil(all_chunks / t.along_k) / all_chunks
     odd = job.odd_output | ((t.swap == 0) & (t.width / job.sums % 16 > 0))
     short = np.where(t.swap, 64, t.chunk) / job.sums < 64  # less than a cache line at a time
     weight = 1 + c.write_odd * odd + c.write_short * short + c.write_direct * t.direct
@@ -138,6 +150,7 @@ def _meeting_us(job: Job, c: Constants) -> Array:
     t, sharers = job.tilings, job.waves.sharers
     sent = t.blocks * job.q.rows * (1 - 1 / t.along_k)
     in_cluster = (1 + job.doubled) * (c.gather_sum * sent + c.gather_cta * t.along_k)
+    in_cluster += (np.ceil(job.waves.rounds / t.resident) - 1) * c.relaunch
     in_workspace = (
         c.meeting + (c.meeting_sum + c.meeting_sharer * sharers) * t.rows * job.q.rows / 1024
     )
@@ -151,11 +164,13 @@ def estimate(job: Job, c: Constants = FITTED) -> Array:
     loops, between = _slowest(rounds * tile, l2), (np.ceil(rounds) - 1) * finish
     in_turn = _slowest(loops, c.alternating * between) + c.alternating_exposed * between
     in_step = loops + np.where(doubled, c.exposed_doubled, c.exposed) * between
-    busy, memory = np.where(t.alternate, in_turn, in_step), c.memory * job.memory_us
+    busy, memory = np.where(t.alternate, in_turn, in_step), _memory_us(job, c)
     body = (busy**c.overlap + memory**c.overlap) ** (1 / c.overlap)
     # Where two CTAs fit an SM, some SMs get two although others have none.
     clumping = c.clumping * ((t.resident > 1) & ~doubled) * tensor * job.waves.busy / job.seats
+    # Workers that share tiles drift apart along K, and no longer meet in L2.
+    drift = c.drift * (job.waves.sharers > 0) * l2 * np.minimum(2 / rounds, 1)
     power = c.l2_power * l2  # near the power limit, traffic costs clock speed
-    total = _start_us(job, c) + body + clumping + power + finish + _meeting_us(job, c)
+    total = _start_us(job, c) + body + clumping + drift + power + finish + _meeting_us(job, c)
     # Each CTA along K needs a step of its own.
     return np.where(job.k > t.k * (t.along_k - 1), total, np.inf)

@@ -25,6 +25,7 @@ class Variant:
     q_along_k: bool
     gated: str  # the side whose rows alternate between gate and up, or ""
     store: str  # "direct", or staged for an output that is contiguous "along_p" or "along_q"
+    by_tma: bool  # whether TMA empties the slots, rather than the threads
     aux: tuple[str, ...]
     sharing: bool  # whether workers hand partial tiles over
     ring_offset: int  # a field, so that Triton's cache key holds it
@@ -66,8 +67,8 @@ def addressable(matrix: Matrix) -> bool:
     return matrix.alignment_bytes >= VECTOR_BYTES and matrix.line_stride > 0
 
 
-def stages_output(product: Product) -> bool:
-    # TMA writes whole vectors, so it would spill over the end of a line that has a ragged one.
+def writable(product: Product) -> bool:
+    """Whether TMA can write the output. It would spill past a line that ends inside a vector."""
     line = product.n if product.out.row_major else product.m
     return addressable(product.out) and product.out.dtype.itemsize == 2 and line % 8 == 0
 
@@ -75,7 +76,7 @@ def stages_output(product: Product) -> bool:
 def stageable_aux(product: Product) -> int | None:
     """The first of the epilogue's tensors that is laid out like the output, such as a residual."""
     out = product.out
-    for index, matrix in enumerate(product.aux if stages_output(product) else ()):
+    for index, matrix in enumerate(product.aux if writable(product) else ()):
         alike = (matrix.dtype, matrix.row_major) == (out.dtype, out.row_major)
         if alike and addressable(matrix) and (matrix.batch_stride or product.batch == 1):
             return index
@@ -86,8 +87,9 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
     p, q = (product.b, product.a) if swap else (product.a, product.b)
     gated = "" if product.epilogue.gate is None else "p" if swap else "q"
     store = "direct"
-    if frame.slots and stages_output(product):
+    if frame.slots and product.out.dtype.itemsize == 2:
         store = "along_q" if product.out.row_major != swap else "along_p"
+    by_tma = store != "direct" and writable(product)
     staged = stageable_aux(product) if frame.slots >= len(frame.all_chunks) else None
 
     def fetch(index: int, matrix: Matrix) -> str:
@@ -98,4 +100,4 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
 
     aux = tuple(fetch(*numbered) for numbered in enumerate(product.aux))
     layouts = (PTX_TYPES[product.a.dtype], p.row_major, q.row_major)
-    return Variant(frame, swap, *layouts, gated, store, aux, sharing, frame.ring_offset)
+    return Variant(frame, swap, *layouts, gated, store, by_tma, aux, sharing, frame.ring_offset)
