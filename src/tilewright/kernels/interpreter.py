@@ -40,7 +40,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
     if INTERPRETED:
         total = tl.dot(widen(a), widen(b), total, input_precision="ieee")
     elif PRECISION == "bf16x6":
-        # Tensor cores truncate as they add. An fma, which Triton does not fold into the dot, rounds.
+        # Tensor cores truncate as they add. This fma rounds, and is not folded into the dot.
         total = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
     else:
         total = tl.dot(a, b, total, input_precision=PRECISION)

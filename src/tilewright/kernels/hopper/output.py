@@ -115,7 +115,7 @@ def store_staged(
 def store_in_lines(
     outlet: Outlet, values: gl.tensor, region: Region, CHUNK: gl.constexpr, V: gl.constexpr
 ) -> None:
-    """For an output that TMA cannot write. The chunk turns in a slot, so that lanes are neighbours."""
+    """For an output that TMA cannot write. A slot turns the chunk, so that stores coalesce."""
     LANES: gl.constexpr = min(32, V.out_cols)
     ALONG_Q: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0])
     ALONG_P: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
