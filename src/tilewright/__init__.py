@@ -1,9 +1,24 @@
 """Fast, readable GPU kernels for the hot layers of language models."""
 
 from tilewright import nn
+from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
 from tilewright.ops.product import gemm, linear, plan
+from tilewright.ops.quantize import prepack, quantize
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import DataParallel, SplitK, StreamK
 
-__all__ = ["DataParallel", "Plan", "SplitK", "StreamK", "gemm", "linear", "nn", "patch", "plan"]
+__all__ = [
+    "DataParallel",
+    "Plan",
+    "Quantized",
+    "SplitK",
+    "StreamK",
+    "gemm",
+    "linear",
+    "nn",
+    "patch",
+    "plan",
+    "prepack",
+    "quantize",
+]

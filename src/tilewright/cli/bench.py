@@ -14,8 +14,9 @@ from rich.progress import track
 from rich.table import Table
 from torch import Tensor
 
-from tilewright.cli.options import DType, best_device, three_sizes
+from tilewright.cli.options import Activations, DType, Weights, best_device, three_sizes
 from tilewright.cli.timing import copies_for, race
+from tilewright.models.patch import patch
 from tilewright.ops.product import linear, plan
 from tilewright.pointwise.activations import ACTIVATIONS
 from tilewright.runtime.devices import describe
@@ -34,19 +35,32 @@ def _stock(x: Tensor, weight: Tensor, gate: str | None, epilogue: str | None) ->
     return ACTIVATIONS[epilogue](y) if epilogue else y
 
 
+def _layer(weight: Tensor, weights: str | None, activations: str | None) -> Tensor:
+    """The weight as `tw.patch` would leave it in a model."""
+    layer = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    return patch(layer, weights=weights, activations=activations).weight
+
+
 def measure(
-    shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device, **fused: Any
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    device: torch.device,
+    formats: tuple[str | None, str | None],
+    **fused: Any,
 ) -> dict[str, Any]:
     m, n, k = shape
     calls = copies_for(n * k * dtype.itemsize, device)
     x = torch.randn(m, k, dtype=dtype, device=device)
     weights = torch.empty(calls, n, k, dtype=dtype, device=device).normal_(0, k**-0.5).unbind()
-    ours = linear(x, weights[0], **fused)
+    layers = [_layer(weight, *formats) for weight in weights]
+    options = {"input_dtype": formats[1], **fused}
+    ours = linear(x, layers[0], **options)
     exact = _stock(x.float(), weights[0].float(), **fused)
     us = race(
         {
             "pytorch": lambda i: _stock(x, weights[i], **fused),
-            "tilewright": lambda i: linear(x, weights[i], **fused),
+            "tilewright": lambda i: linear(x, layers[i], **options),
         },
         calls,
         device,
@@ -58,7 +72,7 @@ def measure(
         "speedup": round(us["pytorch"] / us["tilewright"], 3),
         "tflops": round(2 * m * n * k / us["tilewright"] / 1e6, 2),
         "error": float(f"{(ours - exact).norm() / exact.norm():.2g}"),
-        "plan": plan(linear, x, weights[0], **fused).name,
+        "plan": plan(linear, x, layers[0], **options).name,
     }
 
 
@@ -104,6 +118,8 @@ def bench(
     epilogue: Annotated[
         str | None, typer.Option(help="An activation to fuse, such as gelu.")
     ] = None,
+    weights: Weights = None,
+    activations: Activations = None,
     json_file: Annotated[
         Path | None, typer.Option("--json", help="Write the results here; - prints them.")
     ] = None,
@@ -121,18 +137,19 @@ def bench(
     torch.manual_seed(0)
     progress = Console(stderr=True)
     rows = [
-        measure(shape, dtype.torch, device, gate=gate, epilogue=epilogue)
+        measure(shape, dtype.torch, device, (weights, activations), gate=gate, epilogue=epilogue)
         for shape in track(
             sizes, "Timing", console=progress, transient=True, disable=not progress.is_terminal
         )
     ]
     report = {
-        "device": describe(device, dtype.torch),
+        "device": describe(device, dtype.torch, weights),
         "versions": {
             name: str(sys.modules[name].__version__)
             for name in ("torch", "triton")
             if name in sys.modules
         },
+        "activations": activations,
         "gate": gate,
         "epilogue": epilogue,
         "speedup": round(

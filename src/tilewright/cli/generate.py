@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from tilewright.cli.options import DType, best_device
+from tilewright.cli.options import Activations, DType, Weights, best_device
 from tilewright.models.patch import patch
 from tilewright.runtime.devices import describe
 
@@ -24,6 +24,8 @@ def generate(
     dtype: Annotated[
         DType | None, typer.Option(help="By default the checkpoint's on a GPU, float32 on the CPU.")
     ] = None,
+    weights: Weights = None,
+    activations: Activations = None,
 ) -> None:
     """Stream a model's answer, with every linear layer on tilewright."""
     import transformers
@@ -48,7 +50,7 @@ def generate(
     context = getattr(network.config, "max_position_embeddings", length + max_new_tokens)
     if length >= context:
         raise ValueError(f"the prompt has {length} tokens: want fewer than the model's {context}")
-    patch(network.to(device))
+    patch(network.to(device), weights=weights, activations=activations)
     inputs = {name: inputs[name].to(device) for name in ("input_ids", "attention_mask")}
     room = min(max_new_tokens, context - length)
     if device.type == "cuda":  # Kernels compile on first use, which is no part of the speed.
@@ -58,4 +60,5 @@ def generate(
     ids = network.generate(**inputs, max_new_tokens=room, do_sample=False, streamer=streamer)
     count = ids.shape[1] - length
     rate = count / (time.perf_counter() - start)
-    typer.echo(f"\n{count} tokens, {rate:.1f} tokens/s, on {describe(device, network.dtype)}")
+    where = describe(device, network.dtype, weights)
+    typer.echo(f"\n{count} tokens, {rate:.1f} tokens/s, on {where}")

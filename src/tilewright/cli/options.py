@@ -2,8 +2,17 @@
 
 import re
 from enum import StrEnum
+from typing import Annotated
 
 import torch
+import typer
+
+Weights = Annotated[
+    str | None, typer.Option(help="Quantize the weights: int4, int8, fp8, bf8 or mxfp4.")
+]
+Activations = Annotated[
+    str | None, typer.Option(help="With --weights, the inputs too: fp8 or int8.")
+]
 
 
 class DType(StrEnum):

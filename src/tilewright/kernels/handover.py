@@ -63,7 +63,7 @@ def hand_over(
             tl.store(counter, 0)
             # The order is last to first. Its first two terms commute, so either may stay in place.
             stays = me >= last - 1
-            sums = [tl.where(stays, total, 0.0) for total in sums]
+            sums = [tl.where(stays, total, 0) for total in sums]
             for back in range(bound(last - first + 1)):
                 if (last - back != me) | (not stays):
                     sums = ADD(sums, slot(meeting, last - back, first), context)

@@ -9,5 +9,7 @@ __all__ = ["Conv1D", "StockConv1D"]
 
 
 class Conv1D(StockConv1D):
+    input_dtype: str | None = None
+
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.T, self.bias)
+        return linear(x, self.weight.T, self.bias, input_dtype=self.input_dtype)

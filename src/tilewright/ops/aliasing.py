@@ -5,11 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from tilewright.formats.quantized import Quantized
 from tilewright.ops.layouts import Layout, key_of
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the stretches of memory that they lie in meet."""
+    if isinstance(second, Quantized):
+        return any(part is not None and overlap(first, part) for part in second.parts[:3])
     if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return False
     (begin, end), (other_begin, other_end) = (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.layouts import Key, Layout
+from tilewright.ops.operands import CodedKey
 from tilewright.planning.choice import PIPELINES, Pins
 from tilewright.planning.product import VECTOR_BYTES, Tile
 from tilewright.planning.schedules import Schedule
@@ -31,6 +32,12 @@ class Request(NamedTuple):
     epilogue: Epilogue
     pins: Pins
     tf32: bool
+    coded: tuple[CodedKey | None, CodedKey | None] = (None, None)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the plain operand, or else of the first."""
+        return self.b[2] if self.coded[0] and not self.coded[1] else self.a[2]
 
     @property
     def names(self) -> tuple[str, str]:
@@ -94,10 +101,13 @@ def check(request: Request) -> Layout:
     tensors = dict(request.tensors())
     a_name, b_name = request.names
     a, shape = tensors[a_name], _result_shape(request)
+    integer = request.a[2] == request.b[2] == torch.int8
+    operands, results = ((torch.int8,), (*FLOATS, torch.int32)) if integer else (FLOATS, FLOATS)
+    allowed = {a_name: operands, b_name: operands, "bias": FLOATS, "out": results}
     for name, tensor in tensors.items():
         if tensor.device != a.device:
             raise ValueError(f"{name} is on {tensor.device}: want {a.device}, where {a_name} is")
-        _check_dtype(name, tensor.dtype, AUX_DTYPES if name.startswith("aux") else FLOATS)
+        _check_dtype(name, tensor.dtype, allowed.get(name, AUX_DTYPES))
         if name == "bias" and request.epilogue.gate:
             if tensor.shape != (2 * shape[-1],):
                 raise ValueError(
@@ -106,15 +116,19 @@ def check(request: Request) -> Layout:
         elif name.startswith(("bias", "aux")) and _broadcast(tensor.shape, shape) != shape:
             came = f"{name} is {list(tensor.shape)}"
             raise ValueError(f"{came}: want a shape that broadcasts to the result's {list(shape)}")
-    if tensors[b_name].dtype != a.dtype:
+    if tensors[b_name].dtype != a.dtype and not any(request.coded):
         raise TypeError(f"{b_name} is {tensors[b_name].dtype}: want {a.dtype}, as {a_name} is")
     if request.out_dtype is not None:
-        _check_dtype("out_dtype", request.out_dtype, FLOATS)
+        _check_dtype("out_dtype", request.out_dtype, results)
     out = tensors.get("out")
+    dtype = request.out_dtype or (out.dtype if out else torch.int32 if integer else request.dtype)
+    if dtype == torch.int32 and request.epilogue != Epilogue():
+        wanted = "a float out_dtype for a bias, a gate, an epilogue or accumulate"
+        raise TypeError(f"the result is torch.int32: want {wanted}")
     if out is None:
         if request.epilogue.accumulate:
             raise ValueError("accumulate=True needs an out to add to, got out=None")
-        return Layout.contiguous(shape, request.out_dtype or a.dtype, a.device)
+        return Layout.contiguous(shape, dtype, a.device)
     if out.shape != shape:
         raise ValueError(f"out is {list(out.shape)}: want the result's shape, {list(shape)}")
     if request.out_dtype not in (None, out.dtype):

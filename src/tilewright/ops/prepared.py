@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from math import prod
+from typing import Any
 
 from torch import Tensor
 
+from tilewright.formats.numbers import for_kernel
 from tilewright.ops.checks import Request, check
 from tilewright.ops.layouts import Layout, fold
+from tilewright.ops.operands import stored_tensors
 from tilewright.planning.choice import choose
-from tilewright.planning.product import LINE_BYTES, Matrix, Product
+from tilewright.planning.product import LINE_BYTES, Coding, Matrix, Product
 from tilewright.planning.targets import Target
 from tilewright.reference import product as reference
 from tilewright.runtime.devices import interpreting, target_of
@@ -33,6 +36,12 @@ def _epilogue_layouts(request: Request, out: Layout) -> list[Layout]:
     return [half, half._replace(offset_bytes=up_offset % LINE_BYTES), *found]
 
 
+def _rows_fold(request: Request) -> bool:
+    """Whether the matrices of `a` can be stacked without a block spanning two."""
+    coded, shape = request.coded[A], request.a[0]
+    return not coded or prod(shape[:-2]) == 1 or shape[-2] % coded.sides[coded.transposed] == 0
+
+
 class Prepared:
     """`copies` says which tensors are first copied, to a layout that the kernel can take."""
 
@@ -40,39 +49,60 @@ class Prepared:
         self.out = check(request)
         self.linear, self.epilogue = request.linear, request.epilogue
         self.copies: dict[int, Layout] = {}
-        a, b = (layout for _, layout in list(request.tensors())[:2])
-        b = b if self.linear else b.transposed()
+        self.flipped: set[int] = set()  # the places of tensors that come as `[..., K, rows]`
+        self.shapes: dict[int, tuple[int, ...]] = {}
         *outer, n = self.out.shape
-        k, device = a.shape[-1], self.out.device
-        # Against a single `b`, a batch of `a` is only more rows.
-        single = prod(b.shape[:-2]) == 1
-        self.batch_dims = 0 if single else len(outer) - 1
-        batch, rows = outer[: self.batch_dims], outer[self.batch_dims :]
-        self.shapes = [(*outer, k), b.shape if single else (*batch, n, k)]
+        # Against a single `b`, a batch of `a` is only more rows, unless that would merge blocks.
+        single = prod(request.b[0][:-2]) == 1
+        self.batch_dims = 0 if single and _rows_fold(request) else len(outer) - 1
+        aux = _epilogue_layouts(request, self.out)
+        (a, a_coding), (b, b_coding) = (
+            self._operand(request, i, OUT + 1 + len(aux) + 2 * i) for i in (A, B)
+        )
         product = Product(
-            prod(batch),
-            prod(rows),
+            prod(outer[: self.batch_dims]),
+            prod(outer[self.batch_dims :]),
             n,
-            k,
-            self._fold(A, a, self.shapes[A]),
-            self._fold(B, b, self.shapes[B]),
+            request.a[0][-1],
+            a,
+            b,
             self._fold(OUT, self.out, self.out.shape),
-            tuple(
-                self._fold(OUT + 1 + i, layout, self.out.shape)
-                for i, layout in enumerate(_epilogue_layouts(request, self.out))
-            ),
+            tuple(self._fold(OUT + 1 + i, layout, self.out.shape) for i, layout in enumerate(aux)),
             request.epilogue,
             request.tf32,
+            (a_coding, b_coding),
+            request.dtype,
         )
-        self.launch, self.plan = choose(product, target or target_of(device), request.pins)
-        for place, old, new in (
-            (A, product.a, self.launch.product.a),
-            (B, product.b, self.launch.product.b),
-        ):
+        self.launch, self.plan = choose(product, target or target_of(self.out.device), request.pins)
+        for place, old, new in ((A, a, self.launch.product.a), (B, b, self.launch.product.b)):
             if old != new:
                 self.copies[place] = self._padded(place, new)
-        self.empty = not all(self.out.shape)
-        self.on_cpu = device.type == "cpu"
+        self.dense, self.empty = product.dense, not all(self.out.shape)
+        self.on_cpu = self.out.device.type == "cpu"
+
+    def _operand(self, request: Request, place: int, extras: int) -> tuple[Matrix, Coding | None]:
+        """An operand as `[batch, rows, k]`. Its scales and zero points go at `extras`."""
+        coded = request.coded[place]
+        flipped = (place == B and not self.linear) != bool(coded and coded.transposed)
+        # `b` takes part in the batch only, and `a` in all the dimensions before its own two.
+        leading = self.out.shape[: self.batch_dims if place == B else -2]
+        matrices: list[Any] = []
+        keys = coded.stored if coded else ((request.a, request.b)[place],)
+        for at, key in zip((place, extras, extras + 1), keys, strict=False):
+            if key is None:
+                matrices.append(None)
+                continue
+            layout = Layout(*key).transposed() if flipped else Layout(*key)
+            if flipped:
+                self.flipped.add(at)
+            ones = (1,) * (len(layout.shape) - 2 - len(leading))
+            self.shapes[at] = (*leading, *ones, *layout.shape[-2:])
+            matrices.append(self._fold(at, layout, self.shapes[at]))
+        if coded is None:
+            return matrices[0], None
+        nibbles = "" if coded.format.bits == 8 else "rows" if flipped else "k"
+        block_rows, block_k = coded.sides[::-1] if flipped else coded.sides
+        return matrices[0], Coding(coded.format, nibbles, block_rows, block_k, *matrices[1:])
 
     def _fold(self, place: int, layout: Layout, shape: Sequence[int]) -> Matrix:
         tidy = place <= OUT
@@ -108,7 +138,7 @@ class Prepared:
             out = self.out.empty()
         if self.empty:
             return out
-        tensors = [a, b, out]
+        tensors: list[Any] = [a, b, out]
         if bias is not None:
             tensors += bias.chunk(2) if self.epilogue.gate else (bias,)
         tensors += (*aux, out) if self.epilogue.accumulate else aux
@@ -117,15 +147,20 @@ class Prepared:
                 a, b.mT if self.linear else b, out, self.epilogue, tensors[3:], numbers
             )
             return out
+        if not self.dense:
+            (tensors[A], *of_a), (tensors[B], *of_b) = map(stored_tensors, (a, b))
+            tensors += of_a + of_b
         for place, layout in self.copies.items():
             tensors[place] = self._copy(place, tensors[place], layout)
+        if not self.dense:
+            tensors = list(map(for_kernel, tensors))
         self.launcher(tensors, numbers, workspace)
         return out if tensors[OUT] is out else out.copy_(tensors[OUT])
 
     def _copy(self, place: int, tensor: Tensor, layout: Layout) -> Tensor:
         if place == OUT:
             return layout.empty()
-        source = tensor.mT if place == B and not self.linear else tensor
+        source = tensor.mT if place in self.flipped else tensor
         # Where the copy is single, so is what the source's batch holds.
         sizes = layout.shape[len(layout.shape) - source.dim() :]
         return layout.empty().copy_(source[tuple(slice(size) for size in sizes)])

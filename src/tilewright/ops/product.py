@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.formats.quantized import Quantized
+from tilewright.formats.views import handles
 from tilewright.ops.aliasing import apart_from, check_apart
 from tilewright.ops.checks import FLOATS, Request, check_workspace, pins_of
 from tilewright.ops.gradients import Differentiable
 from tilewright.ops.layouts import key_of
+from tilewright.ops.operands import coded_key, paired
 from tilewright.ops.prepared import Prepared, prepare
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import Schedule
@@ -39,8 +42,8 @@ def gemm(
     """`epilogue(a @ b + bias, *aux)` for `[..., M, K] @ [..., K, N]`, in float32 and rounded once.
 
     Args:
-        a: float16, bfloat16 or float32, with any strides.
-        b: Of the same dtype. The batch dimensions of the two broadcast.
+        a: float16, bfloat16, float32 or int8 with any strides, or `Quantized`.
+        b: Of the same dtype, or `Quantized`. The batch dimensions of the two broadcast.
         bias: Broadcasts to the result.
         epilogue: "relu", "relu2", "gelu", "gelu_tanh", "silu", or a function of pointwise
             PyTorch operations that takes the sum and then each of `aux`.
@@ -65,6 +68,8 @@ def linear(
     bias: Tensor | None = None,
     *,
     gate: Pointwise | None = None,
+    input_dtype: str | None = None,
+    input_scale: Tensor | float | None = None,
     epilogue: Pointwise | None = None,
     aux: Sequence[Tensor] = (),
     out: Tensor | None = None,
@@ -79,8 +84,13 @@ def linear(
 
     `gate` reads `weight` as `[2I, K]` and `bias` as `[2I]`, gate rows first, and yields `[..., I]`
     before any `epilogue`. An activation's name gives `act(gate) * up`, and a pointwise function is
-    called as `f(gate, up)`. The other arguments are those of `gemm`.
+    called as `f(gate, up)`.
+
+    `input_dtype`, "fp8" or "int8", quantizes a plain `x` first: row by row in the blocks of a
+    `Quantized` weight, or with a static `input_scale`. The other arguments are those of `gemm`.
     """
+    if input_dtype is not None or input_scale is not None:
+        x, weight = paired(_autocast(x), weight, True, input_dtype, input_scale)
     result, pins = (out, out_dtype, accumulate), (schedule, tile, pipeline)
     return _run(True, x, weight, bias, gate, epilogue, aux, result, pins, workspace)
 
@@ -96,6 +106,7 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     bound.apply_defaults()
     given = bound.arguments
     a, b = (_autocast(operand) for operand in bound.args[:2])
+    a, b = paired(a, b, op is linear, given.get("input_dtype"), given.get("input_scale"))
     result = (given["out"], given["out_dtype"], given["accumulate"])
     pins = (given["schedule"], given["tile"], given["pipeline"])
     pointwise = (given["bias"], given.get("gate"), given["epilogue"], given["aux"])
@@ -109,7 +120,8 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
 
 
 def _autocast(operand: Tensor) -> Tensor:
-    if not isinstance(operand, Tensor) or operand.is_meta or operand.dtype not in FLOATS:
+    plain = isinstance(operand, Tensor) and not isinstance(operand, Quantized)
+    if not plain or operand.is_meta or operand.dtype not in FLOATS:
         return operand
     kind = operand.device.type
     return (
@@ -133,6 +145,8 @@ def _request(
     if not isinstance(aux, (tuple, list)):
         raise TypeError(f"aux must be a tuple of tensors, as in aux=(r,), got {type(aux).__name__}")
     aux_keys = tuple([key_of(f"aux[{i}]", t) for i, t in enumerate(aux)]) if aux else ()
+    if isinstance(bias, Quantized) or isinstance(out, Quantized) or Quantized in map(type, aux):
+        raise TypeError("bias, aux and out must be plain tensors, and one is Quantized")
     gating, gate_numbers = UNTRACED if gate is None else trace_gate(gate)
     function, numbers = UNTRACED if epilogue is None and not aux else trace_epilogue(epilogue, aux)
     request = Request(
@@ -145,7 +159,8 @@ def _request(
         out_dtype,
         Epilogue(bias is not None, gating, function, bool(accumulate)),
         pins_of(*pins),
-        a.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        torch.float32 in (a.dtype, b.dtype) and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        (coded_key(a), coded_key(b)),
     )
     return request, gate_numbers + numbers
 
@@ -174,6 +189,8 @@ def _run(
         )
     if torch._C._is_any_autocast_enabled():
         a, b = _autocast(a), _autocast(b)
+    if isinstance(b, Quantized) or isinstance(a, Quantized):
+        a, b = paired(a, b, is_linear, None, None)
     request, numbers = _request(is_linear, a, b, bias, gate, epilogue, aux, result, pins)
     call, out = prepare(request), result[0]
     inputs = (a, b, bias, *aux)
@@ -195,3 +212,15 @@ def _run(
     if out is not None:
         torch.autograd.graph.increment_version(out)
     return call(a, b, bias, aux, out, numbers, workspace)
+
+
+# PyTorch's own products, `F.linear` among them, come here when an operand is quantized.
+handles(torch.ops.aten.linear)(linear)
+handles(torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.matmul)(gemm)
+
+
+@handles(torch.ops.aten.addmm)
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1:
+        return gemm(a, b, bias=bias)
+    return gemm(a, b, epilogue=lambda total, t: alpha * total + beta * t, aux=(bias,))

@@ -134,7 +134,8 @@ def plan_of(launch: Launch, schedule: Schedule, note: str) -> Plan:
     product, tiling, _, parts, target = launch
     tile = tiling.tile(product.epilogue.sums)
     way = f"splitk{parts.team_size}" if isinstance(schedule, SplitK) else "streamk"
-    dtype = str(product.a.dtype).removeprefix("torch.")
+    kinds = (coding.format.name if coding else str(product.dtype) for coding in product.codings)
+    dtype = "_".join(dict.fromkeys(kinds)).replace("torch.", "")
     words = (tiling.pipeline, dtype, tile, way if parts.sharers else "dataparallel", tiling.label)
     return Plan(
         name="_".join(map(str, words)),

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import torch
 
+from tilewright.planning.decoding import step_for
 from tilewright.planning.plan import Option
 from tilewright.planning.product import VECTOR_BYTES, Matrix, Product, Tile
 from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
@@ -60,13 +62,28 @@ class Tiling:
         return f"warps{self.warps}_stages{self.stages}"
 
 
+def _itemsize(product: Product) -> int:
+    """Of an element in a stage. Decoded operands pass through shared memory too."""
+    return product.dtype.itemsize if product.dense else max(product.dtype.itemsize, 2)
+
+
+def default_tiles(product: Product) -> list[Tile]:
+    sums, itemsize = product.epilogue.sums, _itemsize(product)
+    if product.dense:
+        return [Tile(t.m, t.n // sums, t.k * 2 // itemsize) for t in DEFAULT_TILES]
+    step = step_for(product, 256 // itemsize)
+    return [Tile(t.m, t.n // sums, step) for t in DEFAULT_TILES if t.m * t.n < MAX_SUMS]
+
+
 def tiling_of(tile: Tile, product: Product, target: Target) -> Tiling | None:
     """None if the tile is not legal."""
-    sums, itemsize = product.epilogue.sums, product.a.dtype.itemsize
+    sums, itemsize = product.epilogue.sums, _itemsize(product)
     floats = tile.m * tile.n * sums
     stage_bytes = (tile.m + tile.n * sums) * tile.k * itemsize
     # Triton pads the rows on gfx950, and adds barriers on Blackwell.
     stage_bytes += {"gfx950": stage_bytes // 16, 100: 64}.get(target.arch, 0)
+    if product.dtype == torch.int8 and tile.k < 32:
+        return None
     if not set(tile) <= set(SIDES) or floats > MAX_SUMS or 2 * stage_bytes > target.smem_bytes:
         return None
     stages = min(target.smem_bytes // stage_bytes, 2 if target.backend == "hip" else 4)
@@ -88,7 +105,7 @@ def _estimate(
     product: Product, tilings: list[Tiling], schedule: Schedule, target: Target
 ) -> np.ndarray:
     batch, m, n, k, a, b = product[:6]
-    itemsize, sums = a.dtype.itemsize, product.epilogue.sums
+    itemsize, sums = _itemsize(product), product.epilogue.sums
     rows, cols, depth = np.array([tiling.shape for tiling in tilings], float).T
     resident = np.array([tiling.resident for tiling in tilings], float)
     tiles = np.maximum(batch * np.ceil(m / rows) * np.ceil(n / cols), 1)
@@ -116,9 +133,7 @@ def options(
     product: Product, target: Target, schedule: Schedule | None, tile: Tile | None
 ) -> list[Option]:
     """The best tiling under each schedule, or nothing if the pinned tile is not legal."""
-    sums, itemsize = product.epilogue.sums, product.a.dtype.itemsize
-    tiles = [Tile(t.m, t.n // sums, t.k * 2 // itemsize) for t in DEFAULT_TILES]
-    legal = [tiling_of(t, product, target) for t in ([tile] if tile else tiles)]
+    legal = [tiling_of(t, product, target) for t in ([tile] if tile else default_tiles(product))]
     tilings = [tiling for tiling in legal if tiling]
     free: list[Schedule] = [DataParallel(), StreamK(), SplitK(2), SplitK(4), SplitK(8)]
     found = []

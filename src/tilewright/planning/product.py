@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from tilewright.formats.numbers import Format
 from tilewright.pointwise.expression import Epilogue
 
 VECTOR_BYTES = 16  # the widest load of a thread, and the alignment that TMA asks for
@@ -55,10 +56,22 @@ class Matrix(NamedTuple):
         return bits & -bits
 
 
+class Coding(NamedTuple):
+    """How a quantized operand's bytes make up its values. Blocks are `[rows, k]`."""
+
+    format: Format
+    nibbles: str  # whether they pair along "k" or "rows", or "" for 8 bits
+    block_rows: int
+    block_k: int
+    scale: Matrix
+    zero: Matrix | None
+
+
 class Product(NamedTuple):
     """`out[batch, m, n] = epilogue(a[batch, m, k] @ b[batch, n, k].T, *aux)`.
 
-    With a gate, `b` has `2 * n` rows, the gate's first.
+    With a gate, `b` has `2 * n` rows, the gate's first. A kernel takes `a`, `b`, `out` and `aux`,
+    and unless it is `dense`, the scales and zero points of `a` and then of `b`.
     """
 
     batch: int
@@ -71,3 +84,14 @@ class Product(NamedTuple):
     aux: tuple[Matrix, ...] = ()  # all the tensors that the epilogue reads
     epilogue: Epilogue = Epilogue()
     tf32: bool = False
+    codings: tuple[Coding | None, Coding | None] = (None, None)
+    value_dtype: torch.dtype | None = None  # that quantized operands are decoded to
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value_dtype or self.a.dtype
+
+    @property
+    def dense(self) -> bool:
+        """Whether both operands are plain floats."""
+        return not any(self.codings) and self.dtype.is_floating_point

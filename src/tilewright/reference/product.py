@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tilewright.formats.quantized import Quantized
 from tilewright.pointwise.expression import Epilogue
+
+
+def _values(operand: Tensor) -> Tensor:
+    if isinstance(operand, Quantized):
+        return operand.dequantize(torch.float32)
+    return operand.float() if operand.is_floating_point() else operand.double()
 
 
 def product(
@@ -18,5 +25,10 @@ def product(
 ) -> None:
     """`b` is `[..., K, N]`."""
     with torch.autocast("cpu", enabled=False):
-        sums = (a.float() @ b.float()).tensor_split(epilogue.sums, -1)
-        out.copy_(epilogue.evaluate(sums, aux, numbers))
+        total = _values(a) @ _values(b)
+        if out.dtype == torch.int32:
+            out.copy_(total.long())
+        else:
+            out.copy_(
+                epilogue.evaluate(total.float().tensor_split(epilogue.sums, -1), aux, numbers)
+            )

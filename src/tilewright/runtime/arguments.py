@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
+from tilewright.formats.numbers import kernel_dtype
 from tilewright.kernels.epilogue import Result, Strides
 from tilewright.planning.plan import Launch
 from tilewright.planning.product import VECTOR_BYTES, Matrix, Product
@@ -14,7 +15,8 @@ WORKSPACE = (Pointer(torch.float32), Pointer(torch.int32))  # partials and count
 
 
 def pointer_to(matrix: Matrix) -> Pointer:
-    return Pointer(matrix.dtype, matrix.offset_bytes % VECTOR_BYTES == 0)
+    dtype = kernel_dtype(matrix.dtype)
+    return Pointer(dtype, matrix.offset_bytes % VECTOR_BYTES == 0)
 
 
 def size_of(size: int, contiguous: list[Matrix]) -> int:

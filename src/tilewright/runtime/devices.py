@@ -25,15 +25,16 @@ def target_of(device: torch.device) -> Target:
     return _gpu_target(device.index)
 
 
-def describe(device: torch.device, dtype: torch.dtype) -> str:
+def describe(device: torch.device, dtype: torch.dtype, weights: str | None = None) -> str:
     """What products of this dtype run on, in words."""
     target = target_of(device)
     if target is CPU:
         how = "the portable kernels, interpreted" if interpreting() else "the PyTorch reference"
     else:
-        hopper = target.arch == 90 and dtype in PTX_TYPES and not target.hopper_veto
+        hopper = target.arch == 90 and dtype in PTX_TYPES and not (target.hopper_veto or weights)
         how = "the Hopper kernels" if hopper else "the portable kernels"
-    return f"{target.name} ({str(dtype).removeprefix('torch.')}, {how})"
+    numbers = str(dtype).removeprefix("torch.") + (f", {weights} weights" if weights else "")
+    return f"{target.name} ({numbers}, {how})"
 
 
 @cache

@@ -1,71 +1,132 @@
-"""Launches the portable product, on a GPU or in Triton's interpreter."""
+"""Launches the portable kernels, on a GPU or in Triton's interpreter."""
 
 import threading
 from collections.abc import Sequence
-from typing import cast
+from dataclasses import is_dataclass
+from typing import Any, cast
 
 import numpy as np
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from tilewright.kernels.functions import device_function
 from tilewright.kernels.partition import Work
-from tilewright.kernels.portable import dense
+from tilewright.kernels.portable import dense, quantized
 from tilewright.kernels.portable.skeleton import tilewright_portable_product
+from tilewright.planning.decoding import decodings
 from tilewright.planning.plan import Launch
 from tilewright.planning.portable import Tiling
-from tilewright.planning.product import Product
+from tilewright.planning.product import Coding, Matrix, Product
 from tilewright.planning.targets import Target
 from tilewright.runtime import arguments
-from tilewright.runtime.compiler import compile_kernel
+from tilewright.runtime.arguments import pointer_to, strides_of
+from tilewright.runtime.compiler import compile_kernel, hinted
 
+TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
+
+
+class Program:
+    """A kernel with its grid and the arguments that stay, which follow those of each call."""
+
+    def __init__(
+        self,
+        kernel: Any,
+        stand_ins: tuple[Any, ...],
+        kept: tuple[Any, ...],
+        grid: int,
+        target: Target,
+        device: int | None,
+        **options: int,
+    ) -> None:
+        self.kernel, self.kept, self.grid = kernel, kept, (grid, 1, 1)
+        self.compiled = None
+        if target.backend != "cpu":
+            self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
+
+    def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
+        if self.compiled is not None:
+            self.compiled[self.grid](*fresh, *self.kept, stream=stream)
+            return
+        with _interpreter, np.errstate(all="ignore"):
+            self.kernel[self.grid](*fresh, *_for_interpreter(self.kept))
+
+
+def _for_interpreter(value: Any) -> Any:
+    """It reads no attributes through a `constexpr`, so records go bare."""
+    if isinstance(value, tuple):
+        items = [_for_interpreter(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value.value if isinstance(value, tl.constexpr) and is_dataclass(value.value) else value
 
 
 def _precision(product: Product, target: Target) -> str:
     """NVIDIA's tensor cores take float32 as three bfloat16 parts, which hold all its 24 bits."""
     if product.tf32 and target.arch != "gfx950":
         return "tf32"
-    return "bf16x6" if product.a.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
+    return "bf16x6" if product.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
+
+
+def _dense_operands(product: Product, target: Target) -> dense.Operands:
+    k = arguments.size_of(product.k, [x for x in (product.a, product.b) if x.row_major])
+    precision = tl.constexpr(_precision(product, target))
+    return dense.Operands(k, strides_of(product.a), strides_of(product.b), precision)
+
+
+def _matrices(matrix: Matrix, coding: Coding | None) -> tuple[Matrix | None, ...]:
+    return (matrix, coding.scale, coding.zero) if coding else (matrix, None, None)
+
+
+def _quantized_operands(product: Product, step: int, target: Target) -> quantized.Operands:
+    hows, operands = decodings(product, step, target), []
+    for matrix, coding, how in zip((product.a, product.b), product.codings, hows, strict=True):
+        data, scale, zero = (x and strides_of(x) for x in _matrices(matrix, coding))
+        block = (coding.block_rows, coding.block_k) if coding else (1, 1)
+        operands.append(quantized.Operand(cast(Any, data), scale, zero, *block, tl.constexpr(how)))
+    integer = product.dtype == torch.int8
+    dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[product.dtype]
+    constants = map(tl.constexpr, (dtype, _precision(product, target), integer))
+    return quantized.Operands(hinted(product.k, 32), operands[0], operands[1], *constants)
 
 
 class PortableKernel:
     def __init__(self, launch: Launch, device: int | None) -> None:
         product, tiling, target = launch.product, cast(Tiling, launch.tiling), launch.target
-        a, b = product.a, product.b
-        k = arguments.size_of(product.k, [x for x in (a, b) if x.row_major])
-        precision = tl.constexpr(_precision(product, target))
-        parts = (*tiling.shape, tiling.sums, dense.multiply, device_function(product.epilogue))
-        self.grid = (launch.partition.workers, 1, 1)
-        self.kept = (
-            dense.Operands(k, arguments.strides_of(a), arguments.strides_of(b), precision),
-            arguments.result_of(product),
-            Work(launch.grid, launch.partition),
-            *map(tl.constexpr, parts),
-        )
-        self.compiled = None
-        if target.backend != "cpu":
-            operands = (arguments.pointer_to(a), arguments.pointer_to(b))
-            self.compiled = compile_kernel(
-                tilewright_portable_product,
-                (operands, *arguments.stand_ins(launch), *self.kept),
-                target,
-                device,
-                num_warps=tiling.warps,
-                num_stages=tiling.stages,
+        self.dense, self.aux_end = product.dense, 3 + len(product.aux)
+        pointers: tuple[Any, ...] = (pointer_to(product.a), pointer_to(product.b))
+        if self.dense:
+            pipeline, operands = dense.multiply, cast(Any, _dense_operands(product, target))
+        else:
+            pipeline, operands = (
+                quantized.multiply,
+                _quantized_operands(product, tiling.shape.k, target),
             )
+            pairs = zip((product.a, product.b), product.codings, strict=True)
+            pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
+        parts = (*tiling.shape, tiling.sums, pipeline, device_function(product.epilogue))
+        work = Work(launch.grid, launch.partition)
+        self.program = Program(
+            tilewright_portable_product,
+            (pointers, *arguments.stand_ins(launch)),
+            (operands, arguments.result_of(product), work, *map(tl.constexpr, parts)),
+            launch.partition.workers,
+            target,
+            device,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        self.compiled = self.program.compiled
 
     def __call__(
         self,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Any],
         numbers: tuple[float, ...],
         workspace: tuple[Tensor | None, Tensor | None],
         stream: int,
     ) -> None:
-        """`tensors` are `a`, `b`, the output, and those of the epilogue."""
-        fresh = (tuple(tensors[:2]), tensors[2], tuple(tensors[3:]), numbers, workspace)
-        if self.compiled is not None:
-            self.compiled[self.grid](*fresh, *self.kept, stream=stream)
-            return
-        with _interpreter, np.errstate(all="ignore"):
-            tilewright_portable_product[self.grid](*fresh, *self.kept)
+        """`tensors` are in the order that `Product` gives."""
+        a, b, out = tensors[:3]
+        if not self.dense:
+            a, b = (a, *tensors[-4:-2]), (b, *tensors[-2:])
+        self.program(((a, b), out, tuple(tensors[3 : self.aux_end]), numbers, workspace), stream)

@@ -12,7 +12,7 @@ from tilewright.kernels.partition import Work, locate, piece_of, share_of
 @triton.jit
 def save_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
     for i in tl.static_range(len(sums)):
-        tl.store(slot + i * offsets.numel + offsets, sums[i])
+        tl.store(slot + i * offsets.numel + offsets, sums[i].to(tl.float32, bitcast=True))
 
 
 @triton.jit
@@ -20,7 +20,8 @@ def add_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl
     added: tl.tuple = ()
     for i in tl.static_range(len(sums)):
         # Another SM wrote this, so the load must bypass L1.
-        added += (sums[i] + tl.load(slot + i * offsets.numel + offsets, cache_modifier=".cg"),)
+        saved = tl.load(slot + i * offsets.numel + offsets, cache_modifier=".cg")
+        added += (sums[i] + saved.to(sums[i].dtype, bitcast=True),)
     return added
 
 
@@ -61,4 +62,8 @@ def tilewright_portable_product(
             tensors: tl.tuple = ()
             for i in tl.static_range(len(aux)):
                 tensors += (load_aux(output, i, block),)
-            store(output, block, finish(sums, tensors, output, EPILOGUE))
+            if out.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
+                values = sums[0]
+            else:
+                values = finish([total.to(tl.float32) for total in sums], tensors, output, EPILOGUE)
+            store(output, block, values)

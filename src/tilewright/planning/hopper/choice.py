@@ -21,6 +21,8 @@ def veto(product: Product, target: Target) -> str:
     """Why it cannot, or nothing."""
     if target.arch != 90:
         return f"it needs an sm_90 GPU, and this is {target.name}"
+    if any(product.codings):
+        return "it takes plain operands, and one is quantized"
     if product.a.dtype not in PTX_TYPES:
         return f"it takes float16 and bfloat16, and this is {product.a.dtype}"
     if not product.k:

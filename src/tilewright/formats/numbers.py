@@ -1,0 +1,75 @@
+"""The number formats: what each code means, and how codes lie in bytes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Format:
+    """An integer format has a `lowest` code. A float has a sign, an exponent and a mantissa."""
+
+    name: str
+    bits: int
+    storage: torch.dtype
+    largest: float  # that symmetric quantizing uses, on either side of zero
+    lowest: int | None = None
+    zero: int = 0  # the zero point, where none is given
+    mantissa_bits: int = 0
+    bias: int = 0
+    has_nan: bool = False
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("fp8", 8, torch.float8_e4m3fn, 448.0, mantissa_bits=3, bias=7, has_nan=True),
+        Format("bf8", 8, torch.float8_e5m2, 57344.0, mantissa_bits=2, bias=15, has_nan=True),
+        Format("int8", 8, torch.int8, 127.0, lowest=-128),
+        Format("int4", 4, torch.uint8, 7.0, lowest=0, zero=8),
+        Format("mxfp4", 4, torch.uint8, 6.0, mantissa_bits=1, bias=1),
+    )
+}
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def named_format(argument: str, name: object, allowed: tuple[str, ...] = tuple(FORMATS)) -> Format:
+    if not isinstance(name, str) or name not in allowed:
+        raise ValueError(f"{argument} must be one of {', '.join(map(repr, allowed))}, got {name!r}")
+    return FORMATS[name]
+
+
+def decode(data: Tensor, format: Format) -> Tensor:
+    """The codes as float32, before their zero point and scale. Nibbles run along the last side."""
+    if format.bits == 8:
+        return data.float()
+    codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
+    if format.lowest is not None:
+        return codes.float()
+    return torch.tensor([*E2M1, *(-x for x in E2M1)], device=data.device)[codes.int()]
+
+
+def encode(values: Tensor, format: Format) -> Tensor:
+    """The nearest codes, ties to even. Values past the range saturate."""
+    if format.lowest is not None:
+        codes = (
+            values.nan_to_num(0).round().clamp(format.lowest, format.lowest + 2**format.bits - 1)
+        )
+    elif format.bits == 8:
+        codes = values.clamp(-format.largest, format.largest)
+    else:
+        size = values.abs().nan_to_num(0).clamp(max=format.largest)
+        binade = (size >= 2).float() + (size >= 4)
+        codes = (size * 2 ** (1 - binade)).round() + 2 * binade + 8 * (values < 0)
+    codes = codes.to(format.storage)
+    return codes if format.bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def kernel_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Kernels take 8-bit floats as uint8, since not every card has a type for them."""
+    return torch.uint8 if dtype.is_floating_point and dtype.itemsize == 1 else dtype
+
+
+def for_kernel(t: Tensor | None) -> Tensor | None:
+    return t if t is None or kernel_dtype(t.dtype) is t.dtype else t.view(torch.uint8)

@@ -1,0 +1,231 @@
+"""`Quantized`, a tensor whose value is `(codes - zero) * scale`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.numbers import FORMATS, Format, decode, named_format
+
+VALUE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+WIDE_FLOATS = (*VALUE_DTYPES, torch.float64)
+SCALE_DTYPES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
+ZERO_DTYPES = (*WIDE_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+Block = tuple[int, int]
+
+
+class Parts(NamedTuple):
+    """The stored tensors, in the orientation in which nibbles and `perm` run along the columns."""
+
+    data: Tensor
+    scale: Tensor
+    zero: Tensor | None
+    perm: Tensor | None
+    block: Block
+    format: Format
+    borrowed: bool = False  # whether a slice's scales also serve what was cut off
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.data.shape[:-1], self.data.shape[-1] * 8 // self.format.bits)
+
+    @property
+    def sides(self) -> Block:
+        return block_sides(self.block, self.shape)
+
+    def each(self, function: Callable[[Tensor], Tensor]) -> "Parts":
+        """With `function` applied to the data, the scales and the zero points."""
+        zero = None if self.zero is None else function(self.zero)
+        return self._replace(data=function(self.data), scale=function(self.scale), zero=zero)
+
+
+def check_block(block: Any) -> Block:
+    if not isinstance(block, Sequence) or [type(side) for side in block] != [int, int]:
+        raise TypeError(f"block must be two ints (rows, cols), got {block!r}")
+    if any(side < 1 and side != -1 for side in block):
+        raise ValueError(f"block must have positive sides, or -1 for a whole one, got {block!r}")
+    return block[0], block[1]
+
+
+def block_sides(block: Block, shape: Sequence[int]) -> Block:
+    """The block's real rows and columns in a tensor of this shape."""
+    rows, cols = (
+        max(size if side == -1 else min(side, size), 1)
+        for side, size in zip(block, shape[-2:], strict=True)
+    )
+    return rows, cols
+
+
+def scale_shape(block: Block, shape: Sequence[int]) -> tuple[int, ...]:
+    pairs = zip(block, shape[-2:], strict=True)
+    return (*shape[:-2], *(1 if side == -1 else -(-size // side) for side, size in pairs))
+
+
+def spread(blocks: Tensor, sides: Block, shape: Sequence[int]) -> Tensor:
+    """Each block's number in float32, so that it broadcasts to the block's elements."""
+    values = blocks.float()
+    for dim in (-2, -1):
+        if values.shape[dim] > 1 and sides[dim] > 1:
+            values = values.repeat_interleave(sides[dim], dim).narrow(dim, 0, shape[dim])
+    return values
+
+
+def check_blocks(
+    argument: str, t: object, dtypes: Sequence[torch.dtype], shape: Sequence[int], like: Tensor
+) -> None:
+    """`t` holds a number for each block."""
+    if not isinstance(t, Tensor) or t.dtype not in dtypes:
+        came = t.dtype if isinstance(t, Tensor) else type(t).__name__
+        raise TypeError(f"{argument} is {came}: want a tensor of {', '.join(map(str, dtypes))}")
+    if t.shape != shape:
+        raise ValueError(f"{argument} is {list(t.shape)}: want {list(shape)}, one for each block")
+    if t.device != like.device:
+        raise ValueError(f"{argument} is on {t.device}: want {like.device}, where the data is")
+
+
+def _checked(
+    data: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None, block: Any, name: Any
+) -> Parts:
+    if not isinstance(data, Tensor) or data.dim() < 2:
+        came = list(data.shape) if isinstance(data, Tensor) else type(data).__name__
+        raise ValueError(f"data is {came}: want a tensor of at least two dimensions")
+    fitting = tuple(f.name for f in FORMATS.values() if f.storage == data.dtype)
+    if not fitting:
+        wanted = "float8_e4m3fn, float8_e5m2, int8, or uint8 for a 4-bit format"
+        raise TypeError(f"data is {data.dtype}: want {wanted}")
+    name = fitting[0] if name is None and len(fitting) == 1 else name
+    format = named_format(f"format, for data of {data.dtype},", name, fitting)
+    parts = Parts(data, scale, zero, perm, check_block(block), format)
+    check_blocks("scale", scale, SCALE_DTYPES, scale_shape(parts.block, parts.shape), data)
+    if zero is not None:
+        check_blocks("zero", zero, ZERO_DTYPES, scale.shape, data)
+    if perm is not None:
+        check_blocks("perm", perm, (torch.int32, torch.int64), parts.shape[-1:], data)
+        if not torch.equal(perm.sort().values.long(), torch.arange(len(perm), device=perm.device)):
+            raise ValueError(f"perm repeats or skips a column: want each of 0 to {len(perm) - 1}")
+    return parts
+
+
+class Quantized(Tensor):
+    """A tensor stored as codes, with a scale and maybe a zero point for each block of them.
+
+    Its `shape` and `dtype` are those of the value. It can be a parameter, and `F.linear` takes it.
+
+    Args:
+        data: The codes. Those of 4 bits are uint8 `[..., R, C / 2]`, even columns in low nibbles.
+        scale: `[..., ceil(R / rows), ceil(C / cols)]`, in any float dtype.
+        block: The `(rows, cols)` that share a scale; -1 is a whole dimension.
+        format: "fp8", "bf8", "int8", "int4" or "mxfp4". For 8 bits, the dtype of `data` tells.
+        zero: Like `scale`, integer or float. For int4 it is 8 by default, and otherwise 0.
+        perm: Stored column `j` is the value's column `perm[j]`.
+    """
+
+    parts: Parts
+    transposed: bool  # whether the value is the transpose of what `parts` holds
+    handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}  # by ATen operation
+
+    def __new__(
+        cls,
+        data: Tensor,
+        scale: Tensor,
+        *,
+        block: Block,
+        format: str | None = None,
+        zero: Tensor | None = None,
+        perm: Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> "Quantized":
+        return cls.of(_checked(data, scale, zero, perm, block, format), dtype)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass  # `__new__` has done it all
+
+    @classmethod
+    def of(cls, parts: Parts, dtype: torch.dtype, transposed: bool = False) -> "Quantized":
+        """From parts that are known to fit together."""
+        if dtype not in VALUE_DTYPES:
+            raise TypeError(f"dtype is {dtype}: want float16, bfloat16 or float32")
+        *batch, rows, cols = parts.shape
+        shape = (*batch, cols, rows) if transposed else parts.shape
+        made = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts.data.device)
+        made.parts, made.transposed = parts, transposed
+        return made
+
+    def _oriented(self, t: Tensor) -> Tensor:
+        return t.mT if self.transposed else t
+
+    @property
+    def qdata(self) -> Tensor:
+        return self._oriented(self.parts.data)
+
+    @property
+    def scale(self) -> Tensor:
+        return self._oriented(self.parts.scale)
+
+    @property
+    def zero(self) -> Tensor | None:
+        return None if self.parts.zero is None else self._oriented(self.parts.zero)
+
+    @property
+    def perm(self) -> Tensor | None:
+        return self.parts.perm
+
+    @property
+    def block(self) -> Block:
+        return self.parts.block[::-1] if self.transposed else self.parts.block
+
+    @property
+    def format(self) -> str:
+        return self.parts.format.name
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The value as a plain tensor, worked out in float32 and rounded once."""
+        data, scale, zero, perm, _, format, _ = parts = self.parts
+        offset = format.zero if zero is None else spread(zero, parts.sides, parts.shape)
+        values = (decode(data, format) - offset) * spread(scale, parts.sides, parts.shape)
+        if perm is not None:
+            values = values[..., perm.argsort()]
+        return self._oriented(values.to(dtype or self.dtype))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        about = f"{self.format}, block={self.block}, dtype={self.dtype}, device='{self.device}'"
+        return f"Quantized({list(self.shape)}, {about})"
+
+    # With these two, `Module.to` and `Parameter` treat it as a container of tensors.
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = [
+            name for name in ("qdata", "scale", "zero", "perm") if getattr(self, name) is not None
+        ]
+        return names, (self.parts.block, self.format, self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        tensors: dict[str, Tensor], about: tuple[Any, ...], size: object, stride: object
+    ) -> "Quantized":
+        block, format, dtype, transposed = about
+        stored = (tensors["qdata"], tensors["scale"], tensors.get("zero"), tensors.get("perm"))
+        parts = Parts(*stored, block, FORMATS[format])
+        return Quantized.of(parts.each(lambda t: t.mT) if transposed else parts, dtype, transposed)
+
+    # Without a Python `__torch_function__`, reading `.shape` costs what it does on any tensor.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        handler = cls.handlers.get(func.overloadpacket)
+        if handler is not None:
+            return handler(*args, **(kwargs or {}))
+        # Under inference mode, operations such as `.T` and `linear` arrive whole.
+        result = func.decompose(*args, **(kwargs or {}))
+        if result is NotImplemented:
+            raise ValueError(
+                f"{func.overloadpacket} takes no Quantized tensor: dequantize() it first"
+            )
+        return result

@@ -1,0 +1,163 @@
+"""What a `Quantized` can do without decoding: move, transpose, and cut or join at block borders."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.quantized import Parts, Quantized
+
+aten = torch.ops.aten
+
+
+def handles(*operations: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        Quantized.handlers.update(dict.fromkeys(operations, handler))
+        return handler
+
+    return register
+
+
+def _like(t: Quantized, parts: Parts) -> Quantized:
+    return Quantized.of(parts, t.dtype, t.transposed)
+
+
+def _stored_dim(t: Quantized, dim: int) -> int:
+    """Counted from the end."""
+    dim = range(-t.dim(), 0)[dim]
+    return -3 - dim if t.transposed and dim >= -2 else dim
+
+
+@handles(aten.detach, aten.alias)
+def _alias(t: Quantized) -> Quantized:
+    return _like(t, t.parts)
+
+
+@handles(aten._to_copy, aten.clone)
+def _copy(
+    t: Quantized,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    **_: Any,
+) -> Quantized:
+    def moved(part: Tensor) -> Tensor:
+        return part.to(device or t.device, non_blocking=non_blocking, copy=True)
+
+    parts = t.parts.each(moved)
+    parts = parts._replace(perm=None if t.perm is None else moved(t.perm), borrowed=False)
+    return Quantized.of(parts, dtype or t.dtype, t.transposed)
+
+
+@handles(aten.permute)
+def _permute(t: Quantized, dims: Sequence[int]) -> Quantized:
+    *batch, rows, cols = (range(t.dim())[dim] for dim in dims)
+    if min(rows, cols) != len(batch):
+        raise ValueError(f"dims is {list(dims)}: a Quantized must keep its last two at the end")
+    parts = t.parts.each(lambda part: part.permute(*batch, -2, -1))
+    return Quantized.of(parts, t.dtype, t.transposed != (rows > cols))
+
+
+@handles(aten.transpose, aten.t)
+def _transpose(t: Quantized, first: int = 0, second: int = 1) -> Quantized:
+    dims = list(range(t.dim()))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(t, dims)
+
+
+@handles(aten.select)
+def _select(t: Quantized, dim: int, index: int) -> Quantized:
+    dim = _stored_dim(t, dim)
+    if dim >= -2:
+        raise ValueError("an index drops one of a Quantized's last two dimensions: use a slice")
+    return _like(t, t.parts.each(lambda part: part.select(dim, index)))
+
+
+@handles(aten.slice)
+def _slice(
+    t: Quantized, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Quantized:
+    parts, dim = t.parts, _stored_dim(t, dim)
+    size = parts.shape[dim]
+    cut = range(size)[start:end:step]
+    if dim < -2 or len(cut) == size:
+        return _like(t, parts.each(lambda part: aten.slice(part, dim, start, end, step)))
+    side, per_byte = parts.block[dim], 8 // parts.format.bits if dim == -1 else 1
+    start, end = cut.start, cut.start + len(cut)
+    if step != 1 or start % max(side, 1) or start % per_byte or end % per_byte:
+        raise ValueError(
+            f"a slice {start}:{cut.stop}:{step} of a Quantized must have step 1, start at a block "
+            f"border (the block is {t.block}) and keep whole bytes"
+        )
+    if dim == -1 and parts.perm is not None:
+        raise ValueError("a Quantized with a perm cannot be sliced along its permuted dimension")
+    data = parts.data.narrow(dim, start // per_byte, len(cut) // per_byte)
+    if side != -1:
+        parts = parts.each(lambda part: aten.slice(part, dim, start // side, -(-end // side)))
+    borrowed = parts.borrowed or side == -1 or (end < size and end % side > 0)
+    return _like(t, parts._replace(data=data, borrowed=borrowed))
+
+
+@handles(aten.split, aten.split_with_sizes)
+def _split(t: Quantized, sizes: int | Sequence[int], dim: int = 0) -> list[Quantized]:
+    pieces, start = [], 0
+    for piece in torch.empty(t.shape[dim], device="meta").split(sizes):
+        pieces.append(_slice(t, dim, start, start := start + len(piece)))
+    return pieces
+
+
+def _check_alike(operation: str, tensors: Sequence[Tensor]) -> None:
+    def kind(t: Tensor) -> str:
+        if not isinstance(t, Quantized):
+            return "a plain tensor"
+        zero = None if t.zero is None else t.zero.dtype
+        how = ", transposed" * t.transposed + ", with a perm" * (t.perm is not None)
+        return f"{t.format} in blocks of {t.block} (scale {t.scale.dtype}, zero {zero}{how})"
+
+    kinds = list(dict.fromkeys(map(kind, tensors)))
+    if len(kinds) > 1:
+        raise ValueError(f"{operation} got {' and '.join(kinds)}: want them quantized alike")
+
+
+@handles(aten.cat)
+def _cat(tensors: Sequence[Quantized], dim: int = 0) -> Quantized:
+    _check_alike("cat", tensors)
+    first, dim = tensors[0], _stored_dim(tensors[0], dim)
+    all_parts, block = [t.parts for t in tensors], list(first.parts.block)
+    if first.perm is not None and (
+        dim == -1 or not all(torch.equal(first.perm, t.perm) for t in tensors)  # type: ignore[arg-type]
+    ):
+        raise ValueError("cat got tensors with a perm: want the same one, and another dimension")
+    if dim >= -2:
+        sizes = [parts.shape[dim] for parts in all_parts]
+        whole = block[dim] == -1  # Then each tensor becomes one block.
+        block[dim] = sizes[0] if whole else block[dim]
+        if any(size % block[dim] for size in sizes[:-1]) or (whole and max(sizes) > sizes[0]):
+            raise ValueError(f"cat got sizes {sizes}: want joins at the borders of {first.block}")
+
+    def joined(name: str) -> Any:
+        found = [getattr(parts, name) for parts in all_parts]
+        return None if found[0] is None else torch.cat(found, dim)
+
+    stored = (joined("data"), joined("scale"), joined("zero"), first.perm)
+    return _like(first, Parts(*stored, (block[0], block[1]), first.parts.format))
+
+
+@handles(aten.copy_)
+def _copy_into(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not isinstance(to, Quantized):
+        return to.copy_(source.dequantize(), non_blocking)
+    _check_alike("copy_", [to, source])
+    assert isinstance(source, Quantized)
+    if to.shape != source.shape:
+        raise ValueError(f"copy_ got a source of {list(source.shape)}: want {list(to.shape)}")
+    if to.parts.borrowed:
+        raise ValueError(
+            f"copy_ got a slice that shares scales with the rest of its tensor: want one that is "
+            f"cut at the borders of {to.block}"
+        )
+    for old, new in zip(to.parts[:4], source.parts[:4], strict=True):
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            old.copy_(new, non_blocking)
+    return to

@@ -1,0 +1,131 @@
+"""Quantizing in one launch. A program finds its blocks' scales, then reads them again to encode."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.codes import encode, nearest_even, widen_scale
+from tilewright.kernels.epilogue import Strides
+from tilewright.kernels.interpreter import bound, widen
+
+FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
+FLOAT32_TINY = tl.constexpr(1.1754943508222875e-38)
+
+
+class Plane(NamedTuple):
+    """Rows and columns: of the tensor, of a block, or of a program's patch."""
+
+    rows: tl.tensor
+    cols: tl.tensor
+
+
+@triton.jit
+def load_part(
+    source: tl.tensor, strides: Strides, rows: tl.tensor, cols: tl.tensor, end: Plane
+) -> tuple[tl.tensor, tl.tensor]:
+    inside = (rows < end.rows) & (cols < end.cols)
+    at = source + rows.to(tl.int64) * strides.row + cols.to(tl.int64) * strides.col
+    return widen(tl.load(at, inside, 0.0)), inside
+
+
+@triton.jit
+def choose_scales(
+    above: tl.tensor, below: tl.tensor, ZEROS: tl.constexpr, FORMAT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scales and zero points for values that reach this far on either side of zero."""
+    size, zero = tl.maximum(above, below), above * 0.0 + FORMAT.zero
+    if FORMAT.name == "mxfp4":
+        exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23 & 255) - 2, 1)
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+    else:
+        STEPS: tl.constexpr = (1 << FORMAT.bits) - 1.0 if ZEROS else FORMAT.largest
+        steps = above * 0.0 + STEPS
+        scale = (
+            tl.div_rn(above, steps) + tl.div_rn(below, steps) if ZEROS else tl.div_rn(size, steps)
+        )
+        scale = tl.where(scale == 0, 1.0, tl.maximum(scale, FLOAT32_TINY))
+        if ZEROS:
+            zero = nearest_even(tl.div_rn(below, scale)) + FORMAT.lowest
+    return scale, zero
+
+
+@triton.jit
+def store_scales(at: tl.tensor, scale: tl.tensor, really: tl.tensor) -> None:
+    if at.dtype.element_ty == tl.uint8:
+        tl.store(at, (scale.to(tl.int32, bitcast=True) >> 23).to(tl.uint8), really)
+    else:
+        tl.store(at, scale, really)
+
+
+@triton.jit
+def tilewright_quantize(
+    source: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    given: tl.tensor,
+    strides: Strides,
+    size: Plane,
+    block: Plane,
+    patch: Plane,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    ROWWISE: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    """A patch is one block, or with `ROWWISE` a block in each of `ROWS` rows.
+
+    With `given` scales it is any rectangle, and `scales` starts as their copy. Where a format has
+    no code for NaN, the block's scale becomes NaN.
+    """
+    across, down = tl.cdiv(size.cols, patch.cols), tl.cdiv(size.rows, patch.rows)
+    program = tl.program_id(0)
+    batch = (program // (across * down)).to(tl.int64)
+    top, left = program // across % down * patch.rows, program % across * patch.cols
+    end = Plane(tl.minimum(top + patch.rows, size.rows), tl.minimum(left + patch.cols, size.cols))
+    rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+    source += batch * strides.batch
+    blocks_across = tl.cdiv(size.cols, block.cols).to(tl.int64)
+    first_block = batch * tl.cdiv(size.rows, block.rows) * blocks_across
+    if given is None:
+        above, below, spoiled = (tl.zeros([ROWS, COLS], tl.float32),) * 3
+        for row in range(bound(top), bound(end.rows), ROWS):
+            for col in range(bound(left), bound(end.cols), COLS):
+                values, _ = load_part(source, strides, row + rows, col + cols, end)
+                finite = tl.where(tl.abs(values) <= FLOAT32_MAX, values, 0.0)
+                above, below = tl.maximum(above, finite), tl.maximum(below, -finite)
+                spoiled += (values != values).to(tl.float32)
+        found = [tl.max(x, 1, keep_dims=True) for x in (above, below, spoiled)]
+        if not ROWWISE:
+            found = [tl.broadcast_to(tl.max(x, 0, keep_dims=True), (ROWS, 1)) for x in found]
+        scale, zero = choose_scales(found[0], found[1], zeros is not None, FORMAT)
+        index = first_block + (top + rows) // block.rows * blocks_across + left // block.cols
+        writes = top + rows < end.rows if ROWWISE else rows == 0
+        shown = scale if FORMAT.has_nan else tl.where(found[2] > 0, float("nan"), scale)
+        store_scales(scales + index, shown, writes)
+        if zeros is not None:
+            tl.store(zeros + index, zero.to(tl.int32), writes)
+    PER_BYTE: tl.constexpr = 8 // FORMAT.bits
+    for row in range(bound(top), bound(end.rows), ROWS):
+        for col in range(bound(left), bound(end.cols), COLS):
+            values, inside = load_part(source, strides, row + rows, col + cols, end)
+            if given is None:
+                divisor, offset = tl.broadcast_to(scale, (ROWS, COLS)), zero
+            else:
+                at = (
+                    first_block
+                    + (row + rows) // block.rows * blocks_across
+                    + (col + cols) // block.cols
+                )
+                divisor, offset = widen_scale(tl.load(given + at, inside, 1), None), FORMAT.zero
+                if not FORMAT.has_nan:
+                    store_scales(scales + at, values, values != values)
+            codes = encode(tl.where(values == 0, 0.0, tl.div_rn(values, divisor)), offset, FORMAT)
+            if PER_BYTE == 2:
+                even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
+                codes = even | odd << 4
+            places = col // PER_BYTE + tl.arange(0, COLS // PER_BYTE)[None, :]
+            line = (batch * size.rows + row + rows) * (size.cols // PER_BYTE)
+            kept = (row + rows < end.rows) & (places < end.cols // PER_BYTE)
+            tl.store(data + line + places, codes.to(data.dtype.element_ty), kept)

@@ -1,0 +1,181 @@
+"""The portable pipeline for quantized operands. Codes are decoded in registers.
+
+Where a K step lies within one block, the codes go to the tensor cores as they are, and the step's
+sum is scaled in float32. Otherwise each element is scaled first.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.codes import decode, widen_scale
+from tilewright.kernels.epilogue import Block, Strides
+from tilewright.kernels.interpreter import bound, dot, narrow, widen
+from tilewright.planning.schedules import Piece
+
+
+class Operand(NamedTuple):
+    """The layouts of an operand `[batch, rows, k]`. `how` is its `planning.decoding.Decoding`."""
+
+    data: Strides
+    scale: Strides | None
+    zero: Strides | None
+    block_rows: tl.tensor
+    block_k: tl.tensor
+    how: tl.constexpr
+
+
+class Operands(NamedTuple):
+    k: tl.tensor
+    a: Operand
+    b: Operand
+    dtype: tl.constexpr  # of the 16- or 32-bit products, or None for those of 8 bits
+    precision: tl.constexpr
+    integer: tl.constexpr  # whether the sums stay in int32
+
+
+@triton.constexpr_function
+def byte_type(name: str) -> tl.dtype:
+    return {"fp8": tl.float8e4nv, "bf8": tl.float8e5, "int8": tl.int8}[name]
+
+
+@triton.jit
+def at(
+    pointer: tl.tensor, strides: Strides, batch: tl.tensor, rows: tl.tensor, ks: tl.tensor
+) -> tl.tensor:
+    return (
+        pointer
+        + batch * strides.batch
+        + rows.to(tl.int64) * strides.row
+        + ks.to(tl.int64) * strides.col
+    )
+
+
+@triton.jit
+def load_codes(
+    data: tl.tensor,
+    x: Operand,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
+    k_end: tl.tensor,
+    TILE_K: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, TILE_K]` as stored, with a byte for each nibble, and zero bits past the edges."""
+    if x.how.nibbles == "k":
+        pairs = k // 2 + tl.arange(0, TILE_K // 2)[None, :]
+        packed = tl.load(at(data, x.data, batch, rows, pairs), live & (pairs < k_end // 2), 0)
+        codes = tl.join(packed & 15, packed >> 4).reshape(rows.shape[0], TILE_K)
+    else:
+        ks = k + tl.arange(0, TILE_K)[None, :]
+        lines = rows // 2 if x.how.nibbles == "rows" else rows
+        codes = tl.load(at(data, x.data, batch, lines, ks), live & (ks < k_end), 0)
+        if x.how.nibbles == "rows":
+            codes = tl.where(rows % 2 == 0, codes & 15, codes >> 4)
+    return codes
+
+
+@triton.jit
+def load_step(
+    pointers: tl.tuple,
+    x: Operand,
+    operands: Operands,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    k: tl.tensor,
+    TILE_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One step of an operand for the tensor cores, and what its rows' sums are to be scaled by."""
+    values = load_codes(pointers[0], x, batch, rows, live, k, operands.k, TILE_K)
+    late = tl.full(rows.shape, 1.0, tl.float32)
+    if x.how.format is not None:
+        ks = k + tl.arange(0, TILE_K)[None, :]
+        in_k = ks < operands.k
+        if x.how.scales == "element":
+            blocks, known = ks // x.block_k, live & in_k
+        else:
+            blocks, known = k // x.block_k, live
+        lines = rows // x.block_rows
+        if x.how.scales != "sum":
+            stored = tl.load(at(pointers[1], x.scale, batch, lines, blocks), known, 0)
+            scale = widen_scale(stored, x.how.scale_format)
+        if x.how.eight_bit and x.how.format.bits == 8:
+            values = values.to(byte_type(x.how.eight_bit), bitcast=True)
+        else:
+            exact = decode(values, x.how.format)
+            if x.zero is not None:
+                exact -= widen(tl.load(at(pointers[2], x.zero, batch, lines, blocks), known, 0))
+            elif x.how.format.zero:
+                exact -= x.how.format.zero
+            if x.how.scales == "element":
+                exact *= scale
+            if x.zero is not None or x.how.format.zero:
+                exact = tl.where(in_k, exact, 0.0)
+            if x.how.eight_bit:
+                values = exact.to(byte_type(x.how.eight_bit))
+            else:
+                values = narrow(exact.to(tl.float32), operands.dtype)
+        if x.how.scales == "step":
+            late = scale
+    return values, late
+
+
+@triton.jit
+def add_step(total: tl.tensor, a: tl.tuple, b: tl.tuple, operands: Operands) -> tl.tensor:
+    if operands.integer:
+        total = tl.dot(a[0], b[0].T, total, out_dtype=tl.int32)
+    elif operands.dtype is None:
+        # Hopper's fp8 sums are short, so each step starts from zero and is added in float32.
+        total = tl.fma(tl.dot(a[0], b[0].T).to(tl.float32), a[1] * b[1].T, total)
+    elif operands.a.how.scales == "step" or operands.b.how.scales == "step":
+        part = dot(a[0], b[0].T, tl.zeros_like(total), operands.precision)
+        total = tl.fma(part, a[1] * b[1].T, total)
+    else:
+        total = dot(a[0], b[0].T, total, operands.precision)
+    return total
+
+
+@triton.jit
+def whole_scale(
+    pointers: tl.tuple, x: Operand, batch: tl.tensor, rows: tl.tensor, live: tl.tensor
+) -> tl.tensor:
+    """Each row's scale where one serves all of K, or else 1."""
+    scale = tl.full(rows.shape, 1.0, tl.float32)
+    if x.how.scales == "sum":
+        stored = tl.load(at(pointers[1], x.scale, batch, rows // x.block_rows, batch * 0), live, 0)
+        scale = widen_scale(stored, x.how.scale_format)
+    return scale
+
+
+@triton.jit
+def multiply(
+    pointers: tl.tuple,
+    operands: Operands,
+    block: Block,
+    piece: Piece,
+    TILE_K: tl.constexpr,
+    SUMS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """`pointers` holds the data, the scales and the zero points of each operand."""
+    a, b, batch = operands.a, operands.b, block.batch.to(tl.int64)
+    rows, cols = block.row + block.rows, (block.col + block.cols).T
+    in_rows, in_cols, ups = rows < block.row_end, cols < block.col_end, cols + block.col_end
+    first = tl.zeros([rows.shape[0], cols.shape[0]], tl.int32 if operands.integer else tl.float32)
+    second = first
+    for step in range(bound(piece.k_begin), bound(piece.k_end)):
+        k = tl.cast(step * TILE_K, tl.int32)
+        left = load_step(pointers[0], a, operands, batch, rows, in_rows, k, TILE_K)
+        right = load_step(pointers[1], b, operands, batch, cols, in_cols, k, TILE_K)
+        first = add_step(first, left, right, operands)
+        if SUMS == 2:
+            up = load_step(pointers[1], b, operands, batch, ups, in_cols, k, TILE_K)
+            second = add_step(second, left, up, operands)
+    if not operands.integer:
+        of_rows = whole_scale(pointers[0], a, batch, rows, in_rows)
+        first *= of_rows * whole_scale(pointers[1], b, batch, cols, in_cols).T
+        if SUMS == 2:
+            second *= of_rows * whole_scale(pointers[1], b, batch, ups, in_cols).T
+    return (first, second)[:SUMS]

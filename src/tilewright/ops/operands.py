@@ -1,0 +1,69 @@
+"""Quantized operands on their way into a product."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.numbers import Format, named_format
+from tilewright.formats.quantized import Block, Quantized
+from tilewright.ops.layouts import Key, key_of
+from tilewright.ops.quantize import quantize
+
+
+class CodedKey(NamedTuple):
+    """What describes a `Quantized` beside its value's shape and dtype, all as stored."""
+
+    format: Format
+    sides: Block
+    transposed: bool
+    stored: tuple[Key | None, ...]  # the data, the scales and the zero points
+
+
+def coded_key(operand: Tensor) -> CodedKey | None:
+    if not isinstance(operand, Quantized):
+        return None
+    parts = operand.parts
+    stored = tuple([None if t is None else key_of("part", t) for t in stored_tensors(operand)])
+    return CodedKey(parts.format, parts.sides, operand.transposed, stored)
+
+
+def stored_tensors(operand: Tensor) -> tuple[Any, ...]:
+    """The data, the scales and the zero points. A plain tensor has only the first."""
+    return operand.parts[:3] if isinstance(operand, Quantized) else (operand, None, None)
+
+
+def paired(
+    a: Tensor,
+    b: Tensor,
+    is_linear: bool,
+    input_dtype: str | None,
+    input_scale: Tensor | float | None,
+) -> tuple[Tensor, Tensor]:
+    """The operands, once `a` is in `b`'s column order and quantized as asked."""
+    if isinstance(b, Quantized) and b.perm is not None and isinstance(a, Tensor):
+        if isinstance(a, Quantized) or b.transposed == is_linear:
+            wanted = "a plain first operand, and the perm along K"
+            raise ValueError(f"{'weight' if is_linear else 'b'} has a perm: want {wanted}")
+        if a.shape[-1:] == b.perm.shape:  # If not, the checks will say so.
+            a = a.index_select(-1, b.perm)
+            b = Quantized.of(b.parts._replace(perm=None), b.dtype, b.transposed)
+    if isinstance(a, Quantized) and a.perm is not None:
+        raise ValueError(f"{'x' if is_linear else 'a'} has a perm: only the second operand may")
+    if input_dtype is None:
+        if input_scale is not None:
+            raise ValueError("input_scale needs an input_dtype, 'fp8' or 'int8', got None")
+        return a, b
+    named_format("input_dtype", input_dtype, ("fp8", "int8"))
+    if isinstance(a, Quantized) or not isinstance(b, Quantized):
+        came = f"x is a {type(a).__name__} and weight a {type(b).__name__}"
+        raise TypeError(f"{came}: with input_dtype, want a plain x and a Quantized weight")
+    key_of("x", a)
+    if torch.is_grad_enabled() and a.requires_grad:
+        raise ValueError("input_dtype has no gradient, and x requires one: want torch.no_grad()")
+    if isinstance(input_scale, Tensor) and input_scale.numel() != 1:
+        raise ValueError(f"input_scale is {list(input_scale.shape)}: want one element")
+    if a.dim() < 2:
+        raise ValueError(f"x is {list(a.shape)}: with input_dtype, want at least two dimensions")
+    block = (1, b.block[1] if input_scale is None else -1)
+    return quantize(a, input_dtype, block=block, scale=input_scale), b

@@ -1,0 +1,111 @@
+"""`quantize` and `prepack`."""
+
+from numbers import Real
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.numbers import Format, named_format
+from tilewright.formats.quantized import (
+    SCALE_DTYPES,
+    VALUE_DTYPES,
+    Block,
+    Parts,
+    Quantized,
+    block_sides,
+    check_block,
+    check_blocks,
+    scale_shape,
+)
+from tilewright.reference import quantize as reference
+from tilewright.runtime.devices import interpreting, target_of
+
+Weight = TypeVar("Weight", bound=Tensor)
+
+
+def _static_scale(
+    scale: Tensor | float, shape: tuple[int, ...], t: Tensor, format: Format
+) -> Tensor:
+    if isinstance(scale, Real):
+        if not 0 < scale < float("inf"):
+            raise ValueError(f"scale must be positive and finite, got {scale}")
+        scale = torch.full(shape, float(scale), device=t.device)
+    elif isinstance(scale, Tensor) and scale.numel() == 1:
+        scale = scale.reshape(()).expand(shape)
+    check_blocks("scale", scale, SCALE_DTYPES, shape, t)
+    assert isinstance(scale, Tensor)
+    keeps = format.name == "mxfp4" and scale.dtype == torch.float8_e8m0fnu
+    return scale.detach().to(scale.dtype if keeps else torch.float32).contiguous()
+
+
+def quantize(
+    t: Tensor,
+    format: str,
+    *,
+    block: Block,
+    symmetric: bool = True,
+    scale: Tensor | float | None = None,
+) -> Quantized:
+    """`t` rounded to `format`, with a scale for each `block` of its last two dimensions.
+
+    Scales come from each block's finite values. Infinities saturate, and a NaN stays a NaN: where
+    the format has none, its whole block becomes NaN.
+
+    Args:
+        format: "fp8", "bf8", "int8", "int4" or "mxfp4".
+        block: The `(rows, cols)` that share a scale; -1 is a whole dimension.
+        symmetric: Without it, int8 and int4 get zero points.
+        scale: A static scale to use instead. Values past it saturate.
+    """
+    kind, block = named_format("format", format), check_block(block)
+    if not isinstance(t, Tensor) or isinstance(t, Quantized) or t.dtype not in VALUE_DTYPES:
+        came = t.dtype if type(t) in (Tensor, torch.nn.Parameter) else type(t).__name__
+        raise TypeError(f"t is {came}: want a plain tensor of float16, bfloat16 or float32")
+    if t.dim() < 2:
+        raise ValueError(f"t is {list(t.shape)}: want at least two dimensions")
+    if kind.bits == 4 and (t.shape[-1] % 2 or (t.numel() and block_sides(block, t.shape)[1] % 2)):
+        came = f"t is {list(t.shape)} and block is {block}"
+        raise ValueError(f"{came}: {format} packs pairs of columns, so want even numbers of them")
+    if not symmetric and (kind.lowest is None or scale is not None):
+        came = f"format {format!r}" if scale is None else "a static scale"
+        raise ValueError(f"symmetric=False needs 'int8' or 'int4' and scale=None, got {came}")
+    t, shape = t.detach(), scale_shape(block, t.shape)
+    given = None if scale is None else _static_scale(scale, shape, t, kind)
+    if given is not None:
+        scales = given if kind.has_nan else given.clone()
+    else:
+        dtype = torch.float8_e8m0fnu if format == "mxfp4" else torch.float32
+        scales = t.new_empty(shape, dtype=dtype) if t.numel() else t.new_ones(shape, dtype=dtype)
+    data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
+    zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
+    parts = Parts(data, scales, zero, None, block, kind)
+    if t.is_meta or not t.numel():
+        pass
+    elif t.is_cpu and not interpreting():
+        reference.quantize(t, parts, dynamic=given is None)
+    else:
+        from tilewright.runtime import quantize as kernel
+
+        kernel.quantize(t, parts, given, target_of(t.device))
+    return Quantized.of(parts, t.dtype)
+
+
+def prepack(weight: Weight) -> Weight:
+    """`weight [..., N, K]` with the same value, laid out as the kernels read it fastest.
+
+    Rows become contiguous, and each K step's scales become neighbours. It copies only what moves.
+    """
+    if not isinstance(weight, Tensor) or weight.dim() < 2:
+        came = list(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
+        raise ValueError(f"weight is {came}: want a tensor of at least two dimensions")
+    if not isinstance(weight, Quantized):
+        return weight.contiguous()  # type: ignore[return-value]
+
+    def along(part: Tensor, rows: bool) -> Tensor:
+        return part.mT.contiguous().mT if rows != weight.transposed else part.contiguous()
+
+    scale, zero = (None if x is None else along(x, rows=True) for x in weight.parts[1:3])  # type: ignore[arg-type]
+    assert scale is not None
+    parts = weight.parts._replace(data=along(weight.parts.data, rows=False), scale=scale, zero=zero)
+    return Quantized.of(parts, weight.dtype, weight.transposed)  # type: ignore[return-value]

@@ -1,0 +1,141 @@
+"""Every pairing of formats and blocks. Scales are powers of two, so that results are exact."""
+
+import pytest
+import torch
+from codes import STORAGE, values_of
+from conftest import exact
+
+import tilewright as tw
+
+M, N, K = 37, 50, 328  # no multiples of any block or tile
+
+
+def coded(backend, shape, kind, scale_dtype=torch.float32):
+    """`kind` is a dtype, or a format, a block and maybe the dtype of its zero points."""
+    if isinstance(kind, torch.dtype):
+        return backend.integers(*shape, dtype=kind)
+    format, block, *zero_dtype = kind
+    if format in STORAGE:
+        data = backend.integers(*shape, dtype=STORAGE[format])
+    else:
+        sizes = (*shape[:-1], shape[-1] // 2)
+        data = torch.randint(256, sizes, generator=backend.generator).to(
+            backend.device, torch.uint8
+        )
+    blocks = [
+        1 if side == -1 else -(-size // side) for side, size in zip(block, shape[-2:], strict=True)
+    ]
+    scale = (2 ** (backend.integers(*shape[:-2], *blocks, dtype=torch.float32) // 3)).to(
+        scale_dtype
+    )
+    zero = backend.integers(*scale.shape).abs().to(*zero_dtype) if zero_dtype else None
+    return tw.Quantized(data, scale, block=block, format=format, zero=zero)
+
+
+PAIRINGS = [
+    *((torch.bfloat16, (format, (1, 128))) for format in ("fp8", "bf8", "int8", "int4")),
+    (torch.bfloat16, ("mxfp4", (1, 32))),
+    (torch.float16, ("int4", (1, 64), torch.uint8)),
+    (torch.bfloat16, ("int4", (8, 24), torch.float16)),
+    (torch.float32, ("int8", (1, -1), torch.int8)),
+    (("fp8", (1, 128)), torch.bfloat16),
+    (("fp8", (1, 128)), ("fp8", (128, 128))),
+    (("fp8", (1, 64)), ("bf8", (-1, -1))),
+    (("bf8", (-1, -1)), ("bf8", (16, 128))),
+    (("fp8", (1, -1)), ("fp8", (1, -1))),
+    (("int8", (1, -1)), ("int8", (1, -1))),
+    (("int8", (1, 40)), ("fp8", (1, 128))),
+    (("fp8", (1, 128)), ("int4", (1, 128))),
+    (("int8", (1, -1)), ("int4", (1, 64))),
+    (("int4", (1, 128)), ("bf8", (1, -1))),
+    (("mxfp4", (1, 32)), ("mxfp4", (1, 32))),
+]
+
+
+def assert_exact(y, expected):
+    assert torch.equal(y, expected.to(y.dtype))
+
+
+@pytest.mark.parametrize("a, b", PAIRINGS, ids=str)
+def test_each_pairing(portable, a, b):
+    x, weight = coded(portable, (M, K), a), coded(portable, (N, K), b)
+    y = portable.linear(x, weight)
+    assert y.dtype == next((kind for kind in (a, b) if isinstance(kind, torch.dtype)), x.dtype)
+    assert_exact(y, exact(values_of(x), values_of(weight)))
+
+
+@pytest.mark.parametrize("a, b", PAIRINGS[3::3], ids=str)
+def test_shared_tiles_gates_and_epilogues(portable, a, b):
+    x, weight = coded(portable, (2, 9, K), a), tw.prepack(coded(portable, (N, K), b))
+    bias, out = portable.integers(N), portable.integers(2, 9, N // 2, dtype=torch.float32)
+    gate, up = (exact(values_of(x), values_of(weight)) + bias).chunk(2, -1)
+    expected = (gate - up).relu() + out
+    options = {"out": out, "accumulate": True, "schedule": tw.StreamK(3)}
+    assert_exact(
+        portable.linear(x, weight, bias, gate=torch.sub, epilogue="relu", **options), expected
+    )
+
+
+@pytest.mark.parametrize("kind", [("int4", (32, 16)), ("fp8", (128, 1))], ids=str)
+def test_either_operand_may_be_stored_along_the_other_side(portable, kind):
+    a, b = coded(portable, (3, K, 20), kind).mT, coded(portable, (K, N), kind)
+    assert_exact(portable.gemm(a, b), values_of(a) @ values_of(b))
+
+
+def test_batches_keep_their_blocks_apart(portable):
+    a, b = (
+        coded(portable, (2, 1, 20, 64), ("int8", (16, 32))),
+        coded(portable, (3, N, 64), ("fp8", (1, -1))),
+    )
+    assert_exact(portable.gemm(a, b.mT), exact(values_of(a), values_of(b)))
+    assert_exact(portable.linear(a, b[1]), exact(values_of(a), values_of(b[1])))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e8m0fnu])
+def test_scales_of_any_float_dtype(portable, dtype):
+    x, weight = portable.integers(M, K), coded(portable, (N, K), ("int4", (1, 64)), dtype)
+    assert_exact(portable.linear(x, weight), exact(x, values_of(weight)))
+
+
+def test_a_perm_reorders_the_columns(portable):
+    x, stored = portable.integers(M, K), coded(portable, (N, K), ("int4", (1, 128)))
+    perm = torch.randperm(K, generator=portable.generator).to(portable.device)
+    weight = tw.Quantized(stored.qdata, stored.scale, block=(1, 128), format="int4", perm=perm)
+    assert_exact(weight.dequantize(), values_of(weight))
+    assert_exact(portable.linear(x, weight), exact(x, values_of(weight)))
+
+
+@pytest.mark.parametrize("format, scale", [("fp8", None), ("int8", None), ("int8", 0.05)])
+def test_inputs_are_quantized_to_match_the_weight(portable, format, scale):
+    x, weight = portable.normal(M, K), tw.quantize(portable.normal(N, K), format, block=(16, 128))
+    y = portable.linear(x, weight, input_dtype=format, input_scale=scale)
+    rounded = tw.quantize(x, format, block=(1, 128), scale=scale)
+    expected = exact(values_of(rounded), values_of(weight))
+    assert (y - expected).norm() < 2**-8 * expected.norm()
+
+
+@pytest.mark.parametrize("schedule", [None, tw.SplitK(3)], ids=str)
+def test_two_plain_int8_operands_give_exact_int32(portable, schedule):
+    x = torch.full((5, 2049), 127, dtype=torch.int8, device=portable.device)
+    y = portable.linear(x, x, schedule=schedule)
+    assert y.dtype == torch.int32 and (y == 127 * 127 * 2049).all()
+
+
+@pytest.mark.parametrize("k", [128, 8192])
+def test_the_error_of_fp8_sums_does_not_grow_with_k(portable, k):
+    data = torch.ones(64, k, device=portable.device)
+    data[:, 0] = 448
+    x = tw.Quantized(data.to(torch.float8_e4m3fn), data[:1, 1:2], block=(-1, -1))
+    y = portable.linear(x, x, out_dtype=torch.float32, schedule=tw.DataParallel())
+    # Only the 127 ones that share a step with the large product can be lost.
+    assert (y - (448**2 + k - 1)).abs().max() <= 127
+
+
+def test_a_quantized_weight_passes_the_gradient_to_its_input(portable):
+    x, weight = (
+        portable.integers(M, K).requires_grad_(),
+        coded(portable, (N, K), ("int4", (1, 128))),
+    )
+    upstream = portable.integers(M, N)
+    tw.linear(x, weight).backward(upstream)
+    assert_exact(x.grad, upstream.double() @ values_of(weight))
