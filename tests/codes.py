@@ -55,3 +55,25 @@ def all_codes(format, device):
     codes = torch.arange(len(TABLES[format]), dtype=torch.uint8, device=device)[:, None]
     data = codes.repeat(1, 2).view(STORAGE[format]) if format in STORAGE else codes * 17
     return tw.Quantized(data, torch.ones(1, 1, device=device), block=(-1, -1), format=format)
+
+
+def coded(backend, shape, kind, scale_dtype=torch.float32):
+    """`kind` is a dtype, or a format, a block and maybe the dtype of its zero points."""
+    if isinstance(kind, torch.dtype):
+        return backend.integers(*shape, dtype=kind)
+    format, block, *zero_dtype = kind
+    if format in STORAGE:
+        data = backend.integers(*shape, dtype=STORAGE[format])
+    else:
+        sizes = (*shape[:-1], shape[-1] // 2)
+        data = torch.randint(256, sizes, generator=backend.generator).to(
+            backend.device, torch.uint8
+        )
+    blocks = [
+        1 if side == -1 else -(-size // side) for side, size in zip(block, shape[-2:], strict=True)
+    ]
+    scale = (2 ** (backend.integers(*shape[:-2], *blocks, dtype=torch.float32) // 3)).to(
+        scale_dtype
+    )
+    zero = backend.integers(*scale.shape).abs().to(*zero_dtype) if zero_dtype else None
+    return tw.Quantized(data, scale, block=block, format=format, zero=zero)

@@ -8,11 +8,13 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+import tilewright as tw
+from tilewright.formats.numbers import FORMATS
 from tilewright.planning import portable
 from tilewright.planning.choice import Pins, choose
 from tilewright.planning.hopper.candidates import Layouts, candidates
 from tilewright.planning.plan import Option, launch_of
-from tilewright.planning.product import Matrix, Product, Tile
+from tilewright.planning.product import Coding, Matrix, Product, Tile
 from tilewright.planning.schedules import DataParallel, SplitK
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
@@ -27,10 +29,18 @@ class Compiled(NamedTuple):
     code: str
 
 
+def fp8_product(plain, block_rows, block_k):
+    data, scale = plain.a._replace(dtype=torch.float8_e4m3fn), Matrix(torch.float32, 0, 8, 1)
+    codings = (Coding(FORMATS["fp8"], "", rows, block_k, scale, None) for rows in (1, block_rows))
+    return plain._replace(a=data, b=data, codings=tuple(codings), value_dtype=torch.bfloat16)
+
+
 def product_of(kind, dtype=torch.bfloat16, m=1000):
     n, k = 1032, 1024
     a, b, out = (Matrix(dtype, 0, line, 1) for line in (k, k, n))
     plain = Product(1, m, n, k, a, b, out)
+    if kind.startswith("fp8"):
+        return fp8_product(plain, *{"fp8 rows": (1, k), "fp8 blocks": (128, 128)}[kind])
     function, _ = trace_epilogue(lambda acc, r: F.gelu(acc) * 0.5 + r, [torch.zeros(1)])
     bias = Matrix(torch.float32, 0, 0, 1)
     return {
@@ -75,6 +85,18 @@ def compile_portable(target, tile, kind, dtype, shares):
     tiling = portable.tiling_of(tile, product, target)
     schedule = SplitK(2) if shares else DataParallel()
     return tiling and compile_launch(launch_of(Option(0, product, tiling, schedule), target))
+
+
+def compile_format(target, format):
+    """Quantizing, and the product with a plain and with a quantized input."""
+    from tilewright.runtime.quantize import program_for
+
+    x, target = torch.ones(1, 200, 256, dtype=torch.bfloat16), TARGETS[target]
+    weight = tw.quantize(x[0], format, block=(1, 128))
+    program_for(x, weight.parts, None, target, None)
+    inputs = (x, tw.quantize(x, "int8" if format == "int8" else "fp8", block=(1, 128)))
+    plans = (tw.plan(tw.linear, t, weight, target=target.name, pipeline="portable") for t in inputs)
+    return [compile_launch(plan.work._launch) for plan in plans]
 
 
 def count_kernels(target, n, k):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from conftest import HAS_TRITON, needs_triton
 
+from tilewright.formats.numbers import FORMATS
 from tilewright.planning.hopper import candidates
 from tilewright.planning.portable import DEFAULT_TILES
 from tilewright.planning.targets import TARGETS
@@ -49,6 +50,27 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
     # One wait in each group's loop and one after it. With more, ptxas has serialized the products.
     assert compiled.code.count("WARPGROUP.DEPBAR") == 2 * kernel[0].groups
     assert compiled.spilled_bytes <= (0 if kind == "plain" and not shares else 64)
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    "kernel, kind",
+    [
+        *((kernel, "fp8 rows") for kernel in candidates.FP8_KERNELS[1::2]),
+        *((kernel, "fp8 blocks") for kernel in candidates.FP8_KERNELS[::2]),
+    ],
+)
+def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
+    code = elsewhere(offline.compile_hopper, kernel, kind, False).code
+    assert code.count("QGMMA") == 4 * code.count("WARPGROUP.DEPBAR") > 0
+
+
+@pytest.mark.parametrize("target", ARCHITECTURES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_compiles_for_each_target(elsewhere, target, format):
+    for compiled in elsewhere(offline.compile_format, target, format):
+        assert compiled.smem_bytes <= TARGETS[target].smem_bytes
+        assert "mma" in compiled.code or "mfma" in compiled.code
 
 
 @pytest.mark.parametrize("target", ARCHITECTURES)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from codes import coded, values_of
 from conftest import TARGET, exact
 
 import tilewright as tw
@@ -23,6 +24,8 @@ def force(monkeypatch):
             use = "any" if schedule is None else "shared"
             table = candidates.candidates((kernel,), candidates.Layouts.of(product), use, None)
             legal = [t for t in table.tilings if product.k > t.frame.k * (t.cluster.k - 1)]
+            if not legal:
+                pytest.skip("this kernel has no tiling for these scales")
             picks.append(rng.choice(legal))
             return [(schedule or tw.DataParallel(True), candidates.tabulate(picks[-1:]))]
 
@@ -35,7 +38,7 @@ def force(monkeypatch):
 
 def name_of(kernel):
     frame, swap = kernel
-    return f"{candidates.FRAMES.index(frame)}{'swapped' * swap}"
+    return f"{(candidates.FRAMES + candidates.FP8_FRAMES).index(frame)}{'swapped' * swap}"
 
 
 def draws(sizes=SIZES):
@@ -95,6 +98,27 @@ def test_shared_tiles(hopper, force, kernel):
         schedule = rng.choice([tw.SplitK(3), tw.StreamK(), tw.StreamK(7), tw.StreamK(300, False)])
         y = hopper.linear(x, weight, epilogue=torch.add, aux=(r,), schedule=schedule)
         assert torch.equal(y, (exact(x, weight) + r).bfloat16()), (m, n, k, schedule, picks[-1])
+
+
+FP8_PAIRINGS = {
+    "rows": (("fp8", (1, -1)), ("fp8", (1, -1))),
+    "blocks": (("fp8", (1, 128)), ("fp8", (128, 128))),
+    "groups": (("bf8", (-1, -1)), ("fp8", (1, 128))),
+}
+
+
+@pytest.mark.parametrize("pairing", FP8_PAIRINGS)
+@pytest.mark.parametrize("kernel", candidates.FP8_KERNELS, ids=name_of)
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp8(hopper, force, kernel, pairing, fused):
+    picks, (a, b) = force(kernel), FP8_PAIRINGS[pairing]
+    for m, n, k in draws([(3, 208, 144), (333, 1008, 1104)]):
+        x, weight = coded(hopper, (m, k), a), coded(hopper, (n, k), b)
+        expected, options = exact(values_of(x), values_of(weight)), {}
+        if fused:
+            options = {"gate": torch.sub, "schedule": tw.StreamK(11)}
+            expected = torch.sub(*expected.chunk(2, -1))
+        assert torch.equal(hopper.linear(x, weight, **options), expected.bfloat16()), picks[-1]
 
 
 def test_the_plan_for_a_named_h100_is_the_real_one(hopper):

@@ -2,34 +2,12 @@
 
 import pytest
 import torch
-from codes import STORAGE, values_of
+from codes import coded, values_of
 from conftest import exact
 
 import tilewright as tw
 
 M, N, K = 37, 50, 328  # no multiples of any block or tile
-
-
-def coded(backend, shape, kind, scale_dtype=torch.float32):
-    """`kind` is a dtype, or a format, a block and maybe the dtype of its zero points."""
-    if isinstance(kind, torch.dtype):
-        return backend.integers(*shape, dtype=kind)
-    format, block, *zero_dtype = kind
-    if format in STORAGE:
-        data = backend.integers(*shape, dtype=STORAGE[format])
-    else:
-        sizes = (*shape[:-1], shape[-1] // 2)
-        data = torch.randint(256, sizes, generator=backend.generator).to(
-            backend.device, torch.uint8
-        )
-    blocks = [
-        1 if side == -1 else -(-size // side) for side, size in zip(block, shape[-2:], strict=True)
-    ]
-    scale = (2 ** (backend.integers(*shape[:-2], *blocks, dtype=torch.float32) // 3)).to(
-        scale_dtype
-    )
-    zero = backend.integers(*scale.shape).abs().to(*zero_dtype) if zero_dtype else None
-    return tw.Quantized(data, scale, block=block, format=format, zero=zero)
 
 
 PAIRINGS = [
@@ -122,11 +100,11 @@ def test_two_plain_int8_operands_give_exact_int32(portable, schedule):
 
 
 @pytest.mark.parametrize("k", [128, 8192])
-def test_the_error_of_fp8_sums_does_not_grow_with_k(portable, k):
-    data = torch.ones(64, k, device=portable.device)
+def test_the_error_of_fp8_sums_does_not_grow_with_k(backend, k):
+    data = torch.ones(64, k, device=backend.device)
     data[:, 0] = 448
     x = tw.Quantized(data.to(torch.float8_e4m3fn), data[:1, 1:2], block=(-1, -1))
-    y = portable.linear(x, x, out_dtype=torch.float32, schedule=tw.DataParallel())
+    y = backend.linear(x, x, out_dtype=torch.float32, schedule=tw.DataParallel())
     # Only the 127 ones that share a step with the large product can be lost.
     assert (y - (448**2 + k - 1)).abs().max() <= 127
 
@@ -139,3 +117,15 @@ def test_a_quantized_weight_passes_the_gradient_to_its_input(portable):
     upstream = portable.integers(M, N)
     tw.linear(x, weight).backward(upstream)
     assert_exact(x.grad, upstream.double() @ values_of(weight))
+
+
+@pytest.mark.parametrize("block", [(1, -1), (128, 128)])
+def test_batches_of_fp8_with_a_residual(backend, block):
+    a, b = (
+        coded(backend, (3, 70, 272), ("fp8", (1, block[1]))),
+        coded(backend, (3, 136, 272), ("fp8", block)),
+    )
+    b = tw.Quantized(b.qdata, b.scale.to(torch.float8_e4m3fn), block=block)
+    r = backend.integers(3, 70, 136)
+    y = backend.gemm(a, b.mT, epilogue=torch.add, aux=(r,))
+    assert_exact(y, exact(values_of(a), values_of(b)) + r)

@@ -2,6 +2,7 @@
 
 python tools/fit_cost_model.py results.jsonl
 python tools/fit_cost_model.py fresh.jsonl --no-fit    # only report the model's loss
+    python tools/fit_cost_model.py fp8.jsonl --only promotion    # only constants with such names
 """
 
 import json
@@ -42,13 +43,15 @@ def load(files: list[Path]) -> tuple[Job, np.ndarray, np.ndarray]:
     return concatenate(jobs, list(map(len, times))), np.concatenate(times), np.array(owners)
 
 
-def fitted(job: Job, us: np.ndarray, owners: np.ndarray) -> Constants:
+def fitted(job: Job, us: np.ndarray, owners: np.ndarray, only: str) -> Constants:
     """What matters is the order among a shape's fast tilings, so those count most."""
     best = np.array([us[owners == shape].min() for shape in range(owners.max() + 1)])
     weight, start = (best[owners] / us) ** 2.5, np.log(FITTED)
 
+    free = np.array([name.startswith(only) for name in Constants._fields])
+
     def residuals(logs: np.ndarray) -> np.ndarray:
-        error = np.log(estimate(job, Constants(*np.exp(logs))) / us)
+        error = np.log(estimate(job, Constants(*np.exp(np.where(free, logs, start)))) / us)
         common = np.bincount(owners, error * weight**2) / np.bincount(owners, weight**2)
         return np.concatenate([(error - 0.75 * common[owners]) * weight, 0.03 * (logs - start)])
 
@@ -69,11 +72,11 @@ def report(job: Job, us: np.ndarray, owners: np.ndarray, values: Constants) -> N
     )
 
 
-def main(results: list[Path], fit: bool = True) -> None:
+def main(results: list[Path], fit: bool = True, only: str = "") -> None:
     data = load(results)
     report(*data, FITTED)
     if fit:
-        values, file = fitted(*data), Path(constants.__file__)
+        values, file = fitted(*data, only), Path(constants.__file__)
         report(*data, values)
         text = file.read_text()
         for name, value in values._asdict().items():

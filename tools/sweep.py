@@ -22,11 +22,12 @@ import torch.nn.functional as F
 import typer
 
 from tilewright.cli.timing import Run, copies_for, race
+from tilewright.formats.numbers import FORMATS
 from tilewright.planning.hopper.choice import searches
 from tilewright.planning.hopper.cost import estimate, job_of
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
 from tilewright.planning.plan import Launch, Option, launch_of
-from tilewright.planning.product import Matrix, Product
+from tilewright.planning.product import Coding, Matrix, Product
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
@@ -34,6 +35,8 @@ from tilewright.runtime.launcher import Launcher, kernel_for
 
 H100 = TARGETS["h100"]
 DTYPE = torch.bfloat16
+FP8 = FORMATS["fp8"]
+FP8_BLOCKS = {"fp8 rows": (1, 0), "fp8 blocks": (128, 128)}  # of the weight; 0 is all of K
 GELU_AND_RESIDUAL, _ = trace_epilogue(
     lambda acc, r: F.gelu(acc, approximate="tanh") + r, [torch.zeros(1)]
 )
@@ -43,9 +46,17 @@ class Shape(NamedTuple):
     m: int
     n: int  # rows of the weight
     k: int
-    kind: str  # "", "gate", or "gelu" with a bias and a residual
+    kind: str  # "", "gate", "gelu" with a bias and a residual, or one of FP8_BLOCKS
 
     def product(self) -> Product:
+        if self.kind in FP8_BLOCKS:
+            block_rows, block_k = FP8_BLOCKS[self.kind]
+            block_k = block_k or self.k
+            data = Matrix(FP8.storage, 0, self.k, 1)
+            scale = Matrix(torch.float32, 0, self.k // block_k, 1)
+            of_a, of_b = (Coding(FP8, "", rows, block_k, scale, None) for rows in (1, block_rows))
+            plain = self._replace(kind="").product()
+            return plain._replace(a=data, b=data, codings=(of_a, of_b), value_dtype=DTYPE)
         n = self.n // 2 if self.kind == "gate" else self.n
         a, b, out = (Matrix(DTYPE, 0, line, 1) for line in (self.k, self.k, n))
         aux, epilogue = {
@@ -56,7 +67,7 @@ class Shape(NamedTuple):
         return Product(1, self.m, n, self.k, a, b, out, aux, epilogue)
 
 
-def draw(seed: int) -> Iterator[Shape]:
+def draw(seed: int, fp8: bool) -> Iterator[Shape]:
     """Ragged shapes, and shapes like those of language models."""
     rng = random.Random(seed)
 
@@ -65,13 +76,15 @@ def draw(seed: int) -> Iterator[Shape]:
         return max(round(low * (high / low) ** rng.random() / step), 1) * step
 
     while True:
-        if rng.random() < 0.42:
+        if not fp8 and rng.random() < 0.42:
             shape = Shape(size(64, 10000, 1, 8, 8), size(96, 10000, 8), size(96, 10000, 8), "")
         else:
             powers = (2 ** rng.randrange(14), 2 ** rng.randrange(6, 13))
             m = rng.choice([size(1, 256, 1), size(64, 8192, 1), *powers])
             n, k = size(768, 32768, 128, 256, 1024), size(512, 16384, 64, 256, 1024)
             shape = Shape(m, n, k, rng.choice(["", "", "", "gate", "gelu"]))
+        if fp8:
+            shape = shape._replace(k=shape.k // 128 * 128, kind=rng.choice(list(FP8_BLOCKS)))
         if shape.m * shape.n * shape.k < 2.6e11 and shape.n * shape.k < 1.5e8:
             yield shape
 
@@ -112,11 +125,14 @@ def compile_ahead(launch: Launch) -> None:
 
 def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
     device, product = torch.device("cuda", 0), shape.product()
-    calls = copies_for(2 * shape.n * shape.k, device)
+    calls = copies_for(product.b.dtype.itemsize * shape.n * shape.k, device)
     sizes = [(shape.m, shape.k), (calls, shape.n, shape.k), (shape.m, product.n)]
     sizes += [(shape.n,), (shape.m, shape.n)][: len(product.aux)]
     x, stacked, out, *aux = (torch.randn(size, dtype=DTYPE, device=device) for size in sizes)
     weights = stacked.mul_(shape.k**-0.5).unbind()
+    if not product.dense:
+        x, weights = x.to(FP8.storage), stacked.mul_(shape.k**0.5).to(FP8.storage).unbind()
+        aux = [torch.rand(max(shape.m, shape.n), shape.k // 128, device=device), None] * 2
 
     def run_of(launch: Launch) -> Run:
         launcher = Launcher(launch, device)
@@ -128,8 +144,10 @@ def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
     return {"shape": shape, "rows": rows}
 
 
-def main(results: Path, seed: int = 1, shapes: int = 200, seconds: float = 600) -> None:
-    drawn = draw(seed)
+def main(
+    results: Path, seed: int = 1, shapes: int = 200, seconds: float = 600, fp8: bool = False
+) -> None:
+    drawn = draw(seed, fp8)
     work = {shape: launches(shape) for shape in (next(drawn) for _ in range(shapes))}
     kernels = {
         (shape.kind, one.tiling.frame, one.tiling.swap, one.counters > 0): one

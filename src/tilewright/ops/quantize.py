@@ -94,7 +94,7 @@ def quantize(
 def prepack(weight: Weight) -> Weight:
     """`weight [..., N, K]` with the same value, laid out as the kernels read it fastest.
 
-    Rows become contiguous, and each K step's scales become neighbours. It copies only what moves.
+    Rows become contiguous, and so do the scales that one K step needs. It copies only what moves.
     """
     if not isinstance(weight, Tensor) or weight.dim() < 2:
         came = list(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
@@ -105,7 +105,8 @@ def prepack(weight: Weight) -> Weight:
     def along(part: Tensor, rows: bool) -> Tensor:
         return part.mT.contiguous().mT if rows != weight.transposed else part.contiguous()
 
-    scale, zero = (None if x is None else along(x, rows=True) for x in weight.parts[1:3])  # type: ignore[arg-type]
+    by_row = weight.block[0] == 1  # A block of many rows has few scales, which are read along K.
+    scale, zero = (None if x is None else along(x, rows=by_row) for x in weight.parts[1:3])  # type: ignore[arg-type]
     assert scale is not None
     parts = weight.parts._replace(data=along(weight.parts.data, rows=False), scale=scale, zero=zero)
     return Quantized.of(parts, weight.dtype, weight.transposed)  # type: ignore[return-value]

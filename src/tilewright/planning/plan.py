@@ -76,10 +76,10 @@ class WorkList(Sequence[list[Piece]]):
     """Each worker's pieces, worked out when asked for: a grid can have millions of workers."""
 
     def __init__(self, launch: Launch) -> None:
-        self._grid, self._partition = launch.grid, launch.partition
+        self._launch = launch
 
     def __len__(self) -> int:
-        return self._partition.workers
+        return self._launch.partition.workers
 
     @overload
     def __getitem__(self, worker: int) -> list[Piece]: ...
@@ -89,7 +89,7 @@ class WorkList(Sequence[list[Piece]]):
         chosen = range(len(self))[worker]
         if isinstance(chosen, range):
             return [self[one] for one in chosen]
-        return self._partition.pieces(self._grid, chosen)
+        return self._launch.partition.pieces(self._launch.grid, chosen)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -13,14 +13,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 
+from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.functions import device_function
+from tilewright.kernels.hopper import dense, fp8
 from tilewright.kernels.hopper.ring import Shape
 from tilewright.kernels.hopper.skeleton import Operands, tilewright_hopper_product
 from tilewright.kernels.partition import Work
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
-from tilewright.planning.hopper.variants import variant_of
+from tilewright.planning.hopper.variants import in_words, variant_of
 from tilewright.planning.plan import Launch
-from tilewright.planning.product import Product, cdiv
+from tilewright.planning.product import Coding, Product, cdiv
 from tilewright.runtime import arguments
 from tilewright.runtime.compiler import TensorMap, compile_kernel, hinted
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
@@ -47,6 +49,11 @@ def _operands(product: Product, swap: bool) -> Operands:
     return Operands(*rows[::order], *batched[::order])
 
 
+def _scale_layout(coding: Coding, rows: int) -> fp8.Scales:
+    # Unmarked, the strides compile the same kernel for any number of rows.
+    return fp8.Scales(Strides(*coding.scale[1:4]), coding.block_rows, rows)
+
+
 def _shape(product: Product, tiling: Tiling) -> Shape:
     p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
     return Shape(
@@ -66,21 +73,33 @@ class HopperKernel:
     def __init__(self, launch: Launch, device: int | None) -> None:
         product, tiling = launch.product, cast(Tiling, launch.tiling)
         variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
-        self.geometries = geometries(product, tiling, variant)
+        self.geometries = geometries(in_words(product), tiling, variant)
+        # The places of the scales among a call's tensors, P's first.
+        self.aux_end, order = 3 + len(product.aux), -1 if tiling.swap else 1
+        self.scales = () if product.dense else (self.aux_end, self.aux_end + 2)[::order]
+        codings = [coding for coding in product.codings[::order] if coding]
+        operands = _operands(product, tiling.swap)
         self.grid = (launch.partition.workers, 1, 1)
         self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
         self.kept = (
-            _operands(product, tiling.swap),
+            operands,
+            tuple(map(_scale_layout, codings, operands[:2])),
             arguments.result_of(product),
             Work(launch.grid, launch.partition),
-            _shape(product, tiling),
+            _shape(in_words(product), tiling),
+            tl.constexpr(dense.multiply if product.dense else fp8.multiply),
             tl.constexpr(device_function(product.epilogue)),
             tl.constexpr(variant),
         )
         maps = (TensorMap(),) * sum(len(geometry.boxes) for _, geometry in self.geometries)
         self.compiled = compile_kernel(
             tilewright_hopper_product,
-            (maps, *arguments.stand_ins(launch), *self.kept),
+            (
+                maps,
+                tuple(arguments.pointer_to(x.scale) for x in codings),
+                *arguments.stand_ins(launch),
+                *self.kept,
+            ),
             launch.target,
             device,
             num_warps=4,
@@ -98,12 +117,13 @@ class HopperKernel:
         workspace: tuple[Tensor | None, Tensor | None],
         stream: int,
     ) -> None:
-        """`tensors` are `a`, `b`, the output, and those of the epilogue."""
-        addresses = [t.data_ptr() for t in tensors]
+        """`tensors` are in the order that `Product` gives."""
+        addresses = [t.data_ptr() for t in tensors[: self.aux_end]]
+        scales = [tensors[place].data_ptr() for place in self.scales]
         maps: tuple[Any, ...] = ()
         for place, geometry in self.geometries:
             maps += tensor_maps(addresses[place], geometry)
         launch, function, types = self.loaded
-        values = (maps, addresses[2], addresses[3:], numbers, workspace, *self.kept)
+        values = (maps, scales, addresses[2], addresses[3:], numbers, workspace, *self.kept)
         how = (stream, function, *LAUNCH_FLAGS, self.size, *NO_HOOKS_OR_SCRATCH)
         launch(*self.grid, *how, *types, values)

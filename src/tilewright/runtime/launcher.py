@@ -40,7 +40,7 @@ class Launcher:
     def __call__(
         self, tensors: Sequence[Tensor], numbers: tuple[float, ...], workspace: Tensor | None
     ) -> None:
-        """`tensors` are `a`, `b`, the output, and those of the epilogue."""
+        """`tensors` are in the order that `Product` gives."""
         stream = 0
         if self.index is not None:
             if self.index != torch._C._cuda_getDevice():

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper import ptx, ring, wgmma
 from tilewright.kernels.hopper.ring import Cursor, Shape
+from tilewright.planning.schedules import Piece
 
 
 class Rows(NamedTuple):
@@ -93,13 +94,20 @@ def fill(
 
 @gluon.jit
 def multiply(
-    shape: Shape, cursor: Cursor, steps: gl.tensor, group: gl.tensor, V: gl.constexpr
+    scales: gl.tuple,
+    shape: Shape,
+    cursor: Cursor,
+    piece: Piece,
+    corner: gl.tuple,
+    group: gl.tensor,
+    V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:
     """The main loop. One step's products run while the next step's are issued."""
     ROW_BYTES: gl.constexpr = 128 if V.p_along_k else 2 * V.frame.k
     p_offset = group * (V.frame.group_rows * ROW_BYTES)
     # Not `cursor.stage`: Triton takes a variable for constant if it starts as what it is set to.
     sums, previous = wgmma.zeros(V), 0
+    steps = piece.k_end - piece.k_begin
     gl.assume(steps > 0)
     for step in range(steps):
         ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)

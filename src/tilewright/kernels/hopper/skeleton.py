@@ -108,25 +108,23 @@ def produce(maps: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.
 
 
 @gluon.jit
-def region_of(
-    result: Result, work: Work, shape: Shape, turn: gl.tensor, group: gl.tensor, V: gl.constexpr
-) -> Region:
-    batch, p, q = origin(work, shape, turn, V)
-    ptx.compute_now((batch, p, q))
+def region_of(result: Result, shape: Shape, corner: gl.tuple, V: gl.constexpr) -> Region:
+    batch, p, q = corner
     P_SUMS: gl.constexpr = 2 if V.gated == "p" else 1
     Q_SUMS: gl.constexpr = 2 if V.gated == "q" else 1
     q_end = gl.minimum((q + shape.width) // Q_SUMS, result.m if V.swap else result.n)
-    p = (p + group * V.frame.group_rows) // P_SUMS
-    return Region(batch, p, q // Q_SUMS, result.n if V.swap else result.m, q_end)
+    return Region(batch, p // P_SUMS, q // Q_SUMS, result.n if V.swap else result.m, q_end)
 
 
 @gluon.jit
 def consume(
     outlet: Outlet,
+    scales: gl.tuple,
     workspace: gl.tuple,
     work: Work,
     shape: Shape,
     group: gl.tensor,
+    PIPELINE: gl.constexpr,
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
@@ -138,7 +136,10 @@ def consume(
     # Groups that alternate take whole tiles in turn: one's epilogue hides behind the other's loop.
     for index in range(group % TURNS, share.pieces, TURNS):
         piece = my_piece(work, shape, share, index, V)
-        region = region_of(outlet.output.result, work, shape, piece.tile, group, V)
+        batch, p, q = origin(work, shape, piece.tile, V)
+        ptx.compute_now((batch, p, q))
+        corner = (batch, p + group * V.frame.group_rows, q)
+        region = region_of(outlet.output.result, shape, corner, V)
         ptx.wait_for_previous_kernel()
         early = [output.fetch_early(outlet.output, region, j, V) for j in AUX]
         staged = ring.barrier_at(ring.STAGED + group, V)
@@ -148,7 +149,7 @@ def consume(
             laps, stage = divide(index * work.grid.steps, shape.stages)
             cursor = Cursor(stage, laps & 1)
             ptx.barrier_wait(ring.barrier_at(ring.TURN + group, V), (index - 1) >> 1 & 1)
-        sums, cursor = dense.multiply(shape, cursor, piece.k_end - piece.k_begin, group, V)
+        sums, cursor = PIPELINE(scales, shape, cursor, piece, corner, group, V)
         if V.stages_aux:
             ptx.barrier_wait(staged, index // TURNS & 1)
         live, complete = live_chunks(region, V), True
@@ -173,28 +174,32 @@ def consume(
 @gluon.jit
 def tilewright_hopper_product(
     maps: gl.tuple,
+    scales: gl.tuple,
     out: gl.tensor,
     aux: gl.tuple,
     numbers: gl.tuple,
     workspace: gl.tuple,
     operands: Operands,
+    scale_layouts: gl.tuple,
     result: Result,
     work: Work,
     shape: Shape,
+    PIPELINE: gl.constexpr,
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """`maps` are two for P, two for Q, and those of an `Outlet`."""
+    """`maps` are two for P, two for Q, and those of an `Outlet`. Only fp8 has `scales`."""
     if ptx.warp_in_group() == 0:
         for i in gl.static_range(len(maps)):
             ptx.prefetch_map(ptx.address_of(maps[i]))
     ring.set_up(shape, V)
     ROLES: gl.constexpr = V.frame.roles
+    sides = ((scales[0], scale_layouts[0]), (scales[1], scale_layouts[1])) if len(scales) else ()
     target = Output(out, aux, numbers, result)
     outlets = [Outlet(target, maps[4:], output.allocate_staging(target, V)) for _ in ROLES[1:]]
     gl.warp_specialize(
         [
-            (consume, (outlets[role], workspace, work, shape, role, EPILOGUE, V))
+            (consume, (outlets[role], sides, workspace, work, shape, role, PIPELINE, EPILOGUE, V))
             if role < len(outlets)
             else (produce, (maps[:4], operands, work, shape, V))
             for role in ROLES

@@ -89,9 +89,11 @@ def load_step(
     TILE_K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """One step of an operand for the tensor cores, and what its rows' sums are to be scaled by."""
+    FORMAT: tl.constexpr = x.how.format
+    SCALE_FORMAT: tl.constexpr = x.how.scale_format
     values = load_codes(pointers[0], x, batch, rows, live, k, operands.k, TILE_K)
     late = tl.full(rows.shape, 1.0, tl.float32)
-    if x.how.format is not None:
+    if FORMAT is not None:
         ks = k + tl.arange(0, TILE_K)[None, :]
         in_k = ks < operands.k
         if x.how.scales == "element":
@@ -101,20 +103,20 @@ def load_step(
         lines = rows // x.block_rows
         if x.how.scales != "sum":
             stored = tl.load(at(pointers[1], x.scale, batch, lines, blocks), known, 0)
-            scale = widen_scale(stored, x.how.scale_format)
-        if x.how.eight_bit and x.how.format.bits == 8:
+            scale = widen_scale(stored, SCALE_FORMAT)
+        if x.how.eight_bit != "" and FORMAT.bits == 8:
             values = values.to(byte_type(x.how.eight_bit), bitcast=True)
         else:
-            exact = decode(values, x.how.format)
+            exact = decode(values, FORMAT)
             if x.zero is not None:
                 exact -= widen(tl.load(at(pointers[2], x.zero, batch, lines, blocks), known, 0))
-            elif x.how.format.zero:
-                exact -= x.how.format.zero
+            elif FORMAT.zero:
+                exact -= FORMAT.zero
             if x.how.scales == "element":
                 exact *= scale
-            if x.zero is not None or x.how.format.zero:
+            if x.zero is not None or FORMAT.zero:
                 exact = tl.where(in_k, exact, 0.0)
-            if x.how.eight_bit:
+            if x.how.eight_bit != "":
                 values = exact.to(byte_type(x.how.eight_bit))
             else:
                 values = narrow(exact.to(tl.float32), operands.dtype)
@@ -143,10 +145,11 @@ def whole_scale(
     pointers: tl.tuple, x: Operand, batch: tl.tensor, rows: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """Each row's scale where one serves all of K, or else 1."""
+    SCALE_FORMAT: tl.constexpr = x.how.scale_format
     scale = tl.full(rows.shape, 1.0, tl.float32)
     if x.how.scales == "sum":
         stored = tl.load(at(pointers[1], x.scale, batch, rows // x.block_rows, batch * 0), live, 0)
-        scale = widen_scale(stored, x.how.scale_format)
+        scale = widen_scale(stored, SCALE_FORMAT)
     return scale
 
 
@@ -160,22 +163,22 @@ def multiply(
     SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """`pointers` holds the data, the scales and the zero points of each operand."""
-    a, b, batch = operands.a, operands.b, block.batch.to(tl.int64)
+    batch = block.batch.to(tl.int64)
     rows, cols = block.row + block.rows, (block.col + block.cols).T
     in_rows, in_cols, ups = rows < block.row_end, cols < block.col_end, cols + block.col_end
     first = tl.zeros([rows.shape[0], cols.shape[0]], tl.int32 if operands.integer else tl.float32)
     second = first
     for step in range(bound(piece.k_begin), bound(piece.k_end)):
         k = tl.cast(step * TILE_K, tl.int32)
-        left = load_step(pointers[0], a, operands, batch, rows, in_rows, k, TILE_K)
-        right = load_step(pointers[1], b, operands, batch, cols, in_cols, k, TILE_K)
+        left = load_step(pointers[0], operands.a, operands, batch, rows, in_rows, k, TILE_K)
+        right = load_step(pointers[1], operands.b, operands, batch, cols, in_cols, k, TILE_K)
         first = add_step(first, left, right, operands)
         if SUMS == 2:
-            up = load_step(pointers[1], b, operands, batch, ups, in_cols, k, TILE_K)
+            up = load_step(pointers[1], operands.b, operands, batch, ups, in_cols, k, TILE_K)
             second = add_step(second, left, up, operands)
     if not operands.integer:
-        of_rows = whole_scale(pointers[0], a, batch, rows, in_rows)
-        first *= of_rows * whole_scale(pointers[1], b, batch, cols, in_cols).T
+        of_rows = whole_scale(pointers[0], operands.a, batch, rows, in_rows)
+        first *= of_rows * whole_scale(pointers[1], operands.b, batch, cols, in_cols).T
         if SUMS == 2:
-            second *= of_rows * whole_scale(pointers[1], b, batch, ups, in_cols).T
+            second *= of_rows * whole_scale(pointers[1], operands.b, batch, ups, in_cols).T
     return (first, second)[:SUMS]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling, fits
-from tilewright.planning.hopper.variants import stageable_aux
+from tilewright.planning.hopper.variants import scale_use, stageable_aux
 from tilewright.planning.product import Product, Tile
 from tilewright.planning.waves import Array
 
@@ -42,6 +42,15 @@ WHOLE_TILE_KERNELS: tuple[Kernel, ...] = (
 SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 
+# With fp8, each block's sums take their registers twice.
+FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TALL = FP8_FRAMES = (
+    Frame(1, 1, _up_to(32), k=64, chunk=16, slots=0, resident=2, gathers=True, itemsize=1),
+    Frame(1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True, itemsize=1),
+    Frame(2, 1, _up_to(192), k=64, chunk=32, slots=4, gathers=True, itemsize=1),
+    Frame(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
+)
+FP8_KERNELS: tuple[Kernel, ...] = tuple(combinations(FP8_FRAMES, (False, True)))
+
 CLUSTERS = tuple(
     Cluster(p, q, k)
     for p, q, k in combinations((1, 2, 4, 8), repeat=3)
@@ -57,11 +66,14 @@ class Layouts(NamedTuple):
     b_along_k: bool
     sums: int
     stages_aux: bool
+    scales: tuple[str, ...]
 
     @staticmethod
     def of(product: Product) -> "Layouts":
         staged = stageable_aux(product) is not None
-        return Layouts(product.a.row_major, product.b.row_major, product.epilogue.sums, staged)
+        scales = tuple(scale_use(product, coding) for coding in product.codings if coding)
+        majors = (product.a.row_major, product.b.row_major)
+        return Layouts(*majors, product.epilogue.sums, staged, scales)
 
 
 class Columns(NamedTuple):
@@ -76,6 +88,7 @@ class Columns(NamedTuple):
     alternate: Array
     chunk: Array
     direct: Array
+    promotes: Array  # whether each step is added outside the tensor cores
     along_p: Array
     along_q: Array
     along_k: Array
@@ -93,7 +106,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
         frame = tiling.frame
         shape = (tiling.swap, frame.rows, tiling.width, frame.k, frame.groups, frame.blocks)
         launch = (*tiling.cluster, tiling.resident, tiling.stages)
-        return *shape, frame.alternate, frame.chunk, not frame.slots, *launch
+        return *shape, frame.alternate, frame.chunk, not frame.slots, frame.itemsize == 1, *launch
 
     kept = tuple(tilings)
     rows = np.array([row(tiling) for tiling in kept], float).reshape(-1, len(Columns._fields))
@@ -111,7 +124,13 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
         frame = _with_room_for_aux(plain) if layouts.stages_aux else plain
         q_along_k = layouts.a_along_k if swap else layouts.b_along_k
         gated = "" if layouts.sums == 1 else "p" if swap else "q"
-        for launch in combinations(frame.widths, CLUSTERS, range(1, frame.resident + 1)):
+        q_scales = layouts.scales[not swap] if layouts.scales else "sum"
+        if (q_scales == "row" and frame.sum_registers > 16) or (
+            q_scales == "chunk" and gated == "q"
+        ):
+            continue  # Each step would need too many scales of Q.
+        widths = [w for w in frame.widths if q_scales != "chunk" or w % frame.chunk == 0]
+        for launch in combinations(widths, CLUSTERS, range(1, frame.resident + 1)):
             tiling = Tiling(frame, swap, *launch)
             if fits(tiling, q_along_k, gated):
                 yield tiling
@@ -124,7 +143,7 @@ def candidates(kernels: tuple[Kernel, ...], layouts: Layouts, use: str, tile: Ti
     `use` is "shared" where workers share tiles, which groups that alternate cannot. It is "whole"
     where the caller wants K in one piece, and "any" where a cluster may split it.
     """
-    if tile is not None and tile.k in PINNED_KS:
+    if tile is not None and tile.k in PINNED_KS and not layouts.scales:
         deepened = [(replace(frame, k=tile.k), swap) for frame, swap in kernels]
         kernels = tuple(dict.fromkeys([*kernels, *deepened]))
     return tabulate(

@@ -4,9 +4,9 @@ import numpy as np
 
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper.cost import estimate, job_of
-from tilewright.planning.hopper.variants import PTX_TYPES, addressable
+from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
 from tilewright.planning.plan import Option
-from tilewright.planning.product import Matrix, Product, Tile, round_up
+from tilewright.planning.product import Coding, Matrix, Product, Tile, round_up
 from tilewright.planning.schedules import DataParallel, Schedule, StreamK
 from tilewright.planning.targets import Target
 
@@ -17,13 +17,23 @@ TILES = (
 )
 
 
+def _fp8_fits(matrix: Matrix, coding: Coding | None, k: int) -> bool:
+    if coding is None or coding.zero or matrix.dtype not in FP8_TYPES or k % 2:
+        return False
+    return matrix.row_major and addressable(matrix) and coding.block_k in (128, k)
+
+
 def veto(product: Product, target: Target) -> str:
     """Why it cannot, or nothing."""
     if target.arch != 90:
         return f"it needs an sm_90 GPU, and this is {target.name}"
     if any(product.codings):
-        return "it takes plain operands, and one is quantized"
-    if product.a.dtype not in PTX_TYPES:
+        if not all(map(_fp8_fits, (product.a, product.b), product.codings, [product.k] * 2)):
+            return (
+                "of quantized operands it takes two in fp8 or bf8, with aligned rows, no zero "
+                "points, and a scale for each 128 of K or for all of it"
+            )
+    elif product.a.dtype not in PTX_TYPES:
         return f"it takes float16 and bfloat16, and this is {product.a.dtype}"
     if not product.k:
         return "K is 0"
@@ -53,7 +63,9 @@ def searches(
     """The schedules to try, each with its tilings."""
     layouts = tables.Layouts.of(product)
     whole, sharing = tables.WHOLE_TILE_KERNELS, tables.SHARING_KERNELS
-    if tile is not None:
+    if not product.dense:
+        whole, sharing = tables.FP8_KERNELS, tables.FP8_KERNELS if tile else ()
+    elif tile is not None:
         whole = sharing = tables.ALL_KERNELS
     if schedule is None:
         return [

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.planning.hopper.candidates import Columns
 from tilewright.planning.hopper.constants import FITTED, Constants
 from tilewright.planning.hopper.tilings import seats_for
-from tilewright.planning.hopper.variants import writable
+from tilewright.planning.hopper.variants import in_words, writable
 from tilewright.planning.product import Product
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
@@ -43,6 +43,7 @@ class Job(NamedTuple):
     k: Array
     sums: Array
     instructions: Array
+    step_scales: Array
     odd_output: Array
     memory_us: Array
 
@@ -60,6 +61,8 @@ def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Arra
 
 
 def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
+    step_scales = sum(x.block_k < product.k for x in product.codings if x)
+    product = in_words(product)
     batch, m, n, k = product[:4]
     if not writable(product):
         t = t._replace(direct=np.ones_like(t.direct))
@@ -77,7 +80,7 @@ def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> 
         * sum(bool(x.row_stride and x.col_stride) for x in (product.out, *product.aux))
     )
     memory_us = 2 * (k * (a_count * m + b_count * n * sums) + results) / target.bytes_per_us
-    scalars = (batch, k, sums, product.epilogue.instructions, odd_output, memory_us)
+    scalars = (batch, k, sums, product.epilogue.instructions, step_scales, odd_output, memory_us)
     return Job(t, p, q, load, tiles, seats, *map(np.array, scalars))
 
 
@@ -99,7 +102,13 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     queueing = c.queueing * readers * job.p.weight(c.queueing_odd_sector, 0)
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
-    slab = _slowest(tensor, c.landing * landing, c.asking * asking, queueing, waiting)
+    # With fp8, a group's products and its additions take turns. Only another group can fill the gaps.
+    in_turn = c.promotion_step + c.promotion_column * t.width
+    in_turn = (
+        t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
+    )
+    tensor = tensor * (1 + c.promotion_tensor * t.promotes)
+    slab = _slowest(in_turn, tensor, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
     return slabs * slab, slabs * tensor

@@ -24,12 +24,13 @@ class Frame:
     groups: int  # warpgroups that multiply
     blocks: int  # of 64 rows, in each
     widths: range
-    k: int
+    k: int  # in 16-bit words
     chunk: int  # columns that the epilogue takes at a time
     slots: int  # staging buffers of each group; with none, results go straight from registers
     resident: int = 1  # CTAs whose registers fit one SM
     alternate: bool = False  # whether the groups take tiles in turn, rather than rows of one tile
     gathers: bool = False  # whether a cluster may split K
+    itemsize: int = 2  # of the operands' elements
 
     @property
     def rows(self) -> int:
@@ -109,7 +110,7 @@ class Tiling:
         """A worker's tile. With a gate, each column of the result takes two `sums`."""
         p, q = self.frame.rows * self.cluster.p, self.width * self.cluster.q
         m, n = (q, p) if self.swap else (p, q)
-        return Tile(m, n // sums, self.frame.k * self.cluster.k)
+        return Tile(m, n // sums, self.frame.k * 2 // self.frame.itemsize * self.cluster.k)
 
     def max_workers(self, target: Target) -> int:
         return int(seats_for(self.cluster.size, target.sms)) * self.resident

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from tilewright.formats.numbers import Format
+from tilewright.planning.decoding import SCALE_FORMATS
 from tilewright.planning.hopper.tilings import Frame, width_unit
-from tilewright.planning.product import VECTOR_BYTES, Matrix, Product, round_up
+from tilewright.planning.product import VECTOR_BYTES, Coding, Matrix, Product, round_up
 
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,15 @@ class Variant:
 
     frame: Frame
     swap: bool
-    dtype: str
+    types: str  # of P and Q, as `wgmma` names them
     p_along_k: bool  # whether the operand is contiguous along K, rather than along its rows
     q_along_k: bool
     gated: str  # the side whose rows alternate between gate and up, or ""
     store: str  # "direct", or staged for an output that is contiguous "along_p" or "along_q"
     by_tma: bool  # whether TMA empties the slots, rather than the threads
     aux: tuple[str, ...]
+    scales: tuple[str, ...]  # for fp8, what those of P and Q scale: see `scale_use`
+    scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
     sharing: bool  # whether workers hand partial tiles over
     ring_offset: int  # a field, so that Triton's cache key holds it
 
@@ -83,6 +88,24 @@ def stageable_aux(product: Product) -> int | None:
     return None
 
 
+def scale_use(product: Product, coding: Coding) -> str:
+    """A scale serves the whole "sum", or one step of a "row", or of a "chunk" of rows."""
+    if coding.block_k >= product.k:
+        return "sum"
+    return "row" if coding.block_rows % 64 else "chunk"
+
+
+def in_words(product: Product) -> Product:
+    """The product as TMA sees it, with each pair of 8-bit elements as one of 16."""
+    if product.dense:
+        return product
+    a, b = (
+        Matrix(torch.float16, x.batch_stride // 2, x.row_stride // 2, 1, x.offset_bytes)
+        for x in (product.a, product.b)
+    )
+    return product._replace(k=product.k // 2, a=a, b=b)
+
+
 def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Variant:
     p, q = (product.b, product.a) if swap else (product.a, product.b)
     gated = "" if product.epilogue.gate is None else "p" if swap else "q"
@@ -99,5 +122,13 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
         return "staged" if index == staged else "early" if frame.sum_registers <= 32 else "late"
 
     aux = tuple(fetch(*numbered) for numbered in enumerate(product.aux))
-    layouts = (PTX_TYPES[product.a.dtype], p.row_major, q.row_major)
-    return Variant(frame, swap, *layouts, gated, store, by_tma, aux, sharing, frame.ring_offset)
+    types = ".".join((PTX_TYPES | FP8_TYPES)[matrix.dtype] for matrix in (p, q))
+    layouts = (types, p.row_major, q.row_major)
+    codings = [coding for coding in product.codings[:: -1 if swap else 1] if coding]
+    scales = (
+        tuple(scale_use(product, coding) for coding in codings),
+        tuple(SCALE_FORMATS.get(coding.scale.dtype) for coding in codings),
+    )
+    return Variant(
+        frame, swap, *layouts, gated, store, by_tma, aux, *scales, sharing, frame.ring_offset
+    )
