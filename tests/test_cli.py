@@ -53,6 +53,13 @@ def test_bench_writes_a_table_json_and_a_plot(run, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_commands_quantize_the_weights(run):
+    report = json.loads(run("bench", "8x64x256", "--weights", "int4", "--json", "-").stdout)
+    assert "bfloat16_int4" in report["rows"][0]["plan"] and 0.03 < report["rows"][0]["error"] < 0.13
+    words = ("--model", "EleutherAI/pythia-14m", "--max-new-tokens", 2, "--weights", "int8")
+    assert "int8 weights" in run("generate", "The", *words).stdout
+
+
 @pytest.mark.parametrize(
     "words, message",
     [

@@ -61,8 +61,9 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
     ],
 )
 def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
-    code = elsewhere(offline.compile_hopper, kernel, kind, False).code
-    assert code.count("QGMMA") == 4 * code.count("WARPGROUP.DEPBAR") > 0
+    compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
+    assert compiled.code.count("QGMMA") == 4 * compiled.code.count("WARPGROUP.DEPBAR") > 0
+    assert compiled.spilled_bytes <= 16
 
 
 @pytest.mark.parametrize("target", ARCHITECTURES)

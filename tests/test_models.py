@@ -87,3 +87,39 @@ def test_linear_layers_launch_our_kernel_and_no_other(real):
     names = [e.name for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     assert len(names) == len(calls) == 50
     assert all(name.startswith("tilewright_") for name in names), set(names)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "weights, activations, rise",
+    [("int8", None, 0.1), ("fp8", "fp8", 0.5), ("int4", None, 1.5), ("mxfp4", None, 1.5)],
+)
+def test_a_quantized_real_model_still_predicts_its_text(
+    real, reference_only, weights, activations, rise
+):
+    model, ids = copy.deepcopy(real[0]).float(), real[1]
+    before = model(ids, labels=ids).loss
+    tw.patch(
+        model, weights=weights, activations=activations, skip=("embed_out", "lm_head", "layers.0")
+    )
+    formats = [
+        getattr(m.weight, "format", None) for m in model.modules() if isinstance(m, tw.nn.Linear)
+    ]
+    assert formats == [None] * 4 + [weights] * 20 + [None]
+    assert 0 < abs(model(ids, labels=ids).loss - before) < rise
+
+
+def test_gpt2_is_quantized_along_k(reference_only):
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=50)
+    stock, ids = transformers.GPT2LMHeadModel(config).eval(), torch.arange(7)[None]
+    ours = tw.patch(copy.deepcopy(stock), weights="int8")
+    assert ours.transformer.h[0].mlp.c_fc.weight.scale.shape == (1, 128)
+    with torch.inference_mode():
+        torch.testing.assert_close(ours(ids).logits, stock(ids).logits, rtol=0, atol=0.01)
+
+
+def test_a_layer_that_cannot_be_quantized_leaves_the_model_as_it_was():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 4))
+    with pytest.raises(ValueError, match="1 cannot be quantized, so put it in skip"):
+        tw.patch(model, weights="int4")
+    assert type(model[0]) is torch.nn.Linear and type(model[0].weight) is torch.nn.Parameter

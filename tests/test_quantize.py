@@ -96,6 +96,7 @@ def weight(reference_only):
     "change",
     [
         lambda t: t.mT,
+        lambda t: t.reshape(1, -1, 24, 40).expand(3, -1, -1, -1),
         lambda t: t[1].T.T,
         lambda t: t[:, 8:, 16:38],
         lambda t: t[0].T[32:, :16],
@@ -110,7 +111,6 @@ def weight(reference_only):
 )
 def test_views_commute_with_dequantizing(weight, change, mode):
     with mode():
-        weight = weight.clone()
         changed = change(weight)
         assert isinstance(changed, tw.Quantized)
         assert torch.equal(changed.dequantize(), change(weight.dequantize()))

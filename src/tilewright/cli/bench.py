@@ -37,7 +37,7 @@ def _stock(x: Tensor, weight: Tensor, gate: str | None, epilogue: str | None) ->
 
 def _layer(weight: Tensor, weights: str | None, activations: str | None) -> Tensor:
     """The weight as `tw.patch` would leave it in a model."""
-    layer = torch.nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(weight, requires_grad=False)
     return patch(layer, weights=weights, activations=activations).weight
 

@@ -188,7 +188,7 @@ class Quantized(Tensor):
             values = values[..., perm.argsort()]
         return self._oriented(values.to(dtype or self.dtype))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         about = f"{self.format}, block={self.block}, dtype={self.dtype}, device='{self.device}'"
         return f"Quantized({list(self.shape)}, {about})"
 
@@ -220,6 +220,9 @@ class Quantized(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         handler = cls.handlers.get(func.overloadpacket)
+        if handler is not None and func.is_view:  # A view has a version counter if its base does.
+            with torch.inference_mode(args[0].is_inference()):
+                return handler(*args, **(kwargs or {}))
         if handler is not None:
             return handler(*args, **(kwargs or {}))
         # Under inference mode, operations such as `.T` and `linear` arrive whole.

@@ -66,6 +66,22 @@ def _transpose(t: Quantized, first: int = 0, second: int = 1) -> Quantized:
     return _permute(t, dims)
 
 
+def _rebatched(operation: Any) -> Callable[[Quantized, Sequence[int]], Quantized]:
+    def handler(t: Quantized, size: Sequence[int], **_: Any) -> Quantized:
+        shape = operation(torch.empty(t.shape, device="meta"), size).shape
+        if shape[-2:] != t.shape[-2:]:
+            raise ValueError(
+                f"the shape is {list(shape)}: a Quantized must keep its last two sizes"
+            )
+        return _like(t, t.parts.each(lambda part: operation(part, (*shape[:-2], *part.shape[-2:]))))
+
+    return handler
+
+
+handles(aten.view, aten.reshape)(_rebatched(torch.reshape))
+handles(aten.expand)(_rebatched(Tensor.expand))
+
+
 @handles(aten.select)
 def _select(t: Quantized, dim: int, index: int) -> Quantized:
     dim = _stored_dim(t, dim)

@@ -86,7 +86,7 @@ def patch(
             _check_layer(name, layer, weights, block)
         for layer in chosen.values():
             _quantize_layer(layer, weights, block)
-            layer.input_dtype = activations  # type: ignore[assignment]
+            layer.input_dtype = activations
     for layer in layers.values():
         layer.__class__ = classes[type(layer)]
     return model

@@ -106,7 +106,5 @@ def prepack(weight: Weight) -> Weight:
         return part.mT.contiguous().mT if rows != weight.transposed else part.contiguous()
 
     by_row = weight.block[0] == 1  # A block of many rows has few scales, which are read along K.
-    scale, zero = (None if x is None else along(x, rows=by_row) for x in weight.parts[1:3])  # type: ignore[arg-type]
-    assert scale is not None
-    parts = weight.parts._replace(data=along(weight.parts.data, rows=False), scale=scale, zero=zero)
+    parts = weight.parts.each(lambda part: along(part, by_row and part is not weight.parts.data))
     return Quantized.of(parts, weight.dtype, weight.transposed)  # type: ignore[return-value]

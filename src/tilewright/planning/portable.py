@@ -30,6 +30,7 @@ TILES = (
     "and two stages that fit shared memory"
 )
 START_US, MEETING_US, STEP_US = 3.0, 2.0, 0.25
+DECODING_STEP_US = 0.8  # A step that decodes waits for more of its loads.
 SCALAR_LOADS = 5  # how much longer an operand takes if it cannot be loaded in vectors
 
 
@@ -123,7 +124,8 @@ def _estimate(
     scalars = (rows * (a_weight > 1) + cols * sums * (b_weight > 1)) * depth
     lines = lines * np.maximum(scalars / 8192, 1) ** 2
     loads = lines * depth * itemsize / (2.5 * target.bytes_per_us / target.sms)
-    step = np.maximum(crowd * np.maximum(tensor, loads) + 0.2 * np.minimum(tensor, loads), STEP_US)
+    step_us = STEP_US if product.dense else DECODING_STEP_US
+    step = np.maximum(crowd * np.maximum(tensor, loads) + 0.2 * np.minimum(tensor, loads), step_us)
     memory = batch * (m + n * sums) * k * itemsize / target.bytes_per_us
     meeting = (sharers > 0) * (MEETING_US + (1 + sharers) * rows * cols * sums / 8192)
     return START_US + np.maximum(rounds * steps * step, memory) + meeting

@@ -30,7 +30,9 @@ def program_for(
     if given is not None:
         patch = (part_rows, part_cols)
     planes = (Plane(down, hinted(across, 16)) for down, across in ((rows, cols), block, patch))
-    source = Matrix(t.dtype, t.stride(0) * (batch > 1), *t.stride()[1:], t.data_ptr() % LINE_BYTES)
+    source = Matrix(
+        t.dtype, t.stride(0) * (batch > 1), t.stride(1), t.stride(2), t.data_ptr() % LINE_BYTES
+    )
     constants = map(tl.constexpr, (part_rows, part_cols, rowwise, parts.format))
     others: list[Any] = [
         None if x is None else Pointer(kernel_dtype(x.dtype), aligned=x is parts.data)

@@ -23,10 +23,12 @@ class Constants(NamedTuple):
     step: float = 0.117  # barriers and branches
     shallow: float = 0.524  # more tensor time, over the number of stages
     padded_k: float = 0.376  # what K past the end costs, beside real K
-    promotion_step: float = 0.12  # for a block of fp8, from its first product to its last addition
-    promotion_column: float = 0.0018
-    promotion_scales: float = 0.02  # likewise, for each operand that has scales along K
-    promotion_tensor: float = 0.1  # more tensor time
+    promotion_step: float = 0.117  # for a block of fp8, from its first product to its last addition
+    promotion_column: float = 0.00129
+    promotion_scales: float = 0.0493  # likewise, for each operand that has scales along K
+    promotion_tensor: float = 0.156  # more tensor time
+    promotion_one_block: float = 0.156  # yet more, where a step's overhead serves a single block
+    promotion_one_block_scales: float = 0.147
     l2: float = 0.00107  # for 128 lines
     l2_odd_sector: float = 0.998
     l2_odd_line: float = 0.449

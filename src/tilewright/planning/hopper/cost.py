@@ -102,12 +102,15 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     queueing = c.queueing * readers * job.p.weight(c.queueing_odd_sector, 0)
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
-    # With fp8, a group's products and its additions take turns. Only another group can fill the gaps.
+    # With fp8, a group's products and additions take turns. Only another group fills the gaps.
     in_turn = c.promotion_step + c.promotion_column * t.width
     in_turn = (
         t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
     )
-    tensor = tensor * (1 + c.promotion_tensor * t.promotes)
+    one_block = (t.blocks == 1) * (
+        c.promotion_one_block + c.promotion_one_block_scales * job.step_scales
+    )
+    tensor = tensor * (1 + t.promotes * (c.promotion_tensor + one_block))
     slab = _slowest(in_turn, tensor, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
