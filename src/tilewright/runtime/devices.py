@@ -31,8 +31,10 @@ def describe(device: torch.device, dtype: torch.dtype, weights: str | None = Non
     if target is CPU:
         how = "the portable kernels, interpreted" if interpreting() else "the PyTorch reference"
     else:
-        hopper = target.arch == 90 and dtype in PTX_TYPES and not (target.hopper_veto or weights)
-        how = "the Hopper kernels" if hopper else "the portable kernels"
+        hopper = target.arch == 90 and dtype in PTX_TYPES and not target.hopper_veto
+        how = "the portable kernels"
+        if hopper:
+            how = "the Hopper kernels where they apply" if weights else "the Hopper kernels"
     numbers = str(dtype).removeprefix("torch.") + (f", {weights} weights" if weights else "")
     return f"{target.name} ({numbers}, {how})"
 

@@ -68,7 +68,8 @@ def of_chunks(side: gl.tuple, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_scales(at: gl.tuple, layout: Scales, slab: gl.tensor) -> gl.tuple:
-    return [gl.load(place + slab.to(gl.int64) * layout.strides.col) for place in at]
+    offset = slab * layout.strides.col  # in 32 bits: this is on the path to each step's products
+    return [gl.load(place + offset) for place in at]
 
 
 @gluon.jit

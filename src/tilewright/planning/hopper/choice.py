@@ -6,7 +6,7 @@ from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper.cost import estimate, job_of
 from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
 from tilewright.planning.plan import Option
-from tilewright.planning.product import Coding, Matrix, Product, Tile, round_up
+from tilewright.planning.product import Coding, Matrix, Product, Tile, cdiv, round_up
 from tilewright.planning.schedules import DataParallel, Schedule, StreamK
 from tilewright.planning.targets import Target
 
@@ -20,7 +20,8 @@ TILES = (
 def _fp8_fits(matrix: Matrix, coding: Coding | None, k: int) -> bool:
     if coding is None or coding.zero or matrix.dtype not in FP8_TYPES or k % 2:
         return False
-    return matrix.row_major and addressable(matrix) and coding.block_k in (128, k)
+    near = coding.scale.col_stride * cdiv(k, coding.block_k) < 2**31
+    return matrix.row_major and addressable(matrix) and coding.block_k in (128, k) and near
 
 
 def veto(product: Product, target: Target) -> str:
