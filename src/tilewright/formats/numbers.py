@@ -31,6 +31,7 @@ FORMATS = {
         Format("mxfp4", 4, torch.uint8, 6.0, mantissa_bits=1, bias=1),
     )
 }
+INPUT_FORMATS = ("fp8", "int8")  # that a plain input can be quantized to on each call
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilewright.formats.numbers import named_format
+from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized, check_block
 from tilewright.nn import Linear
 from tilewright.ops.quantize import prepack, quantize
@@ -70,7 +70,7 @@ def patch(
     if weights is None and (activations is not None or block is not None):
         raise ValueError("activations and block need a format in weights, got weights=None")
     if activations is not None:
-        named_format("activations", activations, ("fp8", "int8"))
+        named_format("activations", activations, INPUT_FORMATS)
     classes: dict[type, type] = {torch.nn.Linear: Linear, Linear: Linear}
     if "transformers.pytorch_utils" in sys.modules:  # or else no model can hold its Conv1D
         from tilewright.models.conv1d import Conv1D, StockConv1D

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.ops.layouts import Key, Layout
 from tilewright.ops.operands import CodedKey
 from tilewright.planning.choice import PIPELINES, Pins
@@ -13,9 +14,8 @@ from tilewright.planning.product import VECTOR_BYTES, Tile
 from tilewright.planning.schedules import Schedule
 from tilewright.pointwise.expression import Epilogue
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-AUX_DTYPES = (*FLOATS, torch.float64, *INTEGERS)
+AUX_DTYPES = (*VALUE_DTYPES, torch.float64, *INTEGERS)
 NO_PINS = Pins()
 
 
@@ -102,8 +102,10 @@ def check(request: Request) -> Layout:
     a_name, b_name = request.names
     a, shape = tensors[a_name], _result_shape(request)
     integer = request.a[2] == request.b[2] == torch.int8
-    operands, results = ((torch.int8,), (*FLOATS, torch.int32)) if integer else (FLOATS, FLOATS)
-    allowed = {a_name: operands, b_name: operands, "bias": FLOATS, "out": results}
+    operands, results = (
+        ((torch.int8,), (*VALUE_DTYPES, torch.int32)) if integer else (VALUE_DTYPES, VALUE_DTYPES)
+    )
+    allowed = {a_name: operands, b_name: operands, "bias": VALUE_DTYPES, "out": results}
     for name, tensor in tensors.items():
         if tensor.device != a.device:
             raise ValueError(f"{name} is on {tensor.device}: want {a.device}, where {a_name} is")

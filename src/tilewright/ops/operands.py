@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.formats.numbers import Format, named_format
+from tilewright.formats.numbers import INPUT_FORMATS, Format, named_format
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.ops.layouts import Key, key_of
 from tilewright.ops.quantize import quantize
@@ -54,7 +54,7 @@ def paired(
         if input_scale is not None:
             raise ValueError("input_scale needs an input_dtype, 'fp8' or 'int8', got None")
         return a, b
-    named_format("input_dtype", input_dtype, ("fp8", "int8"))
+    named_format("input_dtype", input_dtype, INPUT_FORMATS)
     if isinstance(a, Quantized) or not isinstance(b, Quantized):
         came = f"x is a {type(a).__name__} and weight a {type(b).__name__}"
         raise TypeError(f"{came}: with input_dtype, want a plain x and a Quantized weight")

@@ -23,9 +23,9 @@ A, B, OUT = range(3)  # places among a kernel's tensors; those of the epilogue f
 
 def _epilogue_layouts(request: Request, out: Layout) -> list[Layout]:
     tensors = dict(request.tensors())
-    found = [tensors[f"aux[{i}]"] for i in range(len(request.aux))] + [
-        out
-    ] * request.epilogue.accumulate
+    found = [tensors[f"aux[{i}]"] for i in range(len(request.aux))]
+    if request.epilogue.accumulate:
+        found.append(out)
     bias = tensors.get("bias")
     if bias is None:
         return found

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.formats.quantized import Quantized
+from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.formats.views import handles
 from tilewright.ops.aliasing import apart_from, check_apart
-from tilewright.ops.checks import FLOATS, Request, check_workspace, pins_of
+from tilewright.ops.checks import Request, check_workspace, pins_of
 from tilewright.ops.gradients import Differentiable
 from tilewright.ops.layouts import key_of
 from tilewright.ops.operands import coded_key, paired
@@ -121,7 +121,7 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
 
 def _autocast(operand: Tensor) -> Tensor:
     plain = isinstance(operand, Tensor) and not isinstance(operand, Quantized)
-    if not plain or operand.is_meta or operand.dtype not in FLOATS:
+    if not plain or operand.is_meta or operand.dtype not in VALUE_DTYPES:
         return operand
     kind = operand.device.type
     return (
