@@ -1,11 +1,8 @@
-"""Launches the portable kernels, on a GPU or in Triton's interpreter."""
+"""Launches the portable product."""
 
-import threading
 from collections.abc import Sequence
-from dataclasses import is_dataclass
 from typing import Any, cast
 
-import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -21,44 +18,10 @@ from tilewright.planning.product import Coding, Matrix, Product
 from tilewright.planning.targets import Target
 from tilewright.runtime import arguments
 from tilewright.runtime.arguments import pointer_to, strides_of
-from tilewright.runtime.compiler import compile_kernel, hinted
+from tilewright.runtime.compiler import hinted
+from tilewright.runtime.program import Program
 
 TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
-_interpreter = threading.Lock()  # It keeps the running program's number in a global.
-
-
-class Program:
-    """A kernel with its grid and the arguments that stay, which follow those of each call."""
-
-    def __init__(
-        self,
-        kernel: Any,
-        stand_ins: tuple[Any, ...],
-        kept: tuple[Any, ...],
-        grid: int,
-        target: Target,
-        device: int | None,
-        **options: int,
-    ) -> None:
-        self.kernel, self.kept, self.grid = kernel, kept, (grid, 1, 1)
-        self.compiled = None
-        if target.backend != "cpu":
-            self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
-
-    def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
-        if self.compiled is not None:
-            self.compiled[self.grid](*fresh, *self.kept, stream=stream)
-            return
-        with _interpreter, np.errstate(all="ignore"):
-            self.kernel[self.grid](*fresh, *_for_interpreter(self.kept))
-
-
-def _for_interpreter(value: Any) -> Any:
-    """It reads no attributes through a `constexpr`, so records go bare."""
-    if isinstance(value, tuple):
-        items = [_for_interpreter(item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return value.value if isinstance(value, tl.constexpr) and is_dataclass(value.value) else value
 
 
 def _precision(product: Product, target: Target) -> str:

@@ -13,7 +13,7 @@ from tilewright.planning.product import LINE_BYTES, Matrix, cdiv
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to, strides_of
 from tilewright.runtime.compiler import Pointer, hinted
-from tilewright.runtime.portable import Program
+from tilewright.runtime.program import Program
 
 ELEMENTS = 2048  # that a program holds at a time
 
