@@ -1,6 +1,7 @@
 """Every frame of the Hopper kernel, at widths and in clusters that the cost model seldom picks."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from codes import coded, values_of
 from conftest import TARGET, exact
 
 import tilewright as tw
+from tilewright.formats.numbers import FORMATS
 from tilewright.ops.prepared import prepare
 from tilewright.planning.hopper import candidates, choice
 
@@ -119,6 +121,32 @@ def test_fp8(hopper, force, kernel, pairing, fused):
             options = {"gate": torch.sub, "schedule": tw.StreamK(11)}
             expected = torch.sub(*expected.chunk(2, -1))
         assert torch.equal(hopper.linear(x, weight, **options), expected.bfloat16()), picks[-1]
+
+
+MIXED = {
+    "int4": (torch.bfloat16, ("int4", (1, 128)), torch.float32),
+    "int4 with zeros": (torch.float16, ("int4", (1, 64), torch.uint8), torch.float16),
+    "mxfp4": (torch.bfloat16, ("mxfp4", (1, 32)), torch.float8_e8m0fnu),
+    "int8": (torch.bfloat16, ("int8", (1, -1)), torch.float32),
+    "fp8": (torch.float16, ("fp8", (128, 256)), torch.float32),
+}
+
+
+@pytest.mark.parametrize("pairing", MIXED)
+@pytest.mark.parametrize("frame", range(len(candidates.MIXED_FRAMES)))
+def test_quantized_weights(hopper, force, frame, pairing):
+    """The kinds of kernel take turns, so that each frame and each format meets each of them."""
+    (dtype, kind, scale_dtype), turn = MIXED[pairing], frame + list(MIXED).index(pairing)
+    bits = FORMATS[kind[0]].bits
+    picks = force((replace(candidates.MIXED_FRAMES[frame], code_bits=bits), True))
+    for m, n, k in draws([(3, 208, 96), (333, 1008, 2336)]):
+        x, weight = hopper.integers(m, k, dtype=dtype), coded(hopper, (n, k), kind, scale_dtype)
+        expected, options = exact(x, values_of(weight)), {}
+        if turn % 3 == 2:
+            options = {"gate": torch.sub, "schedule": tw.StreamK(11)}
+            expected = torch.sub(*expected.chunk(2, -1))
+        y = hopper.linear(x, tw.prepack(weight) if turn % 4 else weight, **options)
+        assert torch.equal(y, expected.to(dtype)), (m, n, k, picks[-1])
 
 
 def test_the_plan_for_a_named_h100_is_the_real_one(hopper):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from codes import coded, values_of
-from conftest import exact
+from codes import FORMATS, STORAGE, coded, values_of
+from conftest import assert_rounded, exact
 
 import tilewright as tw
 
@@ -73,6 +73,44 @@ def test_batches_keep_their_blocks_apart(portable):
 def test_scales_of_any_float_dtype(portable, dtype):
     x, weight = portable.integers(M, K), coded(portable, (N, K), ("int4", (1, 64)), dtype)
     assert_exact(portable.linear(x, weight), exact(x, values_of(weight)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_code_reaches_the_product(kernels, format, dtype):
+    bits = torch.arange(256, dtype=torch.uint8, device=kernels.device)[:, None].repeat(1, 32)
+    ones = torch.ones(256, 1, device=kernels.device)
+    data = bits.view(STORAGE.get(format, torch.uint8))
+    weight = tw.prepack(tw.Quantized(data, ones, block=(1, -1), format=format))
+    x = kernels.integers(1, weight.shape[1], dtype=dtype).abs() + 1
+    y = kernels.linear(x, weight, out_dtype=torch.float32)
+    torch.testing.assert_close(
+        y.double(), exact(x, values_of(weight)), rtol=0, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("zero", [None, torch.uint8, torch.float32], ids=str)
+def test_float32_scales_and_zero_points_keep_their_precision(kernels, dtype, zero):
+    weight = tw.quantize(kernels.normal(72, 256, std=1e-3), "int4", block=(1, 128), symmetric=False)
+    zeros = zero and (weight.zero + 0.3).to(zero)
+    weight = tw.Quantized(weight.qdata, weight.scale, block=(1, 128), format="int4", zero=zeros)
+    y = kernels.linear(torch.eye(256, dtype=dtype, device=kernels.device), tw.prepack(weight))
+    assert_rounded(y * 1024, values_of(weight).T * 1024, slack=torch.finfo(dtype).eps / 8)
+
+
+def test_a_quantized_first_operand_by_a_batch_of_plain_ones(kernels):
+    a, b = tw.prepack(coded(kernels, (2, 70, 160), ("int4", (1, 32)))), kernels.integers(2, 160, 72)
+    assert_exact(kernels.gemm(a, b), values_of(a) @ b.double())
+
+
+@pytest.mark.parametrize("tile", [(16, 32, 16), (16, 32, 64)])
+def test_the_portable_kernel_reads_prepacked_codes_either_way(portable, tile):
+    plain = coded(portable, (N, 160), ("int4", (1, 32)))
+    weight = tw.Quantized.of(plain.parts.ordered(True), plain.dtype)
+    x, y = portable.integers(M, 160), portable.integers(M, N)
+    assert_exact(portable.linear(x, weight, tile=tile), exact(x, values_of(plain)))
+    assert_exact(portable.gemm(y, weight, tile=tile), y.double() @ values_of(plain))
 
 
 def test_a_perm_reorders_the_columns(portable):

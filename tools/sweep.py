@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from tilewright.planning.hopper.choice import searches
 from tilewright.planning.hopper.cost import estimate, job_of
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
 from tilewright.planning.plan import Launch, Option, launch_of
-from tilewright.planning.product import Coding, Matrix, Product
+from tilewright.planning.product import Coding, Matrix, Product, cdiv
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
@@ -36,17 +36,19 @@ from tilewright.runtime.launcher import Launcher, kernel_for
 H100 = TARGETS["h100"]
 DTYPE = torch.bfloat16
 FP8 = FORMATS["fp8"]
+INT4 = FORMATS["int4"]
 FP8_BLOCKS = {"fp8 rows": (1, 0), "fp8 blocks": (128, 128)}  # of the weight; 0 is all of K
 GELU_AND_RESIDUAL, _ = trace_epilogue(
     lambda acc, r: F.gelu(acc, approximate="tanh") + r, [torch.zeros(1)]
 )
+Family = Literal["dense", "fp8", "int4"]
 
 
 class Shape(NamedTuple):
     m: int
     n: int  # rows of the weight
     k: int
-    kind: str  # "", "gate", "gelu" with a bias and a residual, or one of FP8_BLOCKS
+    kind: str  # "", "gate", "gelu" with a bias and a residual, "int4", or one of FP8_BLOCKS
 
     def product(self) -> Product:
         if self.kind in FP8_BLOCKS:
@@ -57,6 +59,10 @@ class Shape(NamedTuple):
             of_a, of_b = (Coding(FP8, "", rows, block_k, scale, None) for rows in (1, block_rows))
             plain = self._replace(kind="").product()
             return plain._replace(a=data, b=data, codings=(of_a, of_b), value_dtype=DTYPE)
+        if self.kind == "int4":
+            coding = Coding(INT4, "k", 1, 128, Matrix(torch.float32, 0, 1, self.n), None, True)
+            plain, data = self._replace(kind="").product(), Matrix(INT4.storage, 0, self.k // 2, 1)
+            return plain._replace(b=data, codings=(None, coding), value_dtype=DTYPE)
         n = self.n // 2 if self.kind == "gate" else self.n
         a, b, out = (Matrix(DTYPE, 0, line, 1) for line in (self.k, self.k, n))
         aux, epilogue = {
@@ -67,7 +73,7 @@ class Shape(NamedTuple):
         return Product(1, self.m, n, self.k, a, b, out, aux, epilogue)
 
 
-def draw(seed: int, fp8: bool) -> Iterator[Shape]:
+def draw(seed: int, family: Family) -> Iterator[Shape]:
     """Ragged shapes, and shapes like those of language models."""
     rng = random.Random(seed)
 
@@ -76,27 +82,28 @@ def draw(seed: int, fp8: bool) -> Iterator[Shape]:
         return max(round(low * (high / low) ** rng.random() / step), 1) * step
 
     while True:
-        if not fp8 and rng.random() < 0.42:
+        if family == "dense" and rng.random() < 0.42:
             shape = Shape(size(64, 10000, 1, 8, 8), size(96, 10000, 8), size(96, 10000, 8), "")
         else:
             powers = (2 ** rng.randrange(14), 2 ** rng.randrange(6, 13))
             m = rng.choice([size(1, 256, 1), size(64, 8192, 1), *powers])
             n, k = size(768, 32768, 128, 256, 1024), size(512, 16384, 64, 256, 1024)
             shape = Shape(m, n, k, rng.choice(["", "", "", "gate", "gelu"]))
-        if fp8:
-            shape = shape._replace(k=shape.k // 128 * 128, kind=rng.choice(list(FP8_BLOCKS)))
+        if family != "dense":
+            kind = rng.choice(list(FP8_BLOCKS)) if family == "fp8" else family
+            shape = shape._replace(k=shape.k // 128 * 128, kind=kind)
         if shape.m * shape.n * shape.k < 2.6e11 and shape.n * shape.k < 1.5e8:
             yield shape
 
 
 def encode(tiling: Tiling) -> list[object]:
     groups, blocks, widths, *rest = astuple(tiling.frame)
-    return [[groups, blocks, widths[-1], *rest], *astuple(tiling)[1:]]
+    return [[groups, blocks, (widths.start, widths.stop), *rest], *astuple(tiling)[1:]]
 
 
 def decode(fields: list) -> Tiling:
-    (groups, blocks, widest, *rest), swap, width, cluster, resident = fields
-    frame = Frame(groups, blocks, range(8, widest + 1, 8), *rest)
+    (groups, blocks, widths, *rest), swap, width, cluster, resident = fields
+    frame = Frame(groups, blocks, range(*widths, 8), *rest)
     return Tiling(frame, swap, width, Cluster(*cluster), resident)
 
 
@@ -125,18 +132,21 @@ def compile_ahead(launch: Launch) -> None:
 
 def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
     device, product = torch.device("cuda", 0), shape.product()
-    calls = copies_for(product.b.dtype.itemsize * shape.n * shape.k, device)
-    sizes = [(shape.m, shape.k), (calls, shape.n, shape.k), (shape.m, product.n)]
+    calls = copies_for(product.b.dtype.itemsize * shape.n * product.b.row_stride, device)
+    sizes = [(shape.m, shape.k), (calls, shape.n, product.b.row_stride), (shape.m, product.n)]
     sizes += [(shape.n,), (shape.m, shape.n)][: len(product.aux)]
     x, stacked, out, *aux = (torch.randn(size, dtype=DTYPE, device=device) for size in sizes)
     weights = stacked.mul_(shape.k**-0.5).unbind()
-    if not product.dense:
+    scales = torch.rand(calls, max(shape.m, shape.n), cdiv(shape.k, 128), device=device)
+    if shape.kind == "int4":
+        weights = torch.randint_like(stacked, 256, dtype=INT4.storage).unbind()
+    elif not product.dense:
         x, weights = x.to(FP8.storage), stacked.mul_(shape.k**0.5).to(FP8.storage).unbind()
-        aux = [torch.rand(max(shape.m, shape.n), shape.k // 128, device=device), None] * 2
+    extras = [aux if product.dense else (scales[0], None, one, None) for one in scales]
 
     def run_of(launch: Launch) -> Run:
         launcher = Launcher(launch, device)
-        return lambda i: launcher((x, weights[i], out, *aux), (), None)
+        return lambda i: launcher((x, weights[i], out, *extras[i]), (), None)
 
     order = random.Random(0).sample(range(len(tried)), len(tried))
     us = race({i: run_of(tried[i]) for i in order}, calls, device, rounds=3, round_ms=0.2)
@@ -145,9 +155,9 @@ def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
 
 
 def main(
-    results: Path, seed: int = 1, shapes: int = 200, seconds: float = 600, fp8: bool = False
+    results: Path, seed: int = 1, shapes: int = 200, seconds: float = 600, family: Family = "dense"
 ) -> None:
-    drawn = draw(seed, fp8)
+    drawn = draw(seed, family)
     work = {shape: launches(shape) for shape in (next(drawn) for _ in range(shapes))}
     kernels = {
         (shape.kind, one.tiling.frame, one.tiling.swap, one.counters > 0): one

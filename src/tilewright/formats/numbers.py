@@ -32,6 +32,7 @@ FORMATS = {
     )
 }
 INPUT_FORMATS = ("fp8", "int8")  # that a plain input can be quantized to on each call
+SHUFFLE = 32  # nibbles that `shuffle` reorders among themselves
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -65,6 +66,24 @@ def encode(values: Tensor, format: Format) -> Tensor:
         codes = (size * 2 ** (1 - binade)).round() + 2 * binade + 8 * (values < 0)
     codes = codes.to(format.storage)
     return codes if format.bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def _regrouped(data: Tensor, outer: int) -> Tensor:
+    codes = torch.stack([data & 15, data >> 4], -1).reshape(-1, outer, SHUFFLE // outer)
+    pairs = codes.mT.reshape(*data.shape, 2)
+    return pairs[..., 0] | pairs[..., 1] << 4
+
+
+def shuffle(data: Tensor) -> Tensor:
+    """Within each 32 nibbles, number `8 * i + j` moves to `4 * j + i`.
+
+    Then a thread's part of a tensor core's operand is one word, and two codes are a mask away.
+    """
+    return _regrouped(data, 4)
+
+
+def unshuffle(data: Tensor) -> Tensor:
+    return _regrouped(data, 8)
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.formats.numbers import FORMATS, Format, decode, named_format
+from tilewright.formats.numbers import FORMATS, Format, decode, named_format, shuffle, unshuffle
 
 VALUE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WIDE_FLOATS = (*VALUE_DTYPES, torch.float64)
@@ -25,6 +25,7 @@ class Parts(NamedTuple):
     block: Block
     format: Format
     borrowed: bool = False  # whether a slice's scales also serve what was cut off
+    shuffled: bool = False  # whether `data` has been through `shuffle`
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,6 +34,14 @@ class Parts(NamedTuple):
     @property
     def sides(self) -> Block:
         return block_sides(self.block, self.shape)
+
+    def ordered(self, shuffled: bool) -> "Parts":
+        """With the nibbles in that order. Only then is the data copied."""
+        if shuffled == self.shuffled:
+            return self
+        return self._replace(
+            data=(shuffle if shuffled else unshuffle)(self.data), shuffled=shuffled
+        )
 
     def each(self, function: Callable[[Tensor], Tensor]) -> "Parts":
         """With `function` applied to the data, the scales and the zero points."""
@@ -157,6 +166,11 @@ class Quantized(Tensor):
 
     @property
     def qdata(self) -> Tensor:
+        """The codes in their public order. Those of a prepacked tensor may be a copy."""
+        return self._oriented(self.parts.ordered(False).data)
+
+    @property
+    def _codes(self) -> Tensor:
         return self._oriented(self.parts.data)
 
     @property
@@ -181,7 +195,7 @@ class Quantized(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The value as a plain tensor, worked out in float32 and rounded once."""
-        data, scale, zero, perm, _, format, _ = parts = self.parts
+        data, scale, zero, perm, _, format, *_ = parts = self.parts.ordered(False)
         offset = format.zero if zero is None else spread(zero, parts.sides, parts.shape)
         values = (decode(data, format) - offset) * spread(scale, parts.sides, parts.shape)
         if perm is not None:
@@ -192,20 +206,25 @@ class Quantized(Tensor):
         about = f"{self.format}, block={self.block}, dtype={self.dtype}, device='{self.device}'"
         return f"Quantized({list(self.shape)}, {about})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What `prepack` has done is private, and is not saved."""
+        return self.__dict__ | {"parts": self.parts.ordered(False)}
+
     # With these two, `Module.to` and `Parameter` treat it as a container of tensors.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [
-            name for name in ("qdata", "scale", "zero", "perm") if getattr(self, name) is not None
+            name for name in ("_codes", "scale", "zero", "perm") if getattr(self, name) is not None
         ]
-        return names, (self.parts.block, self.format, self.dtype, self.transposed)
+        parts = self.parts
+        return names, (parts.block, self.format, parts.shuffled, self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], about: tuple[Any, ...], size: object, stride: object
     ) -> "Quantized":
-        block, format, dtype, transposed = about
-        stored = (tensors["qdata"], tensors["scale"], tensors.get("zero"), tensors.get("perm"))
-        parts = Parts(*stored, block, FORMATS[format])
+        block, format, shuffled, dtype, transposed = about
+        stored = (tensors["_codes"], tensors["scale"], tensors.get("zero"), tensors.get("perm"))
+        parts = Parts(*stored, block, FORMATS[format], shuffled=shuffled)
         return Quantized.of(parts.each(lambda t: t.mT) if transposed else parts, dtype, transposed)
 
     # Without a Python `__torch_function__`, reading `.shape` costs what it does on any tensor.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.formats.numbers import SHUFFLE
 from tilewright.formats.quantized import Parts, Quantized
 
 aten = torch.ops.aten
@@ -108,6 +109,10 @@ def _slice(
         )
     if dim == -1 and parts.perm is not None:
         raise ValueError("a Quantized with a perm cannot be sliced along its permuted dimension")
+    if dim == -1 and parts.shuffled and (start % SHUFFLE or end % SHUFFLE):
+        parts = parts.ordered(False)._replace(
+            borrowed=True
+        )  # It is a copy, so writes would be lost.
     data = parts.data.narrow(dim, start // per_byte, len(cut) // per_byte)
     if side != -1:
         parts = parts.each(lambda part: aten.slice(part, dim, start // side, -(-end // side)))
@@ -140,7 +145,8 @@ def _check_alike(operation: str, tensors: Sequence[Tensor]) -> None:
 def _cat(tensors: Sequence[Quantized], dim: int = 0) -> Quantized:
     _check_alike("cat", tensors)
     first, dim = tensors[0], _stored_dim(tensors[0], dim)
-    all_parts, block = [t.parts for t in tensors], list(first.parts.block)
+    shuffled = all(t.parts.shuffled for t in tensors)
+    all_parts, block = [t.parts.ordered(shuffled) for t in tensors], list(first.parts.block)
     if first.perm is not None and (
         dim == -1 or not all(torch.equal(first.perm, t.perm) for t in tensors)  # type: ignore[arg-type]
     ):
@@ -157,7 +163,7 @@ def _cat(tensors: Sequence[Quantized], dim: int = 0) -> Quantized:
         return None if found[0] is None else torch.cat(found, dim)
 
     stored = (joined("data"), joined("scale"), joined("zero"), first.perm)
-    return _like(first, Parts(*stored, (block[0], block[1]), first.parts.format))
+    return _like(first, Parts(*stored, (block[0], block[1]), first.parts.format, False, shuffled))
 
 
 @handles(aten.copy_)
@@ -171,9 +177,9 @@ def _copy_into(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
     if to.parts.borrowed:
         raise ValueError(
             f"copy_ got a slice that shares scales with the rest of its tensor: want one that is "
-            f"cut at the borders of {to.block}"
+            f"cut at the borders of {to.block}, and if it is prepacked, of {SHUFFLE} columns"
         )
-    for old, new in zip(to.parts[:4], source.parts[:4], strict=True):
+    for old, new in zip(to.parts[:4], source.parts.ordered(to.parts.shuffled)[:4], strict=True):
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             old.copy_(new, non_blocking)
     return to

@@ -17,6 +17,7 @@ class CodedKey(NamedTuple):
     format: Format
     sides: Block
     transposed: bool
+    shuffled: bool
     stored: tuple[Key | None, ...]  # the data, the scales and the zero points
 
 
@@ -25,7 +26,7 @@ def coded_key(operand: Tensor) -> CodedKey | None:
         return None
     parts = operand.parts
     stored = tuple([None if t is None else key_of("part", t) for t in stored_tensors(operand)])
-    return CodedKey(parts.format, parts.sides, operand.transposed, stored)
+    return CodedKey(parts.format, parts.sides, operand.transposed, parts.shuffled, stored)
 
 
 def stored_tensors(operand: Tensor) -> tuple[Any, ...]:

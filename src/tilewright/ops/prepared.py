@@ -102,7 +102,8 @@ class Prepared:
             return matrices[0], None
         nibbles = "" if coded.format.bits == 8 else "rows" if flipped else "k"
         block_rows, block_k = coded.sides[::-1] if flipped else coded.sides
-        return matrices[0], Coding(coded.format, nibbles, block_rows, block_k, *matrices[1:])
+        data, scale, zero = matrices
+        return data, Coding(coded.format, nibbles, block_rows, block_k, scale, zero, coded.shuffled)
 
     def _fold(self, place: int, layout: Layout, shape: Sequence[int]) -> Matrix:
         tidy = place <= OUT

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tilewright.formats.numbers import Format, named_format
+from tilewright.formats.numbers import SHUFFLE, Format, named_format
 from tilewright.formats.quantized import (
     SCALE_DTYPES,
     VALUE_DTYPES,
@@ -91,10 +91,18 @@ def quantize(
     return Quantized.of(parts, t.dtype)
 
 
+def _may_run_on_hopper(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return True
+    target = target_of(device)
+    return target.arch == 90 and not target.hopper_veto
+
+
 def prepack(weight: Weight) -> Weight:
     """`weight [..., N, K]` with the same value, laid out as the kernels read it fastest.
 
-    Rows become contiguous, and so do the scales that one K step needs. It copies only what moves.
+    Rows become contiguous, and so do the scales that one K step needs. Codes of 4 bits are
+    reordered for Hopper's tensor cores, unless they are on another GPU. It copies only what moves.
     """
     if not isinstance(weight, Tensor) or weight.dim() < 2:
         came = list(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
@@ -107,4 +115,6 @@ def prepack(weight: Weight) -> Weight:
 
     by_row = weight.block[0] == 1  # A block of many rows has few scales, which are read along K.
     parts = weight.parts.each(lambda part: along(part, by_row and part is not weight.parts.data))
+    whole_runs = parts.format.bits == 4 and parts.shape[-1] % SHUFFLE == 0 and not weight.transposed
+    parts = parts.ordered(whole_runs and _may_run_on_hopper(weight.device))
     return Quantized.of(parts, weight.dtype, weight.transposed)  # type: ignore[return-value]

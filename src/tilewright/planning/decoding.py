@@ -21,6 +21,7 @@ class Decoding:
     scales: str = ""
     scale_format: Format | None = None  # of scales that are fp8 themselves
     eight_bit: str = ""  # the format in which it meets 8-bit tensor cores, if it does
+    shuffled: bool = False
 
 
 def has_fp8(target: Target) -> bool:
@@ -66,8 +67,8 @@ def decodings(product: Product, step: int, target: Target) -> tuple[Decoding, ..
     if "element" in scales or not SHORTEST_STEP <= step <= PROMOTE_EVERY:
         eight_bit = ["", ""]
     return tuple(
-        Decoding(coding.format, coding.nibbles, how, SCALE_FORMATS.get(coding.scale.dtype), eight)
-        if coding
+        Decoding(x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled)
+        if x
         else Decoding()
-        for coding, how, eight in zip(product.codings, scales, eight_bit, strict=True)
+        for x, how, eight in zip(product.codings, scales, eight_bit, strict=True)
     )

@@ -65,6 +65,7 @@ class Coding(NamedTuple):
     block_k: int
     scale: Matrix
     zero: Matrix | None
+    shuffled: bool = False  # whether the nibbles are in the order of `formats.numbers.shuffle`
 
 
 class Product(NamedTuple):

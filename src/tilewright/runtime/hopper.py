@@ -15,14 +15,15 @@ from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signat
 
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.functions import device_function
-from tilewright.kernels.hopper import dense, fp8
+from tilewright.kernels.hopper import dense, fp8, mixed
 from tilewright.kernels.hopper.ring import Shape
+from tilewright.kernels.hopper.scales import Blocks
 from tilewright.kernels.hopper.skeleton import Operands, tilewright_hopper_product
 from tilewright.kernels.partition import Work
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
-from tilewright.planning.hopper.variants import in_words, variant_of
+from tilewright.planning.hopper.variants import in_words, unit_of, variant_of
 from tilewright.planning.plan import Launch
-from tilewright.planning.product import Coding, Product, cdiv
+from tilewright.planning.product import Matrix, Product, cdiv
 from tilewright.runtime import arguments
 from tilewright.runtime.compiler import TensorMap, compile_kernel, hinted
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
@@ -49,9 +50,19 @@ def _operands(product: Product, swap: bool) -> Operands:
     return Operands(*rows[::order], *batched[::order])
 
 
-def _scale_layout(coding: Coding, rows: int) -> fp8.Scales:
-    # Unmarked, the strides compile the same kernel for any number of rows.
-    return fp8.Scales(Strides(*coding.scale[1:4]), coding.block_rows, rows)
+def _sources(product: Product, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]:
+    """The scales and zero points, P's first, each with its place among a call's tensors."""
+    found, operands = [], (1, 0) if tiling.swap else (0, 1)
+    for operand, rows in zip(operands, _operands(product, tiling.swap), strict=False):
+        if (coding := product.codings[operand]) is None:
+            continue
+        unit_bits = (coding.block_k // unit_of(product, coding, tiling.frame)).bit_length() - 1
+        along_k = (max(unit_bits, 0), cdiv(product.k, coding.block_k) - 1)
+        for place, matrix in enumerate((coding.scale, coding.zero), 2 * operand - 4):
+            if matrix:  # Unmarked, the strides compile the same kernel for any number of rows.
+                layout = Blocks(Strides(*matrix[1:4]), coding.block_rows, rows, *along_k)
+                found.append((place, matrix, layout))
+    return found
 
 
 def _shape(product: Product, tiling: Tiling) -> Shape:
@@ -74,20 +85,19 @@ class HopperKernel:
         product, tiling = launch.product, cast(Tiling, launch.tiling)
         variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
         self.geometries = geometries(in_words(product), tiling, variant)
-        # The places of the scales among a call's tensors, P's first.
-        self.aux_end, order = 3 + len(product.aux), -1 if tiling.swap else 1
-        self.scales = () if product.dense else (self.aux_end, self.aux_end + 2)[::order]
-        codings = [coding for coding in product.codings[::order] if coding]
+        sources = _sources(product, tiling)
+        self.aux_end, self.scales = 3 + len(product.aux), [source[0] for source in sources]
+        pipeline = dense if product.dense else mixed if variant.decoding else fp8
         operands = _operands(product, tiling.swap)
         self.grid = (launch.partition.workers, 1, 1)
         self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
         self.kept = (
             operands,
-            tuple(map(_scale_layout, codings, operands[:2])),
+            tuple(source[2] for source in sources),
             arguments.result_of(product),
             Work(launch.grid, launch.partition),
             _shape(in_words(product), tiling),
-            tl.constexpr(dense.multiply if product.dense else fp8.multiply),
+            tl.constexpr(pipeline.multiply),
             tl.constexpr(device_function(product.epilogue)),
             tl.constexpr(variant),
         )
@@ -96,7 +106,7 @@ class HopperKernel:
             tilewright_hopper_product,
             (
                 maps,
-                tuple(arguments.pointer_to(x.scale) for x in codings),
+                tuple(arguments.pointer_to(source[1]) for source in sources),
                 *arguments.stand_ins(launch),
                 *self.kept,
             ),

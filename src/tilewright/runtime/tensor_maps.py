@@ -39,24 +39,28 @@ def _batch(product: Product, matrix: Matrix) -> tuple[int, int]:
     return (product.batch, matrix.batch_stride) if matrix.batch_stride else (1, matrix.line_stride)
 
 
-def _operand(
-    product: Product, matrix: Matrix, size: int, rows: int, k: int, slices: int, gated: bool
-) -> Geometry:
-    """Each of the `slices` CTAs that share an operand loads a part of each slab's lines.
+def _operand(product: Product, tiling: Tiling, variant: Variant, side: str) -> Geometry:
+    """Each of the CTAs that share an operand loads a part of each slab's lines.
 
     The second box is that of the last slice, which the operand's end may cut short.
     """
+    frame, gated = tiling.frame, variant.gated == side
+    matrix, size = (product.b, product.n) if variant.b_side == side else (product.a, product.m)
+    rows, slices = (
+        (frame.rows, tiling.cluster.q) if side == "p" else (tiling.width, tiling.cluster.p)
+    )
     line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
     if not matrix.row_major:
-        boxes = ((1, k // slices, 64),) * 2
+        boxes = ((1, frame.k // slices, 64),) * 2
         return Geometry((batch, product.k, size), (batch_stride, line, 1), boxes)
+    k, words = product.k * frame.row_bytes(side) // (2 * frame.k), frame.line_bytes(side) // 2
     whole = rows // slices
     lines = whole, size * (1 + gated) % whole or whole
     if gated:
-        sizes, strides = (size // 8, 2, 8, product.k), (8 * line, size * line, line, 1)
-        return Geometry(sizes, strides, tuple((count // 16, 2, 8, 64) for count in lines))
-    sizes3, strides3 = (batch, size, product.k), (batch_stride, line, 1)
-    return Geometry(sizes3, strides3, tuple((1, count, 64) for count in lines))
+        sizes, strides = (size // 8, 2, 8, k), (8 * line, size * line, line, 1)
+        return Geometry(sizes, strides, tuple((count // 16, 2, 8, words) for count in lines))
+    sizes3, strides3 = (batch, size, k), (batch_stride, line, 1)
+    return Geometry(sizes3, strides3, tuple((1, count, words) for count in lines))
 
 
 def _chunks(product: Product, matrix: Matrix, variant: Variant) -> Geometry:
@@ -73,12 +77,8 @@ def _chunks(product: Product, matrix: Matrix, variant: Variant) -> Geometry:
 
 def geometries(product: Product, tiling: Tiling, variant: Variant) -> list[tuple[int, Geometry]]:
     """In the kernel's order, each with the place of its tensor in `(a, b, out, *aux)`."""
-    sides = [(0, product.a, product.m), (1, product.b, product.n)]
-    (p_place, p, p_size), (q_place, q, q_size) = reversed(sides) if tiling.swap else sides
-    frame, cluster, gated = tiling.frame, tiling.cluster, variant.gated
     found = [
-        (p_place, _operand(product, p, p_size, frame.rows, frame.k, cluster.q, gated == "p")),
-        (q_place, _operand(product, q, q_size, tiling.width, frame.k, cluster.p, gated == "q")),
+        (int(variant.b_side == side), _operand(product, tiling, variant, side)) for side in "pq"
     ]
     if variant.by_tma:
         found.append((2, _chunks(product, product.out, variant)))

@@ -36,33 +36,34 @@ class Feed(NamedTuple):
 
 
 @gluon.jit
-def feed_of(maps: gl.tuple, rows: Rows, ALONG_K: gl.constexpr, V: gl.constexpr) -> Feed:
+def feed_of(maps: gl.tuple, rows: Rows, SIDE: gl.constexpr, V: gl.constexpr) -> Feed:
     """TMA makes up zeros several times slower than it loads, so rows past the end are left out.
 
     The second map has the box of the one slice that the end cuts. What the stage holds in those
     rows reaches only sums that are never stored.
     """
     present = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count)
-    if ALONG_K:
+    if V.along_k(SIDE):
         lines = rows.count >> rows.bits
         line = lines * rows.seat
         tensor_map = gl.where(line + lines <= present, maps[0], maps[1])
         row, slab_lines = rows.first + line, rows.count
-        slabs = gl.where(line < present, V.frame.k // 64, 0)
+        slabs = gl.where(line < present, 1, 0)
     else:
         line = (V.frame.k >> rows.bits) * rows.seat
         tensor_map, row, slab_lines, slabs = maps[0], rows.first, V.frame.k, (present + 63) >> 6
         present = slabs * 64
-    landing_bytes = present * (V.frame.k * 2)
+    landing_bytes = present * V.frame.row_bytes(SIDE)
     return Feed(tensor_map, rows.batch, row, line, slab_lines, slabs, rows.ctas, landing_bytes)
 
 
 @gluon.jit
 def box(feed: Feed, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    word = k // (V.frame.k * 2 // V.frame.row_bytes(SIDE)) + slab * 64
     if V.gated == SIDE:  # The map deals out 8 gate rows, then their 8 up rows, and so on.
-        return k + slab * 64, 0, 0, feed.row >> 4
-    elif V.p_along_k if SIDE == "p" else V.q_along_k:
-        return k + slab * 64, feed.row, feed.batch
+        return word, 0, 0, feed.row >> 4
+    elif V.along_k(SIDE):
+        return word, feed.row, feed.batch
     else:
         return feed.row + slab * 64, k + feed.line, feed.batch
 
@@ -72,15 +73,15 @@ def load(
     feed: Feed, k: gl.tensor, into: gl.tensor, full: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
 ) -> None:
     """Start one step's loads. Without `into`, they go only as far as L2."""
-    ALONG_K: gl.constexpr = V.p_along_k if SIDE == "p" else V.q_along_k
+    LINE_BYTES: gl.constexpr = V.frame.line_bytes(SIDE)
     if feed.slabs > 0:
-        for slab in range(V.frame.k // 64 if ALONG_K else feed.slabs):
+        for slab in range(V.frame.row_bytes(SIDE) // LINE_BYTES if V.along_k(SIDE) else feed.slabs):
             at = box(feed, k, slab, SIDE, V)
             if into is None:
                 ptx.tma_prefetch(feed.tensor_map, at)
             else:
                 line = slab * feed.slab_lines + feed.line
-                ptx.tma_load(feed.tensor_map, at, into + line * 128, full, feed.ctas)
+                ptx.tma_load(feed.tensor_map, at, into + line * LINE_BYTES, full, feed.ctas)
 
 
 @gluon.jit
@@ -94,7 +95,7 @@ def fill(
 
 @gluon.jit
 def multiply(
-    scales: gl.tuple,
+    sources: gl.tuple,
     shape: Shape,
     cursor: Cursor,
     piece: Piece,
@@ -117,6 +118,6 @@ def multiply(
         previous, cursor = cursor.stage, ring.advance(cursor, shape)
     if V.frame.alternate:
         ptx.barrier_arrive(ring.barrier_at(ring.TURN + (group ^ 1), V), ptx.thread_in_group() == 0)
-    sums = wgmma.drain(sums, V)
+    sums = wgmma.drain(sums)
     ring.release(shape, previous, True, V)
     return sums, cursor

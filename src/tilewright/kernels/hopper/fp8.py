@@ -4,82 +4,69 @@ The tensor cores keep only about 14 bits of an fp8 sum. So each step's 128 terms
 and are then scaled and added in float32. Meanwhile another warpgroup has the tensor cores.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.codes import widen_scale
-from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.hopper import ptx, ring, wgmma
 from tilewright.kernels.hopper.ring import Cursor, Shape
-from tilewright.kernels.partition import divide
+from tilewright.kernels.hopper.scales import (
+    OF_P,
+    OF_Q,
+    Source,
+    load_four,
+    pick,
+    places,
+    places_of_p,
+)
 from tilewright.planning.schedules import Piece
 
 
-class Scales(NamedTuple):
-    """The layout of the scales of P or Q."""
-
-    strides: Strides
-    block_rows: gl.tensor
-    rows: gl.tensor  # of the operand
-
-
 @gluon.jit
-def places(side: gl.tuple, batch: gl.tensor, rows: gl.tensor, GATED: gl.constexpr) -> gl.tensor:
-    """Where the first scales of these rows lie. A row past the end gets those of the last."""
-    pointer, layout = side
-    if GATED:  # In a stage, gate rows and up rows alternate in eights.
-        rows = (rows >> 4 << 3) + (rows & 7) + (rows >> 3 & 1) * (layout.rows >> 1)
-    lines = divide(gl.minimum(rows, layout.rows - 1), layout.block_rows)[0]
-    return (
-        pointer
-        + batch.to(gl.int64) * layout.strides.batch
-        + lines.to(gl.int64) * layout.strides.row
-    )
-
-
-@gluon.jit
-def of_blocks(side: gl.tuple, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """The places of P's scales, as a column for each block of 64 rows."""
-    MMA: gl.constexpr = wgmma.zeros(V)[0].type.layout
-    CHUNKS: gl.constexpr = V.frame.all_chunks
-    rows = corner[1] + gl.arange(0, 64, gl.SliceLayout(1, MMA))[:, None]
-    BLOCKS: gl.constexpr = CHUNKS[: V.frame.blocks]
-    return [places(side, corner[0], rows + 64 * block, V.gated == "p") for block in BLOCKS]
-
-
-@gluon.jit
-def of_chunks(side: gl.tuple, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """The places of Q's scales for each chunk: one for all of it, or a row of them."""
-    ALL: gl.constexpr = V.frame.all_chunks
-    CHUNKS: gl.constexpr = ALL[: V.frame.chunks]
+def places_of_q(source: Source, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """A row of them for each chunk, or one for each of `Variant.scaled_columns`."""
     if V.scales[1] == "chunk":
-        cols = 0
+        COLUMNS: gl.constexpr = V.scaled_columns
+        cols = [corner[2] + first for first in COLUMNS]
     else:
         # Scales that wait for the loop's end are spread over the lanes, to spare registers.
         WIDE: gl.constexpr = V.frame.chunk // 2
         SPREAD: gl.constexpr = gl.BlockedLayout([1, 2], [32 // WIDE, WIDE], [4, 1], [1, 0])
         LAYOUT: gl.constexpr = SPREAD if V.scales[1] == "sum" else wgmma.zeros(V)[0].type.layout
-        cols = gl.arange(0, V.frame.chunk, gl.SliceLayout(0, LAYOUT))[None, :]
-    first = corner[2] + cols
-    return [places(side, corner[0], first + V.frame.chunk * i, V.gated == "q") for i in CHUNKS]
+        ALL: gl.constexpr = V.frame.all_chunks
+        CHUNKS: gl.constexpr = ALL[: V.frame.chunks]
+        first = corner[2] + gl.arange(0, V.frame.chunk, gl.SliceLayout(0, LAYOUT))
+        cols = [first + V.frame.chunk * i for i in CHUNKS]
+    return [places(source, corner[0], col, V.gated == "q") for col in cols]
 
 
 @gluon.jit
-def load_scales(at: gl.tuple, layout: Scales, slab: gl.tensor) -> gl.tuple:
-    offset = slab * layout.strides.col  # in 32 bits: this is on the path to each step's products
-    return [gl.load(place + offset) for place in at]
+def widened(stored: gl.tuple, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    return [widen_scale(scale, V.scale_formats[SIDE]) for scale in stored]
 
 
 @gluon.jit
-def factor(stored: gl.tensor, FORMAT: gl.constexpr, APPLIES: gl.constexpr) -> gl.tensor:
-    return widen_scale(stored, FORMAT) if APPLIES else 1.0
+def add_scaled(
+    sums: wgmma.Sums, parts: wgmma.Sums, of_p: gl.tensor, of_q: gl.tuple, V: gl.constexpr
+) -> wgmma.Sums:
+    """One block's `sums + scales * parts`."""
+    added: gl.tuple = ()
+    for i in gl.static_range(len(sums)):
+        factor = of_p[:, None] if V.scales[0] != "sum" else 1.0
+        if V.scales[1] == "row":
+            factor *= of_q[i][None, :]
+        elif V.scales[1] == "chunk" and V.gated == "q":
+            cols = gl.arange(0, V.frame.chunk, gl.SliceLayout(0, sums[i].type.layout))[None, :]
+            factor = gl.where(cols & 8 == 0, factor * of_q[2 * i], factor * of_q[2 * i + 1])
+        elif V.scales[1] == "chunk":
+            factor *= of_q[i]
+        added += (sums[i] + parts[i] * factor,)
+    return added
 
 
 @gluon.jit
 def multiply(
-    scales: gl.tuple,
+    sources: gl.tuple,
     shape: Shape,
     cursor: Cursor,
     piece: Piece,
@@ -87,43 +74,46 @@ def multiply(
     group: gl.tensor,
     V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:
-    """`scales` holds a pointer and its `Scales` for P, and then for Q."""
+    """`sources` are those of P's scales and of Q's."""
     BLOCKS: gl.constexpr = V.frame.blocks
     CHUNKS: gl.constexpr = V.frame.chunks
     P_STEPS: gl.constexpr = V.scales[0] != "sum"
     Q_STEPS: gl.constexpr = V.scales[1] != "sum"
-    of_p, of_q, seat = scales[0][1], scales[1][1], ring.seat_of(shape).k
-    p_at, q_at = of_blocks(scales[0], corner, V), of_chunks(scales[1], corner, V)
-    first = (piece.k_begin << shape.k_bits) + seat
-    p_next = load_scales(p_at, of_p, first * P_STEPS)
-    q_next = load_scales(q_at, of_q, first * Q_STEPS)
+    p_at, q_at = places_of_p(sources[0], corner, V), places_of_q(sources[1], corner, V)
+    p_next = load_four(p_at, sources[0].layout, shape, piece.k_begin, 1, OF_P)
+    q_next = load_four(q_at, sources[1].layout, shape, piece.k_begin, 1, OF_Q)
     sums = wgmma.zeros(V)
-    for step in range(piece.k_begin, piece.k_end):
-        p_scales, q_scales = p_next, q_next
-        upcoming = (gl.minimum(step + 1, piece.k_end - 1) << shape.k_bits) + seat
+    parts, steps = sums[:CHUNKS], piece.k_end - piece.k_begin
+    gl.assume(steps > 0)
+    STRETCH: gl.constexpr = 4 if P_STEPS or Q_STEPS else 1
+    for first in range(0, steps, STRETCH):
+        p_held, q_held = widened(p_next, 0, V), widened(q_next, 1, V)
         if P_STEPS:
-            p_next = load_scales(p_at, of_p, upcoming)
+            p_next = load_four(p_at, sources[0].layout, shape, piece.k_begin + first + 4, 1, OF_P)
         if Q_STEPS:
-            q_next = load_scales(q_at, of_q, upcoming)
-        ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
-        stage = ring.stage_at(shape, cursor.stage, V)
-        added: gl.tuple = ()
-        for block in gl.static_range(BLOCKS):
-            p = stage + (group * V.frame.group_rows + block * 64) * 128
-            of_rows = gl.full_like(sums[0], 1.0) * factor(
-                p_scales[block], V.scale_formats[0], P_STEPS
-            )
-            factors = [of_rows * factor(stored, V.scale_formats[1], Q_STEPS) for stored in q_scales]
-            own, q = sums[block * CHUNKS : (block + 1) * CHUNKS], stage + V.frame.p_bytes
-            added += wgmma.add_scaled_step(own, factors, p, q, shape.width, V)
-        ring.release(shape, cursor.stage, True, V)
-        sums, cursor = added, ring.advance(cursor, shape)
+            q_next = load_four(q_at, sources[1].layout, shape, piece.k_begin + first + 4, 1, OF_Q)
+        for step in range(first, gl.minimum(first + STRETCH, steps)):
+            of_p = [pick(held, step, OF_P) for held in p_held] if P_STEPS else p_held
+            of_q = [pick(held, step, OF_Q) for held in q_held] if Q_STEPS else q_held
+            ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
+            stage = ring.stage_at(shape, cursor.stage, V)
+            added: gl.tuple = ()
+            for block in gl.static_range(BLOCKS):
+                p = stage + (group * V.frame.group_rows + block * 64) * 128
+                parts = wgmma.issue_fresh(parts, p, stage + V.frame.p_bytes, shape.width, V)
+                parts = wgmma.drain(parts)
+                if block == BLOCKS - 1:
+                    ring.release(shape, cursor.stage, True, V)
+                own = sums[block * CHUNKS : (block + 1) * CHUNKS]
+                added += add_scaled(own, parts, of_p[block], of_q, V)
+            sums, cursor = added, ring.advance(cursor, shape)
     scaled: gl.tuple = ()
     for i in gl.static_range(BLOCKS * CHUNKS):
-        total = sums[i] * factor(p_next[i // CHUNKS], V.scale_formats[0], not P_STEPS)
+        total = sums[i]
+        if not P_STEPS:
+            total *= widened(p_next, 0, V)[i // CHUNKS][:, None]
         if not Q_STEPS:
-            total *= gl.convert_layout(
-                factor(q_next[i % CHUNKS], V.scale_formats[1], True), total.type.layout
-            )
+            row = widened(q_next, 1, V)[i % CHUNKS][None, :]
+            total *= gl.convert_layout(row, total.type.layout)
         scaled += (total,)
     return scaled, cursor

@@ -16,6 +16,7 @@ from tilewright.kernels.hopper import dense, output, partials, ptx, ring
 from tilewright.kernels.hopper.output import Outlet
 from tilewright.kernels.hopper.regions import Region, live_chunks
 from tilewright.kernels.hopper.ring import Cursor, Shape
+from tilewright.kernels.hopper.scales import Source
 from tilewright.kernels.partition import Share, Work, divide, locate, piece_of, share_of
 from tilewright.planning.schedules import Piece
 
@@ -61,8 +62,8 @@ def feeds_of(
     p_rows = dense.Rows(p_batch, p, V.frame.rows, operands.p_rows, p_ctas, shape.q_bits, seat.q)
     q_rows = dense.Rows(q_batch, q, shape.width, operands.q_rows, q_ctas, shape.p_bits, seat.p)
     return (
-        dense.feed_of(maps[:2], p_rows, V.p_along_k, V),
-        dense.feed_of(maps[2:4], q_rows, V.q_along_k, V),
+        dense.feed_of(maps[:2], p_rows, "p", V),
+        dense.feed_of(maps[2:4], q_rows, "q", V),
     )
 
 
@@ -188,13 +189,15 @@ def tilewright_hopper_product(
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """`maps` are two for P, two for Q, and those of an `Outlet`. Only fp8 has `scales`."""
+    """`maps` are two for P, two for Q, and those of an `Outlet`. `scales` include zero points."""
     if ptx.warp_in_group() == 0:
         for i in gl.static_range(len(maps)):
             ptx.prefetch_map(ptx.address_of(maps[i]))
     ring.set_up(shape, V)
     ROLES: gl.constexpr = V.frame.roles
-    sides = ((scales[0], scale_layouts[0]), (scales[1], scale_layouts[1])) if len(scales) else ()
+    sides: gl.tuple = ()
+    for i in gl.static_range(len(scales)):
+        sides += (Source(scales[i], scale_layouts[i]),)
     target = Output(out, aux, numbers, result)
     outlets = [Outlet(target, maps[4:], output.allocate_staging(target, V)) for _ in ROLES[1:]]
     gl.warp_specialize(

@@ -5,6 +5,7 @@ Gluon's tensors have sides that are powers of two. So a group's sums are a tuple
 Each step jumps to the instructions for the launch's width.
 """
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from triton.experimental import gluon
@@ -41,80 +42,90 @@ def _descriptor(
 
 
 @gluon.constexpr_function
-def _products(v: Variant, width: int, blocks: list[str], p_operand: int, adds: bool) -> str:
-    """One K step into the registers of each of `blocks`. Q is the operand after P."""
-    frame = v.frame
+def _registers(operands: Iterable[int]) -> str:
+    return "{" + ", ".join([f"${operand}" for operand in operands]) + "}"
+
+
+@gluon.constexpr_function
+def _products(v: Variant, width: int, blocks: int, ks: range, adds: bool) -> str:
+    """The operands are the sums of `blocks` twice, Q, the width's number, and then P."""
+    frame, each = v.frame, v.frame.sum_registers // v.frame.blocks
+    q_operand, p_operand = 2 * blocks * each, 2 * blocks * each + 2
     shape = f"m64n{width}k{32 // frame.itemsize}.f32.{v.types}"
-    transposes = f", {1 - v.p_along_k}, {1 - v.q_along_k}" * (frame.itemsize == 2)
+    transposes = [1 - v.p_along_k] * (not frame.code_bits) + [1 - v.q_along_k]
+    flags = ", 1, 1" + "".join([f", {flag}" for flag in transposes if frame.itemsize == 2])
     lines = ["wgmma.fence.sync.aligned;"]
-    for k in range(0, frame.k, 16):
-        lines.append(_descriptor("q", p_operand + 1, v.q_along_k, width, frame.k, 0, k))
-        for block, registers in enumerate(blocks):
-            lines += [
-                _descriptor("p", p_operand, v.p_along_k, frame.rows, frame.k, block * 64, k),
-                f"wgmma.mma_async.sync.aligned.{shape}",
-                f"{{{registers}}}, p, q, {int(adds or k > 0)}, 1, 1{transposes};",
-            ]
+    for k in ks:
+        lines.append(_descriptor("q", q_operand, v.q_along_k, width, frame.k, 0, k))
+        for block in range(blocks):
+            p = "p"
+            if frame.code_bits:
+                first = p_operand + 4 * blocks * ks.index(k) + 2 * block
+                p = _registers([first, first + 1, first + 2 * blocks, first + 2 * blocks + 1])
+            else:
+                lines.append(
+                    _descriptor(p, p_operand, v.p_along_k, frame.rows, frame.k, block * 64, k)
+                )
+            sums = _registers(range(block * each, block * each + width // 2))
+            keeps = 1 if adds or k else "never"
+            lines.append(f"wgmma.mma_async.sync.aligned.{shape} {sums}, {p}, q, {keeps}{flags};")
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
 
 
 @gluon.constexpr_function
-def _switch(operand: int, cases: list[str]) -> str:
-    labels = ", ".join([f"case{i}" for i in range(len(cases))])
-    lines = ["{ .reg .b32 low; .reg .b64 p, q;"]
-    lines.append(f"cases: .branchtargets {labels}; brx.idx.uni ${operand}, cases;")
-    lines += [f"case{i}: {case} bra.uni done;" for i, case in enumerate(cases)]
-    return "\n".join([*lines, "done: }"])
-
-
-@gluon.constexpr_function
-def _issue_text(v: Variant) -> str:
-    """The operands are the sums twice, then P, Q and the width's number."""
-    count, cases = v.frame.sum_registers, []
-    for width in v.widths:
-        firsts = range(0, count, count // v.frame.blocks)
-        blocks = [", ".join([f"${first + i}" for i in range(width // 2)]) for first in firsts]
-        cases.append(_products(v, width, blocks, 2 * count, True))
-    return _switch(2 * count + 2, cases) + "wgmma.wait_group.sync.aligned 1;"
-
-
-@gluon.constexpr_function
-def _scaled_text(v: Variant) -> str:
-    """The operands are one block's sums twice, their scales, then P, Q and the width's number."""
-    count, cases = v.frame.sum_registers // v.frame.blocks, []
-    for width in v.widths:
-        parts = ", ".join([f"part{i}" for i in range(width // 2)])
-        lines = [_products(v, width, [parts], 3 * count, False), "wgmma.wait_group.sync.aligned 0;"]
-        lines += [f"fma.rn.f32 ${i}, part{i}, ${2 * count + i}, ${i};" for i in range(width // 2)]
-        cases.append("\n".join([f"{{ .reg .f32 part<{width // 2}>;", *lines, "}"]))
-    return _switch(3 * count + 2, cases)
+def _text(v: Variant, blocks: int, k_begin: int, k_end: int, adds: bool) -> str:
+    cases = [_products(v, width, blocks, range(k_begin, k_end, 16), adds) for width in v.widths]
+    number = 2 * v.frame.sum_registers // v.frame.blocks * blocks + 1
+    if len(cases) > 1:
+        labels = ", ".join([f"case{i}" for i in range(len(cases))])
+        cases = [f"case{i}: {case} bra.uni done;" for i, case in enumerate(cases)]
+        cases = [f"cases: .branchtargets {labels}; brx.idx.uni ${number}, cases;", *cases, "done:"]
+    wait = "wgmma.wait_group.sync.aligned 1;" * adds
+    # With a constant in place of `never`, `ptxas` would give each width sums of its own.
+    start = f"{{ .reg .b32 low; .reg .b64 p, q; .reg .pred never; setp.lt.s32 never, ${number}, 0;"
+    return "\n".join([start, *cases, "}", wait])
 
 
 @gluon.jit
-def _scalars(p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    return (p & 0x3FFFF) >> 4, (q & 0x3FFFF) >> 4, (width - V.widths.start) // V.widths.step
+def _address(address: gl.tensor) -> gl.tensor:
+    return (address & 0x3FFFF) >> 4
+
+
+@gluon.jit
+def _issue(
+    TEXT: gl.constexpr, sums: Sums, p: gl.tuple, q: gl.tensor, width: gl.tensor, V: gl.constexpr
+) -> Sums:
+    P_REGISTERS: gl.constexpr = 2 * len(p) if V.frame.code_bits else 1
+    KINDS: gl.constexpr = _in_place(len(sums) * V.frame.chunk // 2, ",r" * (2 + P_REGISTERS))
+    number = (width - V.widths.start) // V.widths.step
+    return gl.inline_asm(TEXT, KINDS, sums + (_address(q), number) + p, sums.type.types)
 
 
 @gluon.jit
 def issue_step(sums: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> Sums:
     """Start `sums += P @ Q.T` for the operands at these addresses, and wait for the step before."""
-    KINDS: gl.constexpr = _in_place(V.frame.sum_registers, ",r,r,r")
-    return gl.inline_asm(_issue_text(V), KINDS, sums + _scalars(p, q, width, V), sums.type.types)
+    return _issue(_text(V, V.frame.blocks, 0, V.frame.k, True), sums, (_address(p),), q, width, V)
 
 
 @gluon.jit
-def drain(sums: Sums, V: gl.constexpr) -> Sums:
-    """Wait for the last step. The sums must not be read before."""
-    KINDS: gl.constexpr = _in_place(V.frame.sum_registers, "")
-    return gl.inline_asm("wgmma.wait_group.sync.aligned 0;", KINDS, sums, sums.type.types)
+def issue_fresh(parts: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> Sums:
+    """Start `parts = P @ Q.T` for one block."""
+    return _issue(_text(V, 1, 0, V.frame.k, False), parts, (_address(p),), q, width, V)
 
 
 @gluon.jit
-def add_scaled_step(
-    sums: Sums, scales: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr
+def issue_run(
+    sums: Sums, p: gl.tuple, q: gl.tensor, width: gl.tensor, K: gl.constexpr, V: gl.constexpr
 ) -> Sums:
-    """`sums + scales * (P @ Q.T)` for one block, added outside the tensor cores."""
-    REGISTERS: gl.constexpr = V.frame.sum_registers // V.frame.blocks
-    KINDS: gl.constexpr = _in_place(REGISTERS, ",f" * REGISTERS + ",r,r,r")
-    operands = sums + scales + _scalars(p, q, width, V)
-    return gl.inline_asm(_scaled_text(V), KINDS, operands, sums.type.types)
+    """Like `issue_step`, for the run of a step from `K` on, with P in registers.
+
+    For each 8 of K, `p` holds a tensor for each block.
+    """
+    return _issue(_text(V, V.frame.blocks, K, K + V.frame.run, True), sums, p, q, width, V)
+
+
+@gluon.jit
+def drain(sums: Sums) -> Sums:
+    """Wait for the last products. The sums must not be read before."""
+    KINDS: gl.constexpr = _in_place(len(sums) * sums[0].numel // 128, "")
+    return gl.inline_asm("wgmma.wait_group.sync.aligned 0;", KINDS, sums, sums.type.types)

@@ -64,16 +64,27 @@ def load_codes(
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, TILE_K]` as stored, with a byte for each nibble, and zero bits past the edges."""
-    if x.how.nibbles == "k":
+    if x.how.nibbles == "k" and (TILE_K >= 32 or not x.how.shuffled):
         pairs = k // 2 + tl.arange(0, TILE_K // 2)[None, :]
         packed = tl.load(at(data, x.data, batch, rows, pairs), live & (pairs < k_end // 2), 0)
-        codes = tl.join(packed & 15, packed >> 4).reshape(rows.shape[0], TILE_K)
+        codes = tl.join(packed & 15, packed >> 4)
+        if x.how.shuffled:
+            codes = codes.reshape(rows.shape[0], TILE_K // 32, 8, 4).permute(0, 1, 3, 2)
+        codes = codes.reshape(rows.shape[0], TILE_K)
     else:
         ks = k + tl.arange(0, TILE_K)[None, :]
-        lines = rows // 2 if x.how.nibbles == "rows" else rows
-        codes = tl.load(at(data, x.data, batch, lines, ks), live & (ks < k_end), 0)
-        if x.how.nibbles == "rows":
-            codes = tl.where(rows % 2 == 0, codes & 15, codes >> 4)
+        live &= ks < k_end
+        if x.how.nibbles == "":
+            codes = tl.load(at(data, x.data, batch, rows, ks), live, 0)
+        else:
+            nibble = rows if x.how.nibbles == "rows" else ks
+            if x.how.shuffled:
+                nibble = nibble // 32 * 32 + nibble % 8 * 4 + nibble // 8 % 4
+            if x.how.nibbles == "rows":
+                codes = tl.load(at(data, x.data, batch, nibble // 2, ks), live, 0)
+            else:
+                codes = tl.load(at(data, x.data, batch, rows, nibble // 2), live, 0)
+            codes = tl.where(nibble % 2 == 0, codes & 15, codes >> 4)
     return codes
 
 

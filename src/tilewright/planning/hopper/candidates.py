@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling, fits
-from tilewright.planning.hopper.variants import scale_use, stageable_aux
+from tilewright.planning.hopper.variants import code_bits, scale_use, stageable_aux
 from tilewright.planning.product import Product, Tile
 from tilewright.planning.waves import Array
 
@@ -43,13 +43,40 @@ SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 
 # With fp8, each block's sums take their registers twice.
-FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TALL = FP8_FRAMES = (
+FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TRIPLE, FP8_TALL = FP8_FRAMES = (
     Frame(1, 1, _up_to(32), k=64, chunk=16, slots=0, resident=2, gathers=True, itemsize=1),
     Frame(1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True, itemsize=1),
     Frame(2, 1, _up_to(160), k=64, chunk=32, slots=4, gathers=True, itemsize=1),
+    Frame(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     Frame(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
 FP8_KERNELS: tuple[Kernel, ...] = tuple(combinations(FP8_FRAMES, (False, True)))
+FP8_SHARING_KERNELS: tuple[Kernel, ...] = ((FP8_TALL, False),)
+
+# For a quantized P and a plain Q.
+MIXED_FRAMES = (
+    Frame(1, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
+    Frame(2, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
+    Frame(1, 1, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True),
+    Frame(1, 2, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True),
+    Frame(1, 1, _up_to(128), k=128, chunk=32, slots=2, resident=2, gathers=True),
+    Frame(2, 1, _up_to(128), k=128, chunk=32, slots=2, gathers=True),
+    Frame(2, 1, _up_to(256), k=64, chunk=64, slots=2),
+    Frame(2, 2, _up_to(128), k=128, chunk=64, slots=1),
+)
+MIXED_SHARING_FRAMES = MIXED_FRAMES[5:6]
+
+
+def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
+    """Those for whole tiles, and those for shared ones."""
+    if all(product.codings):
+        return FP8_KERNELS, FP8_SHARING_KERNELS
+    swap, bits = bool(product.codings[1]), code_bits(product)
+    return tuple(
+        tuple((replace(frame, code_bits=bits), swap) for frame in frames)
+        for frames in (MIXED_FRAMES, MIXED_SHARING_FRAMES)
+    )
+
 
 CLUSTERS = tuple(
     Cluster(p, q, k)
@@ -89,6 +116,7 @@ class Columns(NamedTuple):
     chunk: Array
     direct: Array
     promotes: Array  # whether each step is added outside the tensor cores
+    code_bits: Array
     along_p: Array
     along_q: Array
     along_k: Array
@@ -106,7 +134,8 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
         frame = tiling.frame
         shape = (tiling.swap, frame.rows, tiling.width, frame.k, frame.groups, frame.blocks)
         launch = (*tiling.cluster, tiling.resident, tiling.stages)
-        return *shape, frame.alternate, frame.chunk, not frame.slots, frame.itemsize == 1, *launch
+        pipeline = (frame.itemsize == 1, frame.code_bits)
+        return *shape, frame.alternate, frame.chunk, not frame.slots, *pipeline, *launch
 
     kept = tuple(tilings)
     rows = np.array([row(tiling) for tiling in kept], float).reshape(-1, len(Columns._fields))
@@ -115,7 +144,10 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
 
 def _with_room_for_aux(frame: Frame) -> Frame:
     """A staged aux needs a slot for each chunk. Past 128 sums a thread, too few stages are left."""
-    narrowed = replace(frame, widths=_up_to(min(frame.widths[-1], 256 // frame.blocks)))
+    widths = frame.widths
+    narrowed = replace(
+        frame, widths=range(widths.start, min(widths.stop, 256 // frame.blocks + 1), 8)
+    )
     return replace(narrowed, slots=len(narrowed.all_chunks)) if frame.slots else frame
 
 
@@ -124,10 +156,8 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
         frame = _with_room_for_aux(plain) if layouts.stages_aux else plain
         q_along_k = layouts.a_along_k if swap else layouts.b_along_k
         gated = "" if layouts.sums == 1 else "p" if swap else "q"
-        q_scales = layouts.scales[not swap] if layouts.scales else "sum"
-        if (q_scales == "row" and frame.sum_registers > 16) or (
-            q_scales == "chunk" and gated == "q"
-        ):
+        q_scales = layouts.scales[not swap] if len(layouts.scales) == 2 else "sum"
+        if q_scales == "row" and frame.sum_registers > 16:
             continue  # Each step would need too many scales of Q.
         widths = [w for w in frame.widths if q_scales != "chunk" or w % frame.chunk == 0]
         for launch in combinations(widths, CLUSTERS, range(1, frame.resident + 1)):

@@ -13,29 +13,42 @@ from tilewright.planning.targets import Target
 TILES = (
     "its tiles are 64, 128, 192 or 256 by a multiple of 8 up to 256 (192 beside the last two), "
     "either way round, with a K of 64, 128 or 256 where two stages fit shared memory; "
-    "a gate halves N, and a side that is contiguous in memory must be a multiple of 64"
+    "a gate halves N, a side that is contiguous in memory must be a multiple of 64, "
+    "and quantized operands allow only some of these, which `tw.plan` shows"
 )
 
 
-def _fp8_fits(matrix: Matrix, coding: Coding | None, k: int) -> bool:
-    if coding is None or coding.zero or matrix.dtype not in FP8_TYPES or k % 2:
-        return False
-    near = coding.scale.col_stride * cdiv(k, coding.block_k) < 2**31
-    return matrix.row_major and addressable(matrix) and coding.block_k in (128, k) and near
+def _loadable(product: Product, matrix: Matrix, coding: Coding, unit: int) -> bool:
+    """Whether TMA can load the codes, and a unit of K finds its scale by a shift."""
+    blocks, k = cdiv(product.k, coding.block_k), product.k
+    near = all(x.col_stride * blocks < 2**31 for x in (coding.scale, coding.zero) if x)
+    even = blocks == 1 or (coding.block_k >= unit and coding.block_k.bit_count() == 1)
+    in_words = coding.nibbles != "rows" and k * coding.format.bits % 16 == 0
+    return matrix.row_major and addressable(matrix) and near and even and in_words
+
+
+def _quantized_veto(product: Product) -> str:
+    pairs = [(x, c) for x, c in zip((product.a, product.b), product.codings, strict=True) if c]
+    if not all(_loadable(product, *pair, 32 if len(pairs) == 1 else 128) for pair in pairs):
+        return (
+            "it takes codes in aligned rows along K, in blocks that span K or a power of two of "
+            "it from 32 on, or from 128 on if both operands are quantized"
+        )
+    if any(coding.zero and coding.format.name != "int4" for _, coding in pairs):
+        return "it takes zero points only for int4"
+    if len(pairs) == 2 and not all(matrix.dtype in FP8_TYPES for matrix, _ in pairs):
+        return "it takes two quantized operands only in fp8 or bf8"
+    return ""
 
 
 def veto(product: Product, target: Target) -> str:
     """Why it cannot, or nothing."""
     if target.arch != 90:
         return f"it needs an sm_90 GPU, and this is {target.name}"
-    if any(product.codings):
-        if not all(map(_fp8_fits, (product.a, product.b), product.codings, [product.k] * 2)):
-            return (
-                "of quantized operands it takes two in fp8 or bf8, with aligned rows, no zero "
-                "points, and a scale for each 128 of K or for all of it"
-            )
-    elif product.a.dtype not in PTX_TYPES:
-        return f"it takes float16 and bfloat16, and this is {product.a.dtype}"
+    if reason := _quantized_veto(product):
+        return reason
+    if not all(product.codings) and product.dtype not in PTX_TYPES:
+        return f"it takes float16 and bfloat16, and this is {product.dtype}"
     if not product.k:
         return "K is 0"
     if product.epilogue.gate and product.n % 8:
@@ -65,7 +78,8 @@ def searches(
     layouts = tables.Layouts.of(product)
     whole, sharing = tables.WHOLE_TILE_KERNELS, tables.SHARING_KERNELS
     if not product.dense:
-        whole, sharing = tables.FP8_KERNELS, tables.FP8_KERNELS if tile else ()
+        whole, sharing = tables.quantized_kernels(product)
+        sharing = whole if tile else sharing
     elif tile is not None:
         whole = sharing = tables.ALL_KERNELS
     if schedule is None:

@@ -29,6 +29,11 @@ class Constants(NamedTuple):
     promotion_tensor: float = 0.156  # more tensor time
     promotion_one_block: float = 0.156  # yet more, where a step's overhead serves a single block
     promotion_one_block_scales: float = 0.147
+    decoding: float = 0.055  # for a block of codes, over a slab
+    decoding_tensor: float = 0.05  # more tensor time
+    decoding_alone: float = 0.06  # for a block, if no other group fills the gaps
+    decoding_column: float = 0.0005
+    decoding_step: float = 0.05
     l2: float = 0.00107  # for 128 lines
     l2_odd_sector: float = 0.998
     l2_odd_line: float = 0.449

@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.planning.hopper.candidates import Columns
 from tilewright.planning.hopper.constants import FITTED, Constants
 from tilewright.planning.hopper.tilings import seats_for
-from tilewright.planning.hopper.variants import in_words, writable
+from tilewright.planning.hopper.variants import code_bits, in_words, writable
 from tilewright.planning.product import Product
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
@@ -24,10 +24,11 @@ class Side(NamedTuple):
     is_b: Array
     odd_sector: Array  # 1 if its lines start off a 32-byte sector
     odd_line: Array  # 1 if they start on a sector, but off a 128-byte line
+    fill: Array  # the part of a line that its codes take
 
     def weight(self, odd_sector: float, odd_line: float) -> Array:
         """What a line costs, where one that starts at an odd place takes more requests."""
-        return 1 + odd_sector * self.odd_sector + odd_line * self.odd_line
+        return self.fill * (1 + odd_sector * self.odd_sector + odd_line * self.odd_line)
 
 
 class Job(NamedTuple):
@@ -53,11 +54,17 @@ class Job(NamedTuple):
         return (self.tilings.resident > 1) & (self.tiles > self.seats)
 
 
+def _fills(product: Product) -> list[float]:
+    return [code_bits(product) / 16 or 1 if coding else 1 for coding in product.codings]
+
+
 def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Array) -> Side:
     size = np.where(is_b, product.n * product.epilogue.sums, product.m)
     alignment = np.where(is_b, product.b.alignment_bytes, product.a.alignment_bytes)
     odd = (alignment < 32, (alignment >= 32) & (alignment < 128))
-    return Side(size, np.minimum(rows, size), np.ceil(size / (rows * along)), across, is_b, *odd)
+    fill = np.where(is_b, *_fills(product)[::-1])
+    tiles = np.ceil(size / (rows * along))
+    return Side(size, np.minimum(rows, size), tiles, across, is_b, *odd, fill)
 
 
 def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
@@ -72,7 +79,10 @@ def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> 
     seats = seats_for(t.along_p * t.along_q * t.along_k, target.sms)
     load = waves(schedule, tiles, np.ceil(k / (t.k * t.along_k)), seats)
     sums, odd_output = product.epilogue.sums, product.out.alignment_bytes < 32
-    a_count, b_count = (batch if x.batch_stride else 1 for x in (product.a, product.b))
+    a_count, b_count = (
+        fill * (batch if x.batch_stride else 1)
+        for x, fill in zip((product.a, product.b), _fills(product), strict=True)
+    )
     results = (
         batch
         * m
@@ -111,10 +121,17 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
         c.promotion_one_block + c.promotion_one_block_scales * job.step_scales
     )
     tensor = tensor * (1 + t.promotes * (c.promotion_tensor + one_block))
-    slab = _slowest(in_turn, tensor, c.landing * landing, c.asking * asking, queueing, waiting)
+    # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
+    decodes = t.code_bits > 0
+    tensor = tensor * (1 + decodes * c.decoding_tensor)
+    decoding = decodes * c.decoding * t.rows / 64
+    alone = t.blocks * (c.decoding_alone + c.decoding_column * t.width) + c.decoding_step * 64 / t.k
+    in_turn = in_turn + decodes * alone / (1 + job.doubled)
+    busy = _slowest(tensor, decoding)
+    slab = _slowest(in_turn, busy, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
-    return slabs * slab, slabs * tensor
+    return slabs * slab, slabs * busy
 
 
 def _l2_us(job: Job, c: Constants) -> Array:

@@ -30,7 +30,8 @@ class Frame:
     resident: int = 1  # CTAs whose registers fit one SM
     alternate: bool = False  # whether the groups take tiles in turn, rather than rows of one tile
     gathers: bool = False  # whether a cluster may split K
-    itemsize: int = 2  # of the operands' elements
+    itemsize: int = 2  # of the operands' elements, as the tensor cores take them
+    code_bits: int = 0  # of P's elements, if they are decoded in registers
 
     @property
     def rows(self) -> int:
@@ -39,6 +40,10 @@ class Frame:
     @property
     def chunks(self) -> int:
         return cdiv(self.widths[-1], self.chunk)
+
+    @property
+    def all_blocks(self) -> tuple[int, ...]:
+        return tuple(range(self.blocks))
 
     @property
     def all_chunks(self) -> tuple[int, ...]:
@@ -54,9 +59,26 @@ class Frame:
     def sum_registers(self) -> int:
         return self.blocks * self.chunks * self.chunk // 2
 
+    def row_bytes(self, side: str) -> int:
+        """Of "p" or "q", in a stage."""
+        return self.k * ((side == "p" and self.code_bits) or 16) // 8
+
+    def line_bytes(self, side: str) -> int:
+        return min(self.row_bytes(side), 128)
+
     @property
     def p_bytes(self) -> int:
-        return self.rows * self.k * 2
+        return self.rows * self.row_bytes("p")
+
+    @property
+    def run(self) -> int:
+        """How much of K is decoded at a time."""
+        return min(self.k // 2, 64 // self.blocks)
+
+    @property
+    def spans_steps(self) -> bool:
+        """Whether decoded values stay in flight past a step's end. `ptxas` lets one group do so."""
+        return self.groups == 1
 
     @property
     def threads(self) -> int:
@@ -139,7 +161,7 @@ class Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return (self.frame.rows + self.width) * self.frame.k * 2
+        return self.frame.p_bytes + self.width * self.frame.row_bytes("q")
 
     @property
     def inbox_bytes(self) -> int:

@@ -14,6 +14,27 @@ FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
 @dataclass(frozen=True)
+class Decoding:
+    """How the codes of P become 16-bit values in registers.
+
+    A scale is applied to the "sum", or to each value: as "one term" or "two terms" of the values'
+    own type, or in "float32". Each way rounds once.
+    """
+
+    format: Format
+    shuffled: bool
+    type: str  # of the values, as PTX names it
+    scaling: str
+    zero: bool
+    units: int  # in a step. A unit is a stretch of K that lies within one block.
+
+    @property
+    def base(self) -> float:
+        """The power of two whose last place is worth 1."""
+        return 128.0 if self.type == "bf16" else 1024.0
+
+
+@dataclass(frozen=True)
 class Variant:
     """`aux` says how each tensor that the epilogue reads is fetched.
 
@@ -32,6 +53,7 @@ class Variant:
     aux: tuple[str, ...]
     scales: tuple[str, ...]  # for fp8, what those of P and Q scale: see `scale_use`
     scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
+    decoding: Decoding | None
     sharing: bool  # whether workers hand partial tiles over
     ring_offset: int  # a field, so that Triton's cache key holds it
 
@@ -44,6 +66,15 @@ class Variant:
         widths = self.frame.widths
         step = max(widths.step, width_unit(self.q_along_k, self.gated))
         return range(round_up(widths.start, step), widths.stop, step)
+
+    def along_k(self, side: str) -> bool:
+        return self.p_along_k if side == "p" else self.q_along_k
+
+    @property
+    def scaled_columns(self) -> tuple[int, ...]:
+        """A row of Q for each scale that a step needs, if whole chunks share theirs."""
+        firsts = range(0, self.frame.widths[-1], self.frame.chunk)
+        return tuple(first + up for first in firsts for up in (0, 8)[: 1 + (self.gated == "q")])
 
     @property
     def b_side(self) -> str:
@@ -92,18 +123,43 @@ def scale_use(product: Product, coding: Coding) -> str:
     """A scale serves the whole "sum", or one step of a "row", or of a "chunk" of rows."""
     if coding.block_k >= product.k:
         return "sum"
-    return "row" if coding.block_rows % 64 else "chunk"
+    up_rows = product.n if product.epilogue.gate and coding is product.codings[1] else 0
+    return "row" if coding.block_rows % 64 or up_rows % 32 else "chunk"
+
+
+def code_bits(product: Product) -> int:
+    """Of the quantized operand, if the other is plain."""
+    coded = [coding for coding in product.codings if coding]
+    return coded[0].format.bits if len(coded) == 1 else 0
+
+
+def unit_of(product: Product, coding: Coding, frame: Frame) -> int:
+    step = frame.k * 2 // frame.itemsize
+    return min(step, coding.block_k) if coding.block_k < product.k else step
+
+
+def _decoding(product: Product, coding: Coding, frame: Frame) -> Decoding:
+    bfloat16, scale = product.dtype == torch.bfloat16, coding.scale.dtype
+    if coding.block_k >= product.k and not coding.zero:
+        scaling = "sum"
+    elif scale == product.dtype or (bfloat16 and scale.itemsize == 1):
+        scaling = "one term"
+    else:
+        scaling = "two terms" if bfloat16 else "float32"  # A second float16 would underflow.
+    units = frame.k // unit_of(product, coding, frame)
+    values = PTX_TYPES[product.dtype]
+    return Decoding(coding.format, coding.shuffled, values, scaling, bool(coding.zero), units)
 
 
 def in_words(product: Product) -> Product:
-    """The product as TMA sees it, with each pair of 8-bit elements as one of 16."""
-    if product.dense:
-        return product
+    """The product as TMA sees it, with each pair of bytes as one element. K is that of Q."""
     a, b = (
         Matrix(torch.float16, x.batch_stride // 2, x.row_stride // 2, 1, x.offset_bytes)
+        if x.dtype.itemsize == 1
+        else x
         for x in (product.a, product.b)
     )
-    return product._replace(k=product.k // 2, a=a, b=b)
+    return product._replace(k=product.k // (1 + all(product.codings)), a=a, b=b)
 
 
 def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Variant:
@@ -122,13 +178,17 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
         return "staged" if index == staged else "early" if frame.sum_registers <= 32 else "late"
 
     aux = tuple(fetch(*numbered) for numbered in enumerate(product.aux))
-    types = ".".join((PTX_TYPES | FP8_TYPES)[matrix.dtype] for matrix in (p, q))
+    types = ".".join(
+        (PTX_TYPES | FP8_TYPES)[matrix.dtype] for matrix in (q if frame.code_bits else p, q)
+    )
     layouts = (types, p.row_major, q.row_major)
     codings = [coding for coding in product.codings[:: -1 if swap else 1] if coding]
     scales = (
         tuple(scale_use(product, coding) for coding in codings),
         tuple(SCALE_FORMATS.get(coding.scale.dtype) for coding in codings),
     )
+    decoding = _decoding(product, codings[0], frame) if frame.code_bits else None
+    output = (store, by_tma, aux)
     return Variant(
-        frame, swap, *layouts, gated, store, by_tma, aux, *scales, sharing, frame.ring_offset
+        frame, swap, *layouts, gated, *output, *scales, decoding, sharing, frame.ring_offset
     )

@@ -1,0 +1,113 @@
+"""The Hopper pipeline for a quantized P and a 16-bit Q. P is decoded in registers.
+
+A step has an even number of runs. One is decoded while the products of the one before are running.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kernels.codes import widen_scale
+from tilewright.kernels.hopper import decode, ptx, ring, wgmma
+from tilewright.kernels.hopper.decode import Factors
+from tilewright.kernels.hopper.ring import Cursor, Shape
+from tilewright.kernels.hopper.scales import OF_P, load_four, pick, places_of_p
+from tilewright.planning.schedules import Piece
+
+
+@gluon.jit
+def load_stretch(
+    sources: gl.tuple, at: gl.tuple, shape: Shape, step: gl.tensor, V: gl.constexpr
+) -> gl.tuple:
+    """The scales and zero points from `step` on: for each four units, each source, each block."""
+    UNITS: gl.constexpr = V.decoding.units
+    loaded: gl.tuple = ()
+    for unit in gl.static_range(0, UNITS, 4):
+        four: gl.tuple = ()
+        for i in gl.static_range(len(sources)):
+            four += (load_four(at[i], sources[i].layout, shape, step * UNITS + unit, UNITS, OF_P),)
+        loaded += (four,)
+    return loaded
+
+
+@gluon.jit
+def prepared(four: gl.tuple, BLOCK: gl.constexpr, V: gl.constexpr) -> Factors:
+    zero = four[1][BLOCK].to(gl.float32) if V.decoding.zero else None
+    return decode.factors_of(widen_scale(four[0][BLOCK], V.scale_formats[0]), zero, V)
+
+
+@gluon.jit
+def picked(held: Factors, unit: gl.tensor, V: gl.constexpr) -> Factors:
+    scale = pick(held.scale, unit, OF_P) if V.decoding.scaling != "sum" else held.scale
+    return Factors(scale, pick(held.zero, unit, OF_P) if V.decoding.zero else held.zero)
+
+
+@gluon.jit
+def issue_step(
+    sums: wgmma.Sums,
+    held: gl.tuple,
+    step: gl.tensor,
+    stages: gl.tuple,
+    top: gl.tensor,
+    shape: Shape,
+    V: gl.constexpr,
+) -> wgmma.Sums:
+    """`stages` are this step's, and the one to release once the products before have ended."""
+    BLOCKS: gl.constexpr = V.frame.all_blocks
+    UNITS: gl.constexpr = V.decoding.units
+    UNIT: gl.constexpr = V.frame.k // UNITS
+    RUN: gl.constexpr = V.frame.run
+    stage = ring.stage_at(shape, stages[0], V)
+    codes = [decode.load_run(stage, top + 64 * block, 0, V) for block in BLOCKS]
+    for k in gl.static_range(0, UNITS * UNIT, RUN):
+        present = codes
+        if k + RUN < V.frame.k:
+            codes = [decode.load_run(stage, top + 64 * block, k + RUN, V) for block in BLOCKS]
+        values: gl.tuple = ()
+        for at in gl.static_range(k, k + RUN, 8):
+            if at % UNIT == 0:
+                unit = step * UNITS + at // UNIT
+                factors = [picked(of_block, unit, V) for of_block in held[at // UNIT // 4]]
+            values += [decode.values_of(present[b][(at - k) // 8], factors[b], V) for b in BLOCKS]
+        sums = wgmma.issue_run(sums, values, stage + V.frame.p_bytes, shape.width, k, V)
+        if k == 0 and V.frame.spans_steps:
+            ring.release(shape, stages[1], step > 0, V)
+    return sums
+
+
+@gluon.jit
+def multiply(
+    sources: gl.tuple,
+    shape: Shape,
+    cursor: Cursor,
+    piece: Piece,
+    corner: gl.tuple,
+    group: gl.tensor,
+    V: gl.constexpr,
+) -> tuple[wgmma.Sums, Cursor]:
+    """`sources` are those of P's scales, and of its zero points if it has any."""
+    BLOCKS: gl.constexpr = V.frame.all_blocks
+    STRETCH: gl.constexpr = max(4 // V.decoding.units, 1)  # steps whose scales are loaded at once
+    at = [places_of_p(source, corner, V) for source in sources]
+    coming = load_stretch(sources, at, shape, piece.k_begin, V)
+    sums, previous, steps = wgmma.zeros(V), 0, piece.k_end - piece.k_begin
+    gl.assume(steps > 0)
+    for first in range(0, steps, STRETCH):
+        held = [[prepared(four, block, V) for block in BLOCKS] for four in coming]
+        if V.decoding.scaling != "sum":
+            coming = load_stretch(sources, at, shape, piece.k_begin + first + STRETCH, V)
+        for step in range(first, gl.minimum(first + STRETCH, steps)):
+            ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
+            top = group * V.frame.group_rows
+            sums = issue_step(sums, held, step, (cursor.stage, previous), top, shape, V)
+            if not V.frame.spans_steps:
+                sums = wgmma.drain(sums)
+                ring.release(shape, cursor.stage, True, V)
+            previous, cursor = cursor.stage, ring.advance(cursor, shape)
+    if V.frame.spans_steps:
+        sums = wgmma.drain(sums)
+        ring.release(shape, previous, True, V)
+    if V.decoding.scaling == "sum":
+        CHUNKS: gl.constexpr = V.frame.all_chunks
+        scales = [widen_scale(stored, V.scale_formats[0])[:, None] for stored in coming[0][0]]
+        sums = [sums[i] * scales[i // V.frame.chunks] for i in CHUNKS]
+    return sums, cursor

@@ -1,0 +1,77 @@
+"""Scales on their way from global memory to the threads that apply them.
+
+Four lanes of a warp need the same scale. So each loads that of another unit of K, and they pass
+them round: a quarter of the loads, each made four units ahead. To Gluon the four hold the same
+element, so these tensors must keep their layouts.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kernels.epilogue import Strides
+from tilewright.kernels.hopper import ptx, ring, wgmma
+from tilewright.kernels.hopper.ring import Shape
+from tilewright.kernels.partition import divide
+
+# How far apart the four lanes are: those that hold one row of P, or one row of Q.
+OF_P, OF_Q = gl.constexpr(1), gl.constexpr(4)
+
+
+class Blocks(NamedTuple):
+    """The layout of an operand's scales or zero points."""
+
+    strides: Strides
+    block_rows: gl.tensor
+    rows: gl.tensor  # of the operand
+    unit_bits: gl.tensor  # the logarithm of the units in a block
+    last: gl.tensor  # block along K
+
+
+class Source(NamedTuple):
+    pointer: gl.tensor
+    layout: Blocks
+
+
+@gluon.jit
+def places(source: Source, batch: gl.tensor, rows: gl.tensor, GATED: gl.constexpr) -> gl.tensor:
+    """Where the first scales of these rows lie. A row past the end gets those of the last."""
+    layout = source.layout
+    if GATED:  # In a stage, gate rows and up rows alternate in eights.
+        rows = (rows >> 4 << 3) + (rows & 7) + (rows >> 3 & 1) * (layout.rows >> 1)
+    lines = divide(gl.minimum(rows, layout.rows - 1), layout.block_rows)[0]
+    first = source.pointer + batch.to(gl.int64) * layout.strides.batch
+    return first + lines.to(gl.int64) * layout.strides.row
+
+
+@gluon.jit
+def places_of_p(source: Source, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """One tensor for each block of 64 rows."""
+    BLOCKS: gl.constexpr = V.frame.all_blocks
+    rows = corner[1] + gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout))
+    return [places(source, corner[0], rows + 64 * block, V.gated == "p") for block in BLOCKS]
+
+
+@gluon.jit
+def load_four(
+    at: gl.tuple,
+    layout: Blocks,
+    shape: Shape,
+    first: gl.tensor,
+    UNITS: gl.constexpr,
+    APART: gl.constexpr,
+) -> gl.tuple:
+    """What this CTA's units need, from its `first` on. A step has `UNITS`."""
+    own = first.to(gl.uint32) + (ptx.special("%laneid") // APART & 3)
+    unit = ((own // UNITS << shape.k_bits) + ring.seat_of(shape).k) * UNITS + own % UNITS
+    offset = gl.minimum(unit >> layout.unit_bits, layout.last).to(gl.int32) * layout.strides.col
+    return [gl.load(place + offset) for place in at]
+
+
+@gluon.jit
+def pick(held: gl.tensor, unit: gl.tensor, APART: gl.constexpr) -> gl.tensor:
+    """The 32 bits of one of the four units."""
+    lane = ptx.special("%laneid") & (31 - 3 * APART) | (unit & 3) * APART
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [held, lane], held.dtype, False, 1)
