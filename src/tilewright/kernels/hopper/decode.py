@@ -41,7 +41,7 @@ def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, V: gl.constexpr)
     lane, top = ptx.special("%laneid"), top + (ptx.thread_in_group() >> 5) * 16
     TYPE: gl.constexpr = blank(V).type
     BITS: gl.constexpr = V.frame.code_bits
-    END: gl.constexpr = K + V.frame.run
+    END: gl.constexpr = K + V.decoding.run
     pairs: gl.tuple = ()
     if V.decoding.shuffled:  # `prepack` has put a thread's codes for 32 of K into one word.
         TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
@@ -73,10 +73,10 @@ def _pair(low: gl.tensor, high: gl.tensor) -> gl.tensor:
 def factors_of(scale: gl.tensor, zero: gl.tensor, V: gl.constexpr) -> Factors:
     """Two 16-bit terms stand for a float32 scale, unless it stays as it is.
 
-    A zero point becomes what to take from `base + code`, and what to add after scaling.
+    A zero point becomes what to take from `base + code`, and the rest to add afterwards.
     """
     DTYPE: gl.constexpr = gl.bfloat16 if V.decoding.type == "bf16" else gl.float16
-    if V.decoding.scaling == "float32":
+    if V.decoding.scaling == "float32" or V.decoding.scaling == "unit":
         scales = scale.to(gl.int32, bitcast=True)
     else:
         scales = _pair(scale.to(DTYPE), (scale - scale.to(DTYPE).to(gl.float32)).to(DTYPE))
@@ -84,7 +84,9 @@ def factors_of(scale: gl.tensor, zero: gl.tensor, V: gl.constexpr) -> Factors:
         return Factors(scales, blank(V))
     else:
         taken = (V.decoding.base + zero).to(DTYPE)
-        rest = (taken.to(gl.float32) - V.decoding.base - zero) * scale
+        rest = taken.to(gl.float32) - V.decoding.base - zero
+        if V.decoding.scaling != "unit":
+            rest *= scale
         return Factors(scales, _pair(taken, rest.to(DTYPE)))
 
 
@@ -122,6 +124,7 @@ def _scale_text(how: Decoding) -> str:
     first = first if zero else f"mul.rn.{half}x2 y, x, y;"
     return {
         "sum": "mov.b32 $0, x;",
+        "unit": f"mov.b32 u, {{rest, rest}}; add.{half}x2 $0, x, u;" if zero else "mov.b32 $0, x;",
         "one term": f"mov.b32 y, {{high, high}}; {first} mov.b32 $0, y;",
         "two terms": f"""mov.b32 y, {{low, low}}; {first}
             mov.b32 u, {{high, high}}; fma.rn.{half}x2 $0, x, u, y;""",

@@ -42,24 +42,36 @@ def picked(held: Factors, unit: gl.tensor, V: gl.constexpr) -> Factors:
 
 
 @gluon.jit
+def add_scaled(sums: wgmma.Sums, parts: wgmma.Sums, factors: gl.tuple, V: gl.constexpr) -> wgmma.Sums:
+    CHUNKS: gl.constexpr = V.frame.all_chunks
+    scales = [of_block.scale.to(gl.float32, bitcast=True)[:, None] for of_block in factors]
+    return [sums[i] + parts[i] * scales[i // V.frame.chunks] for i in CHUNKS]
+
+
+@gluon.jit
 def issue_step(
     sums: wgmma.Sums,
+    parts: gl.tuple,
     held: gl.tuple,
     step: gl.tensor,
     stages: gl.tuple,
     top: gl.tensor,
     shape: Shape,
     V: gl.constexpr,
-) -> wgmma.Sums:
-    """`stages` are this step's, and the one to release once the products before have ended."""
+) -> gl.tuple:
+    """The new `sums` and `parts`, which are two sets of registers for the sums of single units.
+
+    `stages` are this step's, and the one to release once the products before have ended.
+    """
     BLOCKS: gl.constexpr = V.frame.all_blocks
     UNITS: gl.constexpr = V.decoding.units
     UNIT: gl.constexpr = V.frame.k // UNITS
-    RUN: gl.constexpr = V.frame.run
+    RUN: gl.constexpr = V.decoding.run
     stage = ring.stage_at(shape, stages[0], V)
+    q, factors = stage + V.frame.p_bytes, held[0]
     codes = [decode.load_run(stage, top + 64 * block, 0, V) for block in BLOCKS]
     for k in gl.static_range(0, UNITS * UNIT, RUN):
-        present = codes
+        present, before = codes, factors
         if k + RUN < V.frame.k:
             codes = [decode.load_run(stage, top + 64 * block, k + RUN, V) for block in BLOCKS]
         values: gl.tuple = ()
@@ -68,10 +80,24 @@ def issue_step(
                 unit = step * UNITS + at // UNIT
                 factors = [picked(of_block, unit, V) for of_block in held[at // UNIT // 4]]
             values += [decode.values_of(present[b][(at - k) // 8], factors[b], V) for b in BLOCKS]
-        sums = wgmma.issue_run(sums, values, stage + V.frame.p_bytes, shape.width, k, V)
-        if k == 0 and V.frame.spans_steps:
+        if V.decoding.scaling == "unit":
+            started, ended = wgmma.issue_run(parts[0], values, q, shape.width, k, V), parts[1]
+            if k > 0:
+                ended = wgmma.drain(ended, True)
+                sums = add_scaled(sums, ended, before, V)
+            parts = (ended, started)
+        else:
+            sums = wgmma.issue_run(sums, values, q, shape.width, k, V)
+        if k == 0 and V.spans_steps:
             ring.release(shape, stages[1], step > 0, V)
-    return sums
+    if V.decoding.scaling == "unit":
+        parts = (parts[0], wgmma.drain(parts[1]))
+        sums = add_scaled(sums, parts[1], factors, V)
+    elif not V.spans_steps:
+        sums = wgmma.drain(sums)
+    if not V.spans_steps:
+        ring.release(shape, stages[0], True, V)
+    return sums, parts
 
 
 @gluon.jit
@@ -90,6 +116,7 @@ def multiply(
     at = [places_of_p(source, corner, V) for source in sources]
     coming = load_stretch(sources, at, shape, piece.k_begin, V)
     sums, previous, steps = wgmma.zeros(V), 0, piece.k_end - piece.k_begin
+    parts = (sums, sums)
     gl.assume(steps > 0)
     for first in range(0, steps, STRETCH):
         held = [[prepared(four, block, V) for block in BLOCKS] for four in coming]
@@ -97,13 +124,10 @@ def multiply(
             coming = load_stretch(sources, at, shape, piece.k_begin + first + STRETCH, V)
         for step in range(first, gl.minimum(first + STRETCH, steps)):
             ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
-            top = group * V.frame.group_rows
-            sums = issue_step(sums, held, step, (cursor.stage, previous), top, shape, V)
-            if not V.frame.spans_steps:
-                sums = wgmma.drain(sums)
-                ring.release(shape, cursor.stage, True, V)
+            stages, top = (cursor.stage, previous), group * V.frame.group_rows
+            sums, parts = issue_step(sums, parts, held, step, stages, top, shape, V)
             previous, cursor = cursor.stage, ring.advance(cursor, shape)
-    if V.frame.spans_steps:
+    if V.spans_steps:
         sums = wgmma.drain(sums)
         ring.release(shape, previous, True, V)
     if V.decoding.scaling == "sum":

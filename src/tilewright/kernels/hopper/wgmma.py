@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from tilewright.planning.hopper.variants import Variant
 
 Sums: TypeAlias = gl.tuple
+WAIT_FOR_PREVIOUS = gl.constexpr("wgmma.wait_group.sync.aligned 1;")
 
 
 @gluon.jit
@@ -67,7 +68,7 @@ def _products(v: Variant, width: int, blocks: int, ks: range, adds: bool) -> str
                     _descriptor(p, p_operand, v.p_along_k, frame.rows, frame.k, block * 64, k)
                 )
             sums = _registers(range(block * each, block * each + width // 2))
-            keeps = 1 if adds or k else "never"
+            keeps = 1 if adds or k > ks.start else "never"
             lines.append(f"wgmma.mma_async.sync.aligned.{shape} {sums}, {p}, q, {keeps}{flags};")
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
 
@@ -80,10 +81,9 @@ def _text(v: Variant, blocks: int, k_begin: int, k_end: int, adds: bool) -> str:
         labels = ", ".join([f"case{i}" for i in range(len(cases))])
         cases = [f"case{i}: {case} bra.uni done;" for i, case in enumerate(cases)]
         cases = [f"cases: .branchtargets {labels}; brx.idx.uni ${number}, cases;", *cases, "done:"]
-    wait = "wgmma.wait_group.sync.aligned 1;" * adds
     # With a constant in place of `never`, `ptxas` would give each width sums of its own.
     start = f"{{ .reg .b32 low; .reg .b64 p, q; .reg .pred never; setp.lt.s32 never, ${number}, 0;"
-    return "\n".join([start, *cases, "}", wait])
+    return "\n".join([start, *cases, "}"])
 
 
 @gluon.jit
@@ -104,7 +104,8 @@ def _issue(
 @gluon.jit
 def issue_step(sums: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> Sums:
     """Start `sums += P @ Q.T` for the operands at these addresses, and wait for the step before."""
-    return _issue(_text(V, V.frame.blocks, 0, V.frame.k, True), sums, (_address(p),), q, width, V)
+    TEXT: gl.constexpr = _text(V, V.frame.blocks, 0, V.frame.k, True) + WAIT_FOR_PREVIOUS
+    return _issue(TEXT, sums, (_address(p),), q, width, V)
 
 
 @gluon.jit
@@ -117,15 +118,18 @@ def issue_fresh(parts: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl
 def issue_run(
     sums: Sums, p: gl.tuple, q: gl.tensor, width: gl.tensor, K: gl.constexpr, V: gl.constexpr
 ) -> Sums:
-    """Like `issue_step`, for the run of a step from `K` on, with P in registers.
+    """Like `issue_step` for the run from `K` on, or like `issue_fresh` where units are scaled.
 
-    For each 8 of K, `p` holds a tensor for each block.
+    P is in registers: for each 8 of K, a tensor for each block.
     """
-    return _issue(_text(V, V.frame.blocks, K, K + V.frame.run, True), sums, p, q, width, V)
+    ADDS: gl.constexpr = V.decoding.scaling != "unit"
+    TEXT: gl.constexpr = _text(V, V.frame.blocks, K, K + V.decoding.run, ADDS)
+    return _issue(TEXT + WAIT_FOR_PREVIOUS if ADDS else TEXT, sums, p, q, width, V)
 
 
 @gluon.jit
-def drain(sums: Sums) -> Sums:
-    """Wait for the last products. The sums must not be read before."""
+def drain(sums: Sums, BUT_LAST: gl.constexpr = False) -> Sums:
+    """Wait for the products that have been started. Their sums must not be read before."""
     KINDS: gl.constexpr = _in_place(len(sums) * sums[0].numel // 128, "")
-    return gl.inline_asm("wgmma.wait_group.sync.aligned 0;", KINDS, sums, sums.type.types)
+    TEXT: gl.constexpr = WAIT_FOR_PREVIOUS if BUT_LAST else "wgmma.wait_group.sync.aligned 0;"
+    return gl.inline_asm(TEXT, KINDS, sums, sums.type.types)

@@ -71,16 +71,6 @@ class Frame:
         return self.rows * self.row_bytes("p")
 
     @property
-    def run(self) -> int:
-        """How much of K is decoded at a time."""
-        return min(self.k // 2, 64 // self.blocks)
-
-    @property
-    def spans_steps(self) -> bool:
-        """Whether decoded values stay in flight past a step's end. `ptxas` lets one group do so."""
-        return self.groups == 1
-
-    @property
     def threads(self) -> int:
         return 128 * (self.groups + 1)
 

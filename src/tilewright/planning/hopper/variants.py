@@ -17,7 +17,7 @@ FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 class Decoding:
     """How the codes of P become 16-bit values in registers.
 
-    A scale is applied to the "sum", or to each value: as "one term" or "two terms" of the values'
+    A scale is applied to the "sum", to each "unit"'s sum, or to each value: as "one term" or "two terms" of the values'
     own type, or in "float32". Each way rounds once.
     """
 
@@ -27,6 +27,7 @@ class Decoding:
     scaling: str
     zero: bool
     units: int  # in a step. A unit is a stretch of K that lies within one block.
+    run: int  # how much of K is decoded at a time
 
     @property
     def base(self) -> float:
@@ -75,6 +76,11 @@ class Variant:
         """A row of Q for each scale that a step needs, if whole chunks share theirs."""
         firsts = range(0, self.frame.widths[-1], self.frame.chunk)
         return tuple(first + up for first in firsts for up in (0, 8)[: 1 + (self.gated == "q")])
+
+    @property
+    def spans_steps(self) -> bool:
+        """Whether decoded values stay in flight past a step's end. `ptxas` lets one group do so."""
+        return self.frame.groups == 1 and self.decoding is not None and self.decoding.scaling != "unit"
 
     @property
     def b_side(self) -> str:
@@ -134,21 +140,23 @@ def code_bits(product: Product) -> int:
 
 
 def unit_of(product: Product, coding: Coding, frame: Frame) -> int:
-    step = frame.k * 2 // frame.itemsize
+    step = min(frame.k * 2 // frame.itemsize, 128)
     return min(step, coding.block_k) if coding.block_k < product.k else step
 
 
 def _decoding(product: Product, coding: Coding, frame: Frame) -> Decoding:
     bfloat16, scale = product.dtype == torch.bfloat16, coding.scale.dtype
+    unit, run = unit_of(product, coding, frame), min(frame.k // 2, 64 // frame.blocks)
     if coding.block_k >= product.k and not coding.zero:
         scaling = "sum"
+    elif 2 * frame.widths[-1] <= unit < frame.k:  # A unit has fewer sums than pairs of values.
+        scaling, run = "unit", unit
     elif scale == product.dtype or (bfloat16 and scale.itemsize == 1):
         scaling = "one term"
     else:
         scaling = "two terms" if bfloat16 else "float32"  # A second float16 would underflow.
-    units = frame.k // unit_of(product, coding, frame)
-    values = PTX_TYPES[product.dtype]
-    return Decoding(coding.format, coding.shuffled, values, scaling, bool(coding.zero), units)
+    values = (PTX_TYPES[product.dtype], scaling, bool(coding.zero))
+    return Decoding(coding.format, coding.shuffled, *values, frame.k // unit, run)
 
 
 def in_words(product: Product) -> Product:
