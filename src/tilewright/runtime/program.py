@@ -14,7 +14,11 @@ _interpreter = threading.Lock()  # It keeps the running program's number in a gl
 
 
 class Program:
-    """A kernel with its grid and the arguments that stay, which follow those of each call."""
+    """A kernel with its grid and the arguments that stay, which follow those of each call.
+
+    A kernel whose last parameter is `DEPENDENT` promises to pass it to `await_inputs`. Where the
+    card allows, it is then launched before the kernel ahead of it has ended.
+    """
 
     def __init__(
         self,
@@ -26,6 +30,11 @@ class Program:
         device: int | None,
         **options: int,
     ) -> None:
+        if kernel.arg_names[-1] == "DEPENDENT":
+            dependent = target.backend == "cuda" and int(target.arch) >= 90
+            kept = (*kept, tl.constexpr(dependent))
+            if dependent:
+                options["launch_pdl"] = True
         self.kernel, self.kept, self.grid = kernel, kept, (grid, 1, 1)
         self.compiled = None
         if target.backend != "cpu":
