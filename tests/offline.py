@@ -89,11 +89,11 @@ def compile_portable(target, tile, kind, dtype, shares):
 
 def compile_format(target, format):
     """Quantizing, and the product with a plain and with a quantized input."""
-    from tilewright.runtime.quantize import program_for
+    from tilewright.runtime.quantize import job_of, program_for
 
     x, target = torch.ones(1, 200, 256, dtype=torch.bfloat16), TARGETS[target]
     weight = tw.quantize(x[0], format, block=(1, 128))
-    program_for(x, weight.parts, None, target, None)
+    program_for(job_of(x, weight.parts, None), None, target, None)
     inputs = (x, tw.quantize(x, "int8" if format == "int8" else "fp8", block=(1, 128)))
     plans = (tw.plan(tw.linear, t, weight, target=target.name, pipeline="portable") for t in inputs)
     return [compile_launch(plan.work._launch) for plan in plans]

@@ -3,6 +3,8 @@
 from tilewright import nn
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
+from tilewright.ops.moe.experts import fused_moe
+from tilewright.ops.moe.route import route
 from tilewright.ops.product import gemm, linear, plan
 from tilewright.ops.quantize import prepack, quantize
 from tilewright.planning.plan import Plan
@@ -14,6 +16,7 @@ __all__ = [
     "Quantized",
     "SplitK",
     "StreamK",
+    "fused_moe",
     "gemm",
     "linear",
     "nn",
@@ -21,4 +24,5 @@ __all__ = [
     "plan",
     "prepack",
     "quantize",
+    "route",
 ]

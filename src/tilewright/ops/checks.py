@@ -64,7 +64,7 @@ def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
     return Pins(schedule, tile, pipeline)
 
 
-def _check_dtype(argument: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
+def check_dtype(argument: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
     if dtype not in allowed:
         wanted = ", ".join(str(one).removeprefix("torch.") for one in allowed)
         raise TypeError(f"{argument} is {dtype}: want one of {wanted}")
@@ -109,7 +109,7 @@ def check(request: Request) -> Layout:
     for name, tensor in tensors.items():
         if tensor.device != a.device:
             raise ValueError(f"{name} is on {tensor.device}: want {a.device}, where {a_name} is")
-        _check_dtype(name, tensor.dtype, allowed.get(name, AUX_DTYPES))
+        check_dtype(name, tensor.dtype, allowed.get(name, AUX_DTYPES))
         if name == "bias" and request.epilogue.gate:
             if tensor.shape != (2 * shape[-1],):
                 raise ValueError(
@@ -121,7 +121,7 @@ def check(request: Request) -> Layout:
     if tensors[b_name].dtype != a.dtype and not any(request.coded):
         raise TypeError(f"{b_name} is {tensors[b_name].dtype}: want {a.dtype}, as {a_name} is")
     if request.out_dtype is not None:
-        _check_dtype("out_dtype", request.out_dtype, results)
+        check_dtype("out_dtype", request.out_dtype, results)
     out = tensors.get("out")
     dtype = request.out_dtype or (out.dtype if out else torch.int32 if integer else request.dtype)
     if dtype == torch.int32 and request.epilogue != Epilogue():

@@ -1,14 +1,16 @@
 """Quantized operands on their way into a product."""
 
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.formats.numbers import INPUT_FORMATS, Format, named_format
-from tilewright.formats.quantized import Block, Quantized
+from tilewright.formats.quantized import SCALE_DTYPES, VALUE_DTYPES, Block, Quantized, check_blocks
 from tilewright.ops.layouts import Key, key_of
 from tilewright.ops.quantize import quantize
+from tilewright.planning.product import Coding, Matrix
 
 
 class CodedKey(NamedTuple):
@@ -19,6 +21,12 @@ class CodedKey(NamedTuple):
     transposed: bool
     shuffled: bool
     stored: tuple[Key | None, ...]  # the data, the scales and the zero points
+
+    def coding(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> Coding:
+        """`flipped` says that the parts are stored as `[K, rows]`."""
+        nibbles = "" if self.format.bits == 8 else "rows" if flipped else "k"
+        rows, k = self.sides[::-1] if flipped else self.sides
+        return Coding(self.format, nibbles, rows, k, scale, zero, self.shuffled)
 
 
 def coded_key(operand: Tensor) -> CodedKey | None:
@@ -32,6 +40,34 @@ def coded_key(operand: Tensor) -> CodedKey | None:
 def stored_tensors(operand: Tensor) -> tuple[Any, ...]:
     """The data, the scales and the zero points. A plain tensor has only the first."""
     return operand.parts[:3] if isinstance(operand, Quantized) else (operand, None, None)
+
+
+def autocast(operand: Tensor) -> Tensor:
+    plain = isinstance(operand, Tensor) and not isinstance(operand, Quantized)
+    if not plain or operand.is_meta or operand.dtype not in VALUE_DTYPES:
+        return operand
+    kind = operand.device.type
+    return (
+        operand.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else operand
+    )
+
+
+def uses_tf32(*dtypes: torch.dtype) -> bool:
+    return torch.float32 in dtypes and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def check_static_scale(argument: str, scale: object, x: Tensor) -> None:
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"{argument} is {list(scale.shape)}: want one element")
+        check_blocks(argument, scale, SCALE_DTYPES, scale.shape, x)
+    elif scale is not None and not (isinstance(scale, Real) and 0 < scale < float("inf")):
+        raise ValueError(f"{argument} must be positive and finite, or a tensor, got {scale!r}")
+
+
+def input_block(weight: Quantized, static_scale: object) -> Block:
+    """For quantizing a product's input on the fly."""
+    return 1, weight.block[1] if static_scale is None else -1
 
 
 def paired(
@@ -62,9 +98,7 @@ def paired(
     key_of("x", a)
     if torch.is_grad_enabled() and a.requires_grad:
         raise ValueError("input_dtype has no gradient, and x requires one: want torch.no_grad()")
-    if isinstance(input_scale, Tensor) and input_scale.numel() != 1:
-        raise ValueError(f"input_scale is {list(input_scale.shape)}: want one element")
+    check_static_scale("input_scale", input_scale, a)
     if a.dim() < 2:
         raise ValueError(f"x is {list(a.shape)}: with input_dtype, want at least two dimensions")
-    block = (1, b.block[1] if input_scale is None else -1)
-    return quantize(a, input_dtype, block=block, scale=input_scale), b
+    return quantize(a, input_dtype, block=input_block(b, input_scale), scale=input_scale), b

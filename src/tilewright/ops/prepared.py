@@ -98,12 +98,7 @@ class Prepared:
             ones = (1,) * (len(layout.shape) - 2 - len(leading))
             self.shapes[at] = (*leading, *ones, *layout.shape[-2:])
             matrices.append(self._fold(at, layout, self.shapes[at]))
-        if coded is None:
-            return matrices[0], None
-        nibbles = "" if coded.format.bits == 8 else "rows" if flipped else "k"
-        block_rows, block_k = coded.sides[::-1] if flipped else coded.sides
-        data, scale, zero = matrices
-        return data, Coding(coded.format, nibbles, block_rows, block_k, scale, zero, coded.shuffled)
+        return matrices[0], coded.coding(flipped, *matrices[1:]) if coded else None
 
     def _fold(self, place: int, layout: Layout, shape: Sequence[int]) -> Matrix:
         tidy = place <= OUT

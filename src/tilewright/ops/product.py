@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.formats.quantized import VALUE_DTYPES, Quantized
+from tilewright.formats.quantized import Quantized
 from tilewright.formats.views import handles
 from tilewright.ops.aliasing import apart_from, check_apart
 from tilewright.ops.checks import Request, check_workspace, pins_of
 from tilewright.ops.gradients import Differentiable
 from tilewright.ops.layouts import key_of
-from tilewright.ops.operands import coded_key, paired
+from tilewright.ops.operands import autocast, coded_key, paired, uses_tf32
 from tilewright.ops.prepared import Prepared, prepare
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import Schedule
-from tilewright.planning.targets import named_target
+from tilewright.planning.targets import planned_target
 from tilewright.pointwise.activations import Pointwise, trace_epilogue, trace_gate
 from tilewright.pointwise.expression import Epilogue
 
@@ -90,7 +90,7 @@ def linear(
     `Quantized` weight, or with a static `input_scale`. The other arguments are those of `gemm`.
     """
     if input_dtype is not None or input_scale is not None:
-        x, weight = paired(_autocast(x), weight, True, input_dtype, input_scale)
+        x, weight = paired(autocast(x), weight, True, input_dtype, input_scale)
     result, pins = (out, out_dtype, accumulate), (schedule, tile, pipeline)
     return _run(True, x, weight, bias, gate, epilogue, aux, result, pins, workspace)
 
@@ -105,28 +105,16 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
-    a, b = (_autocast(operand) for operand in bound.args[:2])
+    a, b = (autocast(operand) for operand in bound.args[:2])
     a, b = paired(a, b, op is linear, given.get("input_dtype"), given.get("input_scale"))
     result = (given["out"], given["out_dtype"], given["accumulate"])
     pins = (given["schedule"], given["tile"], given["pipeline"])
     pointwise = (given["bias"], given.get("gate"), given["epilogue"], given["aux"])
     request, _ = _request(op is linear, a, b, *pointwise, result, pins)
-    if target is None and a.is_meta:
-        raise ValueError("target is None and the tensors are on meta: want a name, such as 'h100'")
-    call = Prepared(request, None if target is None else named_target(target))
+    call = Prepared(request, planned_target(target, a.device))
     if given["workspace"] is not None:
         check_workspace(given["workspace"], call.plan.workspace_bytes, a.device)
     return call.plan
-
-
-def _autocast(operand: Tensor) -> Tensor:
-    plain = isinstance(operand, Tensor) and not isinstance(operand, Quantized)
-    if not plain or operand.is_meta or operand.dtype not in VALUE_DTYPES:
-        return operand
-    kind = operand.device.type
-    return (
-        operand.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else operand
-    )
 
 
 def _request(
@@ -159,7 +147,7 @@ def _request(
         out_dtype,
         Epilogue(bias is not None, gating, function, bool(accumulate)),
         pins_of(*pins),
-        torch.float32 in (a.dtype, b.dtype) and torch.backends.cuda.matmul.fp32_precision == "tf32",
+        uses_tf32(a.dtype, b.dtype),
         (coded_key(a), coded_key(b)),
     )
     return request, gate_numbers + numbers
@@ -188,7 +176,7 @@ def _run(
             is_linear, a, b, bias, gate, epilogue, aux, result, pins, workspace
         )
     if torch._C._is_any_autocast_enabled():
-        a, b = _autocast(a), _autocast(b)
+        a, b = autocast(a), autocast(b)
     if isinstance(b, Quantized) or isinstance(a, Quantized):
         a, b = paired(a, b, is_linear, None, None)
     request, numbers = _request(is_linear, a, b, bias, gate, epilogue, aux, result, pins)

@@ -1,7 +1,7 @@
 """`quantize` and `prepack`."""
 
 from numbers import Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -70,12 +70,24 @@ def quantize(
     if not symmetric and (kind.lowest is None or scale is not None):
         came = f"format {format!r}" if scale is None else "a static scale"
         raise ValueError(f"symmetric=False needs 'int8' or 'int4' and scale=None, got {came}")
+    return quantize_checked(t, kind, block, symmetric, scale)
+
+
+def quantize_checked(
+    t: Tensor,
+    kind: Format,
+    block: Block,
+    symmetric: bool,
+    scale: Tensor | float | None,
+    *factors: Any,
+) -> Quantized:
+    """`factors`, if any, are for the kernel."""
     t, shape = t.detach(), scale_shape(block, t.shape)
     given = None if scale is None else _static_scale(scale, shape, t, kind)
     if given is not None:
         scales = given if kind.has_nan else given.clone()
     else:
-        dtype = torch.float8_e8m0fnu if format == "mxfp4" else torch.float32
+        dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
         scales = t.new_empty(shape, dtype=dtype) if t.numel() else t.new_ones(shape, dtype=dtype)
     data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
     zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
@@ -87,7 +99,7 @@ def quantize(
     else:
         from tilewright.runtime import quantize as kernel
 
-        kernel.quantize(t, parts, given, target_of(t.device))
+        kernel.quantize(t, parts, given, target_of(t.device), *factors)
     return Quantized.of(parts, t.dtype)
 
 

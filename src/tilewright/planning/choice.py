@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilewright.planning import portable
+from tilewright.planning import grouped, portable
 from tilewright.planning.hopper import choice as hopper
 from tilewright.planning.plan import Launch, Option, Plan, launch_of, plan_of
 from tilewright.planning.product import Product, Tile
@@ -42,7 +42,7 @@ def _hopper_options(product: Product, target: Target, pins: Pins) -> list[Option
     return [option._replace(us=option.us + us, product=copied) for option in found]
 
 
-def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
+def _best_option(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
     veto = hopper.veto(product, target)
     if veto and pins.pipeline == "hopper":
         raise ValueError(f"pipeline='hopper' cannot run: {veto}; use 'portable' or None")
@@ -58,7 +58,14 @@ def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
         raise ValueError(
             f"tile {tuple(pins.tile or ())} cannot run on {target.name}: {'; '.join(rules)}"
         )
-    best = min(found, key=lambda option: option.us)
+    return min(found, key=lambda option: option.us), veto
+
+
+def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
+    if product.grouping:
+        best, veto = grouped.best_option(product, target)
+    else:
+        best, veto = _best_option(product, target, pins)
     # A caller's Stream-K numbers its tiles as ck_tile does.
     launch = launch_of(best, target, row_major=isinstance(pins.schedule, StreamK))
     grid, parts = launch.grid, launch.partition

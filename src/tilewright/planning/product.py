@@ -19,6 +19,10 @@ def round_up(a: int, b: int) -> int:
     return cdiv(a, b) * b
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 class Tile(NamedTuple):
     m: int
     n: int
@@ -68,11 +72,29 @@ class Coding(NamedTuple):
     shuffled: bool = False  # whether the nibbles are in the order of `formats.numbers.shuffle`
 
 
+class Grouping(NamedTuple):
+    """Each row of `a` and `out` meets one matrix of `b`'s batch, and only the device knows which.
+
+    With `ids`, row `r` is a tile of its own, and meets matrix `ids[r]`. Otherwise the rows are
+    sorted, and a table lists the tiles: see `kernels/groups.py`.
+    """
+
+    ids: torch.dtype | None
+    a_rows: int  # fewer than the product's where rows are gathered, several from each of these
+    gathers: bool
+    settled: bool  # whether the ids or the table are older than the kernel just before
+
+    @property
+    def sorted(self) -> bool:
+        return self.ids is None
+
+
 class Product(NamedTuple):
     """`out[batch, m, n] = epilogue(a[batch, m, k] @ b[batch, n, k].T, *aux)`.
 
     With a gate, `b` has `2 * n` rows, the gate's first. A kernel takes `a`, `b`, `out` and `aux`,
-    and unless it is `dense`, the scales and zero points of `a` and then of `b`.
+    with a `grouping` its two tensors, and unless it is `dense`, the scales and zero points of `a`
+    and then of `b`.
     """
 
     batch: int
@@ -87,6 +109,8 @@ class Product(NamedTuple):
     tf32: bool = False
     codings: tuple[Coding | None, Coding | None] = (None, None)
     value_dtype: torch.dtype | None = None  # that quantized operands are decoded to
+    grouping: Grouping | None = None
+    interleaved: bool = False  # whether gate rows and up rows alternate instead
 
     @property
     def dtype(self) -> torch.dtype:

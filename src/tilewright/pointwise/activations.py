@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tilewright.pointwise.expression import Epilogue
 from tilewright.pointwise.recorder import Traced, trace
 
 Pointwise = str | Callable[..., Any]
@@ -46,3 +47,22 @@ def trace_epilogue(epilogue: Pointwise | None, aux: Sequence[torch.Tensor]) -> T
 
 def trace_gate(gate: Pointwise) -> Traced:
     return trace("gate", gate, (False, False)) if callable(gate) else _named("gate", gate, GATES)
+
+
+TIMES = trace("epilogue", torch.mul, (False, False))[0]
+
+
+def trace_hidden(
+    activation: Pointwise, gated: bool, smooth: bool
+) -> tuple[Epilogue, tuple[float, ...]]:
+    """What follows the first product of an expert. With `smooth`, one more tensor multiplies it."""
+    if callable(activation):
+        traced, numbers = trace("activation", activation, (False, False)[: 1 + gated])
+    else:
+        traced, numbers = _named("activation", activation, GATES if gated else EPILOGUES)
+    if gated:
+        return Epilogue(gate=traced, function=TIMES if smooth else None), numbers
+    if smooth:
+        function = activation if callable(activation) else ACTIVATIONS[activation]
+        traced, numbers = trace("activation", lambda x, by: function(x) * by, (False, False))
+    return Epilogue(function=traced), numbers

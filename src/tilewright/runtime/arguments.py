@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tilewright.formats.numbers import kernel_dtype
 from tilewright.kernels.epilogue import Result, Strides
+from tilewright.kernels.groups import Groups
 from tilewright.planning.plan import Launch
 from tilewright.planning.product import VECTOR_BYTES, Matrix, Product
 from tilewright.runtime.compiler import Pointer, hinted
@@ -47,8 +48,19 @@ def result_of(product: Product) -> Result:
     )
 
 
+def group_sizes(product: Product) -> tuple[Any, ...]:
+    """The fields of `Groups` that follow its two tensors, or nothing without a grouping."""
+    how = product.grouping
+    return (None if how.sorted else product.batch, product.m // how.a_rows) if how else ()
+
+
 def stand_ins(launch: Launch) -> tuple[Any, ...]:
-    """For the output, the epilogue's tensors, its numbers, and the workspace."""
+    """For the output, the epilogue's tensors, its numbers, the workspace and the groups."""
     product, workspace = launch.product, WORKSPACE if launch.counters else (None, None)
     aux = tuple(pointer_to(matrix) for matrix in product.aux)
-    return pointer_to(product.out), aux, (0.0,) * product.epilogue.numbers, workspace
+    numbers, groups = (0.0,) * product.epilogue.numbers, None
+    if how := product.grouping:
+        table = Pointer(how.ids or torch.int32, aligned=how.sorted)
+        tokens = Pointer(torch.int32) if how.sorted and how.gathers else None
+        groups = Groups(table, tokens, *group_sizes(product))
+    return pointer_to(product.out), aux, numbers, workspace, groups

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, cast
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,16 +17,18 @@ from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signat
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.functions import device_function
 from tilewright.kernels.hopper import dense, fp8, mixed
+from tilewright.kernels.hopper.gather import Scattered
+from tilewright.kernels.hopper.loader import Operands
 from tilewright.kernels.hopper.ring import Shape
 from tilewright.kernels.hopper.scales import Blocks
-from tilewright.kernels.hopper.skeleton import Operands, tilewright_hopper_product
+from tilewright.kernels.hopper.skeleton import tilewright_hopper_product
 from tilewright.kernels.partition import Work
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
 from tilewright.planning.hopper.variants import in_words, unit_of, variant_of
 from tilewright.planning.plan import Launch
 from tilewright.planning.product import Matrix, Product, cdiv
 from tilewright.runtime import arguments
-from tilewright.runtime.compiler import TensorMap, compile_kernel, hinted
+from tilewright.runtime.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
 
 # Not cooperative, but dependent: it may start before the kernel ahead of it ends.
@@ -88,6 +91,9 @@ class HopperKernel:
         sources = _sources(product, tiling)
         self.aux_end, self.scales = 3 + len(product.aux), [source[0] for source in sources]
         pipeline = dense if product.dense else mixed if variant.decoding else fp8
+        self.group_sizes, self.scattered = arguments.group_sizes(product), None
+        if variant.gathered:
+            self.scattered = (product.a.row_stride * product.a.dtype.itemsize, in_words(product).k)
         operands = _operands(product, tiling.swap)
         self.grid = (launch.partition.workers, 1, 1)
         self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
@@ -107,6 +113,7 @@ class HopperKernel:
             (
                 maps,
                 tuple(arguments.pointer_to(source[1]) for source in sources),
+                self.scattered and Scattered(Pointer(torch.uint8), *self.scattered),
                 *arguments.stand_ins(launch),
                 *self.kept,
             ),
@@ -134,6 +141,11 @@ class HopperKernel:
         for place, geometry in self.geometries:
             maps += tensor_maps(addresses[place], geometry)
         launch, function, types = self.loaded
-        values = (maps, scales, addresses[2], addresses[3:], numbers, workspace, *self.kept)
+        scattered = self.scattered and (addresses[0], *self.scattered)
+        groups = None
+        if self.group_sizes:
+            groups = (*tensors[self.aux_end : self.aux_end + 2], *self.group_sizes)
+        output = (addresses[2], addresses[3:], numbers)
+        values = (maps, scales, scattered, *output, workspace, groups, *self.kept)
         how = (stream, function, *LAUNCH_FLAGS, self.size, *NO_HOOKS_OR_SCRATCH)
         launch(*self.grid, *how, *types, values)

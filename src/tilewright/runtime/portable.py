@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tilewright.kernels.functions import device_function
+from tilewright.kernels.groups import Groups
 from tilewright.kernels.partition import Work
 from tilewright.kernels.portable import dense, quantized
 from tilewright.kernels.portable.skeleton import tilewright_portable_product
@@ -33,8 +34,8 @@ def _precision(product: Product, target: Target) -> str:
 
 def _dense_operands(product: Product, target: Target) -> dense.Operands:
     k = arguments.size_of(product.k, [x for x in (product.a, product.b) if x.row_major])
-    precision = tl.constexpr(_precision(product, target))
-    return dense.Operands(k, strides_of(product.a), strides_of(product.b), precision)
+    constants = map(tl.constexpr, (_precision(product, target), product.interleaved))
+    return dense.Operands(k, strides_of(product.a), strides_of(product.b), *constants)
 
 
 def _matrices(matrix: Matrix, coding: Coding | None) -> tuple[Matrix | None, ...]:
@@ -49,7 +50,9 @@ def _quantized_operands(product: Product, step: int, target: Target) -> quantize
         operands.append(quantized.Operand(cast(Any, data), scale, zero, *block, tl.constexpr(how)))
     integer = product.dtype == torch.int8
     dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[product.dtype]
-    constants = map(tl.constexpr, (dtype, _precision(product, target), integer))
+    constants = map(
+        tl.constexpr, (dtype, _precision(product, target), integer, product.interleaved)
+    )
     return quantized.Operands(hinted(product.k, 32), operands[0], operands[1], *constants)
 
 
@@ -57,6 +60,7 @@ class PortableKernel:
     def __init__(self, launch: Launch, device: int | None) -> None:
         product, tiling, target = launch.product, cast(Tiling, launch.tiling), launch.target
         self.dense, self.aux_end = product.dense, 3 + len(product.aux)
+        self.group_sizes = arguments.group_sizes(product)
         pointers: tuple[Any, ...] = (pointer_to(product.a), pointer_to(product.b))
         if self.dense:
             pipeline, operands = dense.multiply, cast(Any, _dense_operands(product, target))
@@ -92,4 +96,6 @@ class PortableKernel:
         a, b, out = tensors[:3]
         if not self.dense:
             a, b = (a, *tensors[-4:-2]), (b, *tensors[-2:])
-        self.program(((a, b), out, tuple(tensors[3 : self.aux_end]), numbers, workspace), stream)
+        aux, routes = tuple(tensors[3 : self.aux_end]), tensors[self.aux_end : self.aux_end + 2]
+        groups = Groups(*routes, *self.group_sizes) if self.group_sizes else None
+        self.program(((a, b), out, aux, numbers, workspace, groups), stream)

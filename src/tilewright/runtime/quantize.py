@@ -1,52 +1,64 @@
 """Launches the quantizing kernel."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.formats.numbers import for_kernel, kernel_dtype
-from tilewright.formats.quantized import Parts
+from tilewright.formats.numbers import Format, for_kernel, kernel_dtype
+from tilewright.formats.quantized import Block, Parts
 from tilewright.kernels.portable.quantize import Plane, tilewright_quantize
-from tilewright.planning.product import LINE_BYTES, Matrix, cdiv
+from tilewright.planning.product import LINE_BYTES, Matrix, cdiv, power_of_two
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to, strides_of
 from tilewright.runtime.compiler import Pointer, hinted
+from tilewright.runtime.launcher import current_stream
 from tilewright.runtime.program import Program
 
 ELEMENTS = 2048  # that a program holds at a time
+NO_FACTORS = (None, None)
 
 
-def program_for(
-    t: Tensor, parts: Parts, given: Tensor | None, target: Target, device: int | None
-) -> Program:
-    """`t` is `[batch, rows, cols]`."""
-    (batch, rows, cols), block = t.shape, parts.sides
-    width = cols if given is not None else block[1]
-    part_cols = min(max(1 << (width - 1).bit_length(), 16), ELEMENTS)
+class Job(NamedTuple):
+    shape: tuple[int, ...]  # `[batch, rows, cols]`
+    source: Matrix
+    block: Block
+    format: Format
+    dtypes: tuple[torch.dtype | None, ...]  # of the data, the scales, the zeros and given scales
+
+
+def job_of(t: Tensor, parts: Parts, given: Tensor | None) -> Job:
+    strides = (t.stride(0) * (len(t) > 1), *t.stride()[1:])
+    source = Matrix(t.dtype, *strides, t.data_ptr() % LINE_BYTES)  # type: ignore[call-arg]
+    dtypes = tuple([None if x is None else x.dtype for x in (*parts[:3], given)])
+    return Job(t.shape, source, parts.sides, parts.format, dtypes)
+
+
+@lru_cache(maxsize=1024)
+def program_for(job: Job, factors: Any, target: Target, device: int | None) -> Program:
+    (batch, rows, cols), block, static = job.shape, job.block, job.dtypes[-1] is not None
+    part_cols = min(max(power_of_two(cols if static else block[1]), 16), ELEMENTS)
     part_rows, rowwise = ELEMENTS // part_cols, block[0] == 1
-    patch = (part_rows if rowwise else block[0], block[1])
-    if given is not None:
-        patch = (part_rows, part_cols)
+    patch = (part_rows, part_cols) if static else (part_rows if rowwise else block[0], block[1])
     planes = (Plane(down, hinted(across, 16)) for down, across in ((rows, cols), block, patch))
-    source = Matrix(
-        t.dtype, t.stride(0) * (batch > 1), t.stride(1), t.stride(2), t.data_ptr() % LINE_BYTES
-    )
-    constants = map(tl.constexpr, (part_rows, part_cols, rowwise, parts.format))
-    others: list[Any] = [
-        None if x is None else Pointer(kernel_dtype(x.dtype), aligned=x is parts.data)
-        for x in (parts.data, parts.scale, parts.zero, given)
-    ]
+    constants = map(tl.constexpr, (part_rows, part_cols, rowwise, job.format))
+    others = [x and Pointer(kernel_dtype(x), aligned=i == 0) for i, x in enumerate(job.dtypes)]
+    stand_ins = (pointer_to(job.source), *others, factors)
+    kept = (strides_of(job.source), *planes, *constants)
     grid = batch * cdiv(rows, patch[0]) * cdiv(cols, patch[1])
-    kept = (strides_of(source), *planes, *constants)
-    return Program(tilewright_quantize, (pointer_to(source), *others), kept, grid, target, device)
+    return Program(tilewright_quantize, stand_ins, kept, grid, target, device)
 
 
-def quantize(t: Tensor, parts: Parts, given: Tensor | None, target: Target) -> None:
+def quantize(
+    t: Tensor, parts: Parts, given: Tensor | None, target: Target, factors: Any = NO_FACTORS
+) -> None:
+    """`factors` are the kernel's `Factors`, and what stands for them when it is compiled."""
     t = t.reshape(-1, *t.shape[-2:])
     index = t.device.index if t.is_cuda else None
     with torch.cuda.device(-1 if index is None else index):
-        stream = 0 if index is None else torch.cuda.current_stream().cuda_stream
-        fresh = (t, *map(for_kernel, (parts.data, parts.scale, parts.zero, given)))
-        program_for(t, parts, given, target, index)(fresh, stream)
+        fresh = (t, *map(for_kernel, (*parts[:3], given)), factors[0])
+        program_for(job_of(t, parts, given), factors[1], target, index)(
+            fresh, current_stream(index)
+        )

@@ -54,11 +54,18 @@ def _operand(product: Product, tiling: Tiling, variant: Variant, side: str) -> G
         boxes = ((1, frame.k // slices, 64),) * 2
         return Geometry((batch, product.k, size), (batch_stride, line, 1), boxes)
     k, words = product.k * frame.row_bytes(side) // (2 * frame.k), frame.line_bytes(side) // 2
+    if variant.grouped == side and product.grouping:
+        return Geometry(
+            (1, product.grouping.a_rows, k), (line, line, 1), ((1, variant.strip, 64),) * 2
+        )
     whole = rows // slices
     lines = whole, size * (1 + gated) % whole or whole
     if gated:
-        sizes, strides = (size // 8, 2, 8, k), (8 * line, size * line, line, 1)
-        return Geometry(sizes, strides, tuple((count // 16, 2, 8, words) for count in lines))
+        to_up, line = (line, 2 * line) if product.interleaved else (size * line, line)
+        used = slice(0 if variant.grouped else 1, None)
+        sizes, strides = (batch, size // 8, 2, 8, k), (batch_stride, 8 * line, to_up, line, 1)
+        gated_boxes = tuple((1, count // 16, 2, 8, words)[used] for count in lines)
+        return Geometry(sizes[used], strides[used], gated_boxes)
     sizes3, strides3 = (batch, size, k), (batch_stride, line, 1)
     return Geometry(sizes3, strides3, tuple((1, count, words) for count in lines))
 
@@ -68,6 +75,9 @@ def _chunks(product: Product, matrix: Matrix, variant: Variant) -> Geometry:
     p, q = (product.n, product.m) if variant.swap else (product.m, product.n)
     line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
     rows, window = variant.out_rows, variant.out_cols
+    if variant.grouped == "p":
+        sizes, strides = (p + 1, rows, q // 8 + 1, window), (line, line, 8, 1)
+        return Geometry(sizes, strides, ((1, rows, 1, window),), (rows * line + window) * 2)
     if variant.store == "along_q":
         sizes, strides = (batch, p, q // 8 + 1, window), (batch_stride, line, 8, 1)
         return Geometry(sizes, strides, ((1, rows, 1, window),), window * 2)

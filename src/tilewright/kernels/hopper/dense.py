@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper import ptx, ring, wgmma
+from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.planning.schedules import Piece
 
@@ -30,7 +31,7 @@ class Feed(NamedTuple):
     row: gl.tensor
     line: gl.tensor  # where the box lies in a slab
     slab_lines: gl.tensor
-    slabs: gl.tensor
+    slabs: gl.tensor  # for rows along K, the boxes in each slab instead
     ctas: gl.tensor
     landing_bytes: gl.tensor  # in each stage, from all of them
 
@@ -43,7 +44,11 @@ def feed_of(maps: gl.tuple, rows: Rows, SIDE: gl.constexpr, V: gl.constexpr) -> 
     rows reaches only sums that are never stored.
     """
     present = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count)
-    if V.along_k(SIDE):
+    if V.grouped == SIDE:
+        tensor_map, row, line, slab_lines = maps[0], rows.first, 0, V.lines(SIDE)
+        slabs = 0 if V.gathered else gl.cdiv(present, V.strip)
+        present = slabs * V.strip
+    elif V.along_k(SIDE):
         lines = rows.count >> rows.bits
         line = lines * rows.seat
         tensor_map = gl.where(line + lines <= present, maps[0], maps[1])
@@ -61,7 +66,7 @@ def feed_of(maps: gl.tuple, rows: Rows, SIDE: gl.constexpr, V: gl.constexpr) -> 
 def box(feed: Feed, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     word = k // (V.frame.k * 2 // V.frame.row_bytes(SIDE)) + slab * 64
     if V.gated == SIDE:  # The map deals out 8 gate rows, then their 8 up rows, and so on.
-        return word, 0, 0, feed.row >> 4
+        return (word, 0, 0, feed.row >> 4, feed.batch)[: 4 if V.grouped == "" else 5]
     elif V.along_k(SIDE):
         return word, feed.row, feed.batch
     else:
@@ -74,7 +79,13 @@ def load(
 ) -> None:
     """Start one step's loads. Without `into`, they go only as far as L2."""
     LINE_BYTES: gl.constexpr = V.frame.line_bytes(SIDE)
-    if feed.slabs > 0:
+    if V.grouped == SIDE:
+        for strip in range(feed.slabs):
+            for slab in range(V.frame.k // 64):
+                line = slab * feed.slab_lines + strip * V.strip
+                at = (k + slab * 64, feed.row + strip * V.strip, feed.batch)
+                ptx.tma_load(feed.tensor_map, at, into + line * 128, full, 0)
+    elif feed.slabs > 0:
         for slab in range(V.frame.row_bytes(SIDE) // LINE_BYTES if V.along_k(SIDE) else feed.slabs):
             at = box(feed, k, slab, SIDE, V)
             if into is None:
@@ -99,7 +110,7 @@ def multiply(
     shape: Shape,
     cursor: Cursor,
     piece: Piece,
-    corner: gl.tuple,
+    corner: Corner,
     group: gl.tensor,
     V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:

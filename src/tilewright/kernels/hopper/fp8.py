@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.codes import widen_scale
 from tilewright.kernels.hopper import ptx, ring, wgmma
+from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.kernels.hopper.scales import (
     OF_P,
@@ -23,11 +24,11 @@ from tilewright.planning.schedules import Piece
 
 
 @gluon.jit
-def places_of_q(source: Source, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
+def places_of_q(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
     """A row of them for each chunk, or one for each of `Variant.scaled_columns`."""
     if V.scales[1] == "chunk":
         COLUMNS: gl.constexpr = V.scaled_columns
-        cols = [corner[2] + first for first in COLUMNS]
+        cols = [corner.q + first for first in COLUMNS]
     else:
         # Scales that wait for the loop's end are spread over the lanes, to spare registers.
         WIDE: gl.constexpr = V.frame.chunk // 2
@@ -35,9 +36,9 @@ def places_of_q(source: Source, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
         LAYOUT: gl.constexpr = SPREAD if V.scales[1] == "sum" else wgmma.zeros(V)[0].type.layout
         ALL: gl.constexpr = V.frame.all_chunks
         CHUNKS: gl.constexpr = ALL[: V.frame.chunks]
-        first = corner[2] + gl.arange(0, V.frame.chunk, gl.SliceLayout(0, LAYOUT))
+        first = corner.q + gl.arange(0, V.frame.chunk, gl.SliceLayout(0, LAYOUT))
         cols = [first + V.frame.chunk * i for i in CHUNKS]
-    return [places(source, corner[0], col, V.gated == "q") for col in cols]
+    return [places(source, corner, col, "q", V) for col in cols]
 
 
 @gluon.jit
@@ -70,7 +71,7 @@ def multiply(
     shape: Shape,
     cursor: Cursor,
     piece: Piece,
-    corner: gl.tuple,
+    corner: Corner,
     group: gl.tensor,
     V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:

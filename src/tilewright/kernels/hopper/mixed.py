@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from tilewright.kernels.codes import widen_scale
 from tilewright.kernels.hopper import decode, ptx, ring, wgmma
 from tilewright.kernels.hopper.decode import Factors
+from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.kernels.hopper.scales import OF_P, load_four, pick, places_of_p
 from tilewright.planning.schedules import Piece
@@ -42,7 +43,9 @@ def picked(held: Factors, unit: gl.tensor, V: gl.constexpr) -> Factors:
 
 
 @gluon.jit
-def add_scaled(sums: wgmma.Sums, parts: wgmma.Sums, factors: gl.tuple, V: gl.constexpr) -> wgmma.Sums:
+def add_scaled(
+    sums: wgmma.Sums, parts: wgmma.Sums, factors: gl.tuple, V: gl.constexpr
+) -> wgmma.Sums:
     CHUNKS: gl.constexpr = V.frame.all_chunks
     scales = [of_block.scale.to(gl.float32, bitcast=True)[:, None] for of_block in factors]
     return [sums[i] + parts[i] * scales[i // V.frame.chunks] for i in CHUNKS]
@@ -69,10 +72,11 @@ def issue_step(
     RUN: gl.constexpr = V.decoding.run
     stage = ring.stage_at(shape, stages[0], V)
     q, factors = stage + V.frame.p_bytes, held[0]
-    codes = [decode.load_run(stage, top + 64 * block, 0, V) for block in BLOCKS]
     for k in gl.static_range(0, UNITS * UNIT, RUN):
+        if k == 0 or not V.decoding.shuffled:
+            codes = [decode.load_run(stage, top + 64 * block, k, V) for block in BLOCKS]
         present, before = codes, factors
-        if k + RUN < V.frame.k:
+        if k + RUN < V.frame.k and V.decoding.shuffled:  # These take few registers, so load ahead.
             codes = [decode.load_run(stage, top + 64 * block, k + RUN, V) for block in BLOCKS]
         values: gl.tuple = ()
         for at in gl.static_range(k, k + RUN, 8):
@@ -106,7 +110,7 @@ def multiply(
     shape: Shape,
     cursor: Cursor,
     piece: Piece,
-    corner: gl.tuple,
+    corner: Corner,
     group: gl.tensor,
     V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:

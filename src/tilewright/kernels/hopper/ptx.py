@@ -20,10 +20,14 @@ def thread_in_group() -> gl.tensor:
 
 
 @gluon.jit
-def warp_in_group() -> gl.tensor:
+def uniform(x: gl.tensor) -> gl.tensor:
     """Through a shuffle, which tells the assembler that the whole warp agrees."""
-    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
-    return gl.inline_asm(TEXT, "=r,r", [thread_in_group() >> 5], gl.int32)
+    return gl.inline_asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32)
+
+
+@gluon.jit
+def warp_in_group() -> gl.tensor:
+    return uniform(thread_in_group() >> 5)
 
 
 @gluon.jit

@@ -6,7 +6,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.epilogue import Block
+from tilewright.kernels.groups import Span
 from tilewright.kernels.hopper import wgmma
+
+
+class Corner(NamedTuple):
+    """Where a CTA's or a group's part of a tile starts. `span` has the rows of the result."""
+
+    batch: gl.tensor
+    p: gl.tensor
+    q: gl.tensor
+    span: Span
 
 
 class Region(NamedTuple):
@@ -70,12 +80,17 @@ def box_of(region: Region, CHUNK: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     """A chunk's coordinates for TMA.
 
     A chunk may reach into the next tile. So the map finds Q by an end, and by a place in the window
-    of one chunk that ends there. TMA leaves out what lies past the window.
+    of one chunk that ends there. TMA leaves out what lies past the window. An expert's rows along P
+    are found in the same way.
     """
     p, q = corner(region, CHUNK, V)
     end = gl.minimum(q + V.out_cols, region.q_end)
     place = V.out_cols - (end - q)
-    if V.store == "along_q":
-        return place, end >> 3, p, region.batch
+    batch = region.batch if V.grouped == "" else 0
+    if V.grouped == "p":
+        p_end = gl.minimum(p + V.out_rows, region.p_end)
+        return place, end >> 3, V.out_rows - (p_end - p), p_end
+    elif V.store == "along_q":
+        return place, end >> 3, p, batch
     else:
-        return p, place, end, region.batch
+        return p, place, end, batch

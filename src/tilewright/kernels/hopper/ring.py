@@ -54,6 +54,11 @@ def worker_of(shape: Shape) -> gl.tensor:
 
 
 @gluon.jit
+def with_width(shape: Shape, width: gl.tensor) -> Shape:
+    return Shape(width, *shape[1:])
+
+
+@gluon.jit
 def seat_of(shape: Shape) -> Seat:
     rank, plane_bits = ptx.special("%cluster_ctarank"), shape.p_bits + shape.q_bits
     p, q = rank & ((1 << shape.p_bits) - 1), rank >> shape.p_bits & ((1 << shape.q_bits) - 1)
@@ -80,9 +85,10 @@ def advance(cursor: Cursor, shape: Shape) -> Cursor:
 def set_up(shape: Shape, V: gl.constexpr) -> None:
     """A warp initializes one barrier at a time, so the four take turns."""
     readers = (1 if V.frame.alternate else V.frame.groups) << shape.p_bits + shape.q_bits
+    WRITERS: gl.constexpr = 1 + 128 * V.gathered
     warp, one = ptx.warp_in_group(), ptx.elected()
     for first in gl.static_range(0, STAGED + 4, 4):
-        count = readers if first >= EMPTY and first < TURN else 1
+        count = WRITERS if first < EMPTY else readers if first < TURN else 1
         ptx.barrier_init(barrier_at(first + warp, V), count, one)
 
 

@@ -11,7 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.epilogue import Strides
+from tilewright.kernels.groups import sources
 from tilewright.kernels.hopper import ptx, ring, wgmma
+from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Shape
 from tilewright.kernels.partition import divide
 
@@ -32,25 +34,31 @@ class Blocks(NamedTuple):
 class Source(NamedTuple):
     pointer: gl.tensor
     layout: Blocks
+    tokens: gl.tensor | None  # as in `Groups`
 
 
 @gluon.jit
-def places(source: Source, batch: gl.tensor, rows: gl.tensor, GATED: gl.constexpr) -> gl.tensor:
+def places(
+    source: Source, corner: Corner, rows: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
     """Where the first scales of these rows lie. A row past the end gets those of the last."""
     layout = source.layout
-    if GATED:  # In a stage, gate rows and up rows alternate in eights.
-        rows = (rows >> 4 << 3) + (rows & 7) + (rows >> 3 & 1) * (layout.rows >> 1)
+    if V.grouped == SIDE:
+        rows = sources(source.tokens, corner.span, rows)
+    elif V.gated == SIDE:  # In a stage, gate rows and up rows alternate in eights.
+        rows, up = (rows >> 4 << 3) + (rows & 7), rows >> 3 & 1
+        rows = 2 * rows + up if V.interleaved else rows + up * (layout.rows >> 1)
     lines = divide(gl.minimum(rows, layout.rows - 1), layout.block_rows)[0]
-    first = source.pointer + batch.to(gl.int64) * layout.strides.batch
+    first = source.pointer + corner.batch.to(gl.int64) * layout.strides.batch
     return first + lines.to(gl.int64) * layout.strides.row
 
 
 @gluon.jit
-def places_of_p(source: Source, corner: gl.tuple, V: gl.constexpr) -> gl.tuple:
+def places_of_p(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
     """One tensor for each block of 64 rows."""
     BLOCKS: gl.constexpr = V.frame.all_blocks
-    rows = corner[1] + gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout))
-    return [places(source, corner[0], rows + 64 * block, V.gated == "p") for block in BLOCKS]
+    rows = corner.p + gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout))
+    return [places(source, corner, rows + 64 * block, "p", V) for block in BLOCKS]
 
 
 @gluon.jit

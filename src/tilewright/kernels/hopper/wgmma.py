@@ -55,9 +55,10 @@ def _products(v: Variant, width: int, blocks: int, ks: range, adds: bool) -> str
     shape = f"m64n{width}k{32 // frame.itemsize}.f32.{v.types}"
     transposes = [1 - v.p_along_k] * (not frame.code_bits) + [1 - v.q_along_k]
     flags = ", 1, 1" + "".join([f", {flag}" for flag in transposes if frame.itemsize == 2])
+    q_lines = v.lines("q") if v.grouped else width
     lines = ["wgmma.fence.sync.aligned;"]
     for k in ks:
-        lines.append(_descriptor("q", q_operand, v.q_along_k, width, frame.k, 0, k))
+        lines.append(_descriptor("q", q_operand, v.q_along_k, q_lines, frame.k, 0, k))
         for block in range(blocks):
             p = "p"
             if frame.code_bits:

@@ -17,6 +17,16 @@ class Operands(NamedTuple):
     a: Strides
     b: Strides
     precision: tl.constexpr
+    interleaved: tl.constexpr
+
+
+@triton.jit
+def gate_rows(cols: tl.tensor, n: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tuple:
+    """The rows of `b` for these results, and with a gate, how far on the up rows are."""
+    if INTERLEAVED:
+        return 2 * cols, 1
+    else:
+        return cols, n
 
 
 @triton.jit
@@ -24,6 +34,7 @@ def multiply(
     pointers: tl.tuple,
     operands: Operands,
     block: Block,
+    a_rows: tl.tensor,
     piece: Piece,
     TILE_K: tl.constexpr,
     SUMS: tl.constexpr,
@@ -33,8 +44,9 @@ def multiply(
     batch, ks = block.batch.to(tl.int64), tl.arange(0, TILE_K)
     first_ks = (piece.k_begin * TILE_K + ks).to(tl.int64)
     rows, cols = block.row + block.rows, block.col + block.cols
-    a_at = pointers[0] + batch * a.batch + rows.to(tl.int64) * a.row + first_ks[None, :] * a.col
-    b_at = pointers[1] + batch * b.batch + cols.to(tl.int64) * b.row + first_ks[:, None] * b.col
+    b_rows, to_up = gate_rows(cols, block.col_end, operands.interleaved)
+    a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + first_ks[None, :] * a.col
+    b_at = pointers[1] + batch * b.batch + b_rows.to(tl.int64) * b.row + first_ks[:, None] * b.col
     in_rows, in_cols = rows < block.row_end, cols < block.col_end
     first = tl.zeros([block.rows.shape[0], block.cols.shape[1]], tl.float32)
     second = first
@@ -44,7 +56,7 @@ def multiply(
         in_b = in_k[:, None] & in_cols
         first = dot(a_tile, tl.load(b_at, in_b, 0.0), first, operands.precision)
         if SUMS == 2:
-            up = tl.load(b_at + block.col_end.to(tl.int64) * b.row, in_b, 0.0)
+            up = tl.load(b_at + tl.cast(to_up, tl.int64) * b.row, in_b, 0.0)
             second = dot(a_tile, up, second, operands.precision)
         a_at += tl.cast(a.col, tl.int64) * TILE_K
         b_at += tl.cast(b.col, tl.int64) * TILE_K

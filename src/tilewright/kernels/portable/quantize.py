@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.codes import encode, nearest_even, widen_scale
+from tilewright.kernels.dependent import await_inputs
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.interpreter import bound, widen
+from tilewright.kernels.portable.pairs import Factors, multiplied
 
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 FLOAT32_TINY = tl.constexpr(1.1754943508222875e-38)
@@ -20,13 +22,26 @@ class Plane(NamedTuple):
     cols: tl.tensor
 
 
+class Source(NamedTuple):
+    """One matrix of the batch. With `factors`, it is one token, and has a row for each expert."""
+
+    pointer: tl.tensor
+    strides: Strides
+    factors: Factors | None
+    first_pair: tl.tensor
+
+
 @triton.jit
 def load_part(
-    source: tl.tensor, strides: Strides, rows: tl.tensor, cols: tl.tensor, end: Plane
+    source: Source, rows: tl.tensor, cols: tl.tensor, end: Plane
 ) -> tuple[tl.tensor, tl.tensor]:
     inside = (rows < end.rows) & (cols < end.cols)
-    at = source + rows.to(tl.int64) * strides.row + cols.to(tl.int64) * strides.col
-    return widen(tl.load(at, inside, 0.0)), inside
+    offsets = rows.to(tl.int64) * source.strides.row + cols.to(tl.int64) * source.strides.col
+    values = widen(tl.load(source.pointer + offsets, inside, 0.0))
+    if source.factors is not None:
+        values = multiplied(values, source.factors, source.first_pair + rows, cols, inside)
+        values = tl.where(inside, values, 0.0)
+    return values, inside
 
 
 @triton.jit
@@ -60,11 +75,12 @@ def store_scales(at: tl.tensor, scale: tl.tensor, really: tl.tensor) -> None:
 
 @triton.jit
 def tilewright_quantize(
-    source: tl.tensor,
+    t: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
     given: tl.tensor,
+    factors: tl.tuple,
     strides: Strides,
     size: Plane,
     block: Plane,
@@ -73,26 +89,31 @@ def tilewright_quantize(
     COLS: tl.constexpr,
     ROWWISE: tl.constexpr,
     FORMAT: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     """A patch is one block, or with `ROWWISE` a block in each of `ROWS` rows.
 
     With `given` scales it is any rectangle, and `scales` starts as their copy. Where a format has
     no code for NaN, the block's scale becomes NaN.
     """
+    await_inputs(DEPENDENT)
     across, down = tl.cdiv(size.cols, patch.cols), tl.cdiv(size.rows, patch.rows)
     program = tl.program_id(0)
     batch = (program // (across * down)).to(tl.int64)
     top, left = program // across % down * patch.rows, program % across * patch.cols
     end = Plane(tl.minimum(top + patch.rows, size.rows), tl.minimum(left + patch.cols, size.cols))
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
-    source += batch * strides.batch
+    t += batch * strides.batch
+    first_pair = batch.to(tl.int32) * size.rows
     blocks_across = tl.cdiv(size.cols, block.cols).to(tl.int64)
     first_block = batch * tl.cdiv(size.rows, block.rows) * blocks_across
     if given is None:
         above, below, spoiled = (tl.zeros([ROWS, COLS], tl.float32),) * 3
         for row in range(bound(top), bound(end.rows), ROWS):
             for col in range(bound(left), bound(end.cols), COLS):
-                values, _ = load_part(source, strides, row + rows, col + cols, end)
+                values, _ = load_part(
+                    Source(t, strides, factors, first_pair), row + rows, col + cols, end
+                )
                 finite = tl.where(tl.abs(values) <= FLOAT32_MAX, values, 0.0)
                 above, below = tl.maximum(above, finite), tl.maximum(below, -finite)
                 spoiled += (values != values).to(tl.float32)
@@ -109,7 +130,9 @@ def tilewright_quantize(
     PER_BYTE: tl.constexpr = 8 // FORMAT.bits
     for row in range(bound(top), bound(end.rows), ROWS):
         for col in range(bound(left), bound(end.cols), COLS):
-            values, inside = load_part(source, strides, row + rows, col + cols, end)
+            values, inside = load_part(
+                Source(t, strides, factors, first_pair), row + rows, col + cols, end
+            )
             if given is None:
                 divisor, offset = tl.broadcast_to(scale, (ROWS, COLS)), zero
             else:

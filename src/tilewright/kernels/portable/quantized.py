@@ -12,6 +12,7 @@ import triton.language as tl
 from tilewright.kernels.codes import decode, widen_scale
 from tilewright.kernels.epilogue import Block, Strides
 from tilewright.kernels.interpreter import bound, dot, narrow, widen
+from tilewright.kernels.portable.dense import gate_rows
 from tilewright.planning.schedules import Piece
 
 
@@ -33,6 +34,7 @@ class Operands(NamedTuple):
     dtype: tl.constexpr  # of the 16- or 32-bit products, or None for those of 8 bits
     precision: tl.constexpr
     integer: tl.constexpr  # whether the sums stay in int32
+    interleaved: tl.constexpr
 
 
 @triton.constexpr_function
@@ -169,14 +171,17 @@ def multiply(
     pointers: tl.tuple,
     operands: Operands,
     block: Block,
+    rows: tl.tensor,
     piece: Piece,
     TILE_K: tl.constexpr,
     SUMS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """`pointers` holds the data, the scales and the zero points of each operand."""
     batch = block.batch.to(tl.int64)
-    rows, cols = block.row + block.rows, (block.col + block.cols).T
-    in_rows, in_cols, ups = rows < block.row_end, cols < block.col_end, cols + block.col_end
+    cols = (block.col + block.cols).T
+    in_rows, in_cols = block.row + block.rows < block.row_end, cols < block.col_end
+    cols, to_up = gate_rows(cols, block.col_end, operands.interleaved)
+    ups = cols + to_up
     first = tl.zeros([rows.shape[0], cols.shape[0]], tl.int32 if operands.integer else tl.float32)
     second = first
     for step in range(bound(piece.k_begin), bound(piece.k_end)):

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.dependent import await_inputs
 from tilewright.kernels.epilogue import Block, Output, Result, finish, load_aux, store
+from tilewright.kernels.groups import counted, sources, span_of
 from tilewright.kernels.handover import Meeting, hand_over
 from tilewright.kernels.interpreter import bound
 from tilewright.kernels.partition import Work, locate, piece_of, share_of
@@ -32,6 +34,7 @@ def tilewright_portable_product(
     aux: tl.tuple,
     numbers: tl.tuple,
     workspace: tl.tuple,
+    groups: tl.tuple,
     layouts: tl.tuple,
     result: Result,
     work: Work,
@@ -41,7 +44,12 @@ def tilewright_portable_product(
     SUMS: tl.constexpr,
     PIPELINE: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
+    """`groups` are `Groups`, or None."""
+    await_inputs(DEPENDENT)
+    if groups is not None:
+        work = counted(work, groups)
     SHARING: tl.constexpr = workspace[0] is not None
     output = Output(out, aux, numbers, result)
     rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
@@ -49,8 +57,14 @@ def tilewright_portable_product(
     for index in range(bound(share.pieces)):
         piece = piece_of(work, share, index, SHARING)
         batch, row, col = locate(work.grid, piece.tile)
-        block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
-        sums = PIPELINE(operands, layouts, block, piece, TILE_K, SUMS)
+        if groups is None:
+            block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
+            a_rows = block.row + rows
+        else:
+            span = span_of(groups, row)
+            block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
+            a_rows = sources(groups.tokens, span, block.row + rows)
+        sums = PIPELINE(operands, layouts, block, a_rows, piece, TILE_K, SUMS)
         complete = True
         if SHARING:
             meeting = Meeting(workspace[0], workspace[1], 0, 1, SUMS * TILE_M * TILE_N)

@@ -40,6 +40,9 @@ WHOLE_TILE_KERNELS: tuple[Kernel, ...] = (
     (TALL, False),
 )
 SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
+GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
+    (frame, True) for frame in (THIN, TINY, MEDIUM, WIDE, PING_PONG, TALL)
+)
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 
 # With fp8, each block's sums take their registers twice.
@@ -56,7 +59,7 @@ FP8_SHARING_KERNELS: tuple[Kernel, ...] = ((FP8_TALL, False),)
 # For a quantized P and a plain Q.
 MIXED_FRAMES = (
     Frame(1, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
-    Frame(2, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
+    Frame(1, 2, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 1, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 2, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 1, _up_to(128), k=128, chunk=32, slots=2, resident=2, gathers=True),

@@ -55,6 +55,11 @@ class Variant:
     scales: tuple[str, ...]  # for fp8, what those of P and Q scale: see `scale_use`
     scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
     decoding: Decoding | None
+    grouped: str  # the side whose rows are an expert's, or ""
+    gathered: bool  # whether threads gather those rows, rather than TMA loading them
+    settled: bool  # as in `Grouping`, and true without one
+    strip: int  # how many of those rows TMA loads at a time
+    interleaved: bool
     sharing: bool  # whether workers hand partial tiles over
     ring_offset: int  # a field, so that Triton's cache key holds it
 
@@ -80,7 +85,18 @@ class Variant:
     @property
     def spans_steps(self) -> bool:
         """Whether decoded values stay in flight past a step's end. `ptxas` lets one group do so."""
-        return self.frame.groups == 1 and self.decoding is not None and self.decoding.scaling != "unit"
+        return (
+            self.frame.groups == 1 and self.decoding is not None and self.decoding.scaling != "unit"
+        )
+
+    def lines(self, side: str) -> int:
+        """The most rows that a tile has."""
+        return self.frame.rows if side == "p" else self.frame.widths[-1]
+
+    @property
+    def gathered_lines(self) -> tuple[int, ...]:
+        """Those that the first thread copies."""
+        return tuple(range(0, self.lines(self.grouped), 16))
 
     @property
     def b_side(self) -> str:
@@ -129,7 +145,8 @@ def scale_use(product: Product, coding: Coding) -> str:
     """A scale serves the whole "sum", or one step of a "row", or of a "chunk" of rows."""
     if coding.block_k >= product.k:
         return "sum"
-    up_rows = product.n if product.epilogue.gate and coding is product.codings[1] else 0
+    halves = product.epilogue.gate and not product.interleaved and coding is product.codings[1]
+    up_rows = product.n if halves else 0
     return "row" if coding.block_rows % 64 or up_rows % 32 else "chunk"
 
 
@@ -170,6 +187,13 @@ def in_words(product: Product) -> Product:
     return product._replace(k=product.k // (1 + all(product.codings)), a=a, b=b)
 
 
+def _grouping(product: Product, frame: Frame, swap: bool) -> tuple[str, bool, bool, int]:
+    if (how := product.grouping) is None:
+        return "", False, True, 0
+    strip = 1 if not how.sorted else 8 if swap and frame.widths[-1] <= 32 else 32
+    return "q" if swap else "p", how.sorted and how.gathers, how.settled, strip
+
+
 def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Variant:
     p, q = (product.b, product.a) if swap else (product.a, product.b)
     gated = "" if product.epilogue.gate is None else "p" if swap else "q"
@@ -196,7 +220,7 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
         tuple(SCALE_FORMATS.get(coding.scale.dtype) for coding in codings),
     )
     decoding = _decoding(product, codings[0], frame) if frame.code_bits else None
-    output = (store, by_tma, aux)
+    rest = (decoding, *_grouping(product, frame, swap), product.interleaved, sharing)
     return Variant(
-        frame, swap, *layouts, gated, *output, *scales, decoding, sharing, frame.ring_offset
+        frame, swap, *layouts, gated, store, by_tma, aux, *scales, *rest, frame.ring_offset
     )

@@ -1,0 +1,112 @@
+"""The warpgroup that fills the ring. One of its warps drives TMA, and all of them gather."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.kernels.groups import Groups
+from tilewright.kernels.hopper import dense, gather, ptx, ring
+from tilewright.kernels.hopper.gather import Scattered
+from tilewright.kernels.hopper.regions import Corner
+from tilewright.kernels.hopper.ring import Cursor, Shape
+from tilewright.kernels.hopper.tiles import my_piece, my_share, origin
+from tilewright.kernels.partition import Work, divide
+
+
+class Operands(NamedTuple):
+    """The rows of P and Q, and for each 1 if it has a batch or 0 if one matrix serves all."""
+
+    p_rows: gl.tensor
+    q_rows: gl.tensor
+    p_batched: gl.tensor
+    q_batched: gl.tensor
+
+
+@gluon.jit
+def feeds_of(
+    maps: gl.tuple, operands: Operands, shape: Shape, corner: Corner, V: gl.constexpr
+) -> tuple[dense.Feed, dense.Feed]:
+    """CTAs that sit side by side along Q have the same rows of P, and the other way round."""
+    batch, p, q, span = corner
+    p_end, q_end, source_end = operands.p_rows, operands.q_rows, span.source + span.end - span.first
+    if V.grouped == "p":
+        p, p_end = span.source, source_end
+    elif V.grouped == "q":
+        q, q_end = span.source, source_end
+    seat, along_p, along_q = ring.seat_of(shape), 1 << shape.p_bits, 1 << shape.q_bits
+    one_of_each_q = divide((1 << along_p * along_q) - 1, (1 << along_p) - 1)[0]
+    p_ctas = gl.where(along_q > 1, one_of_each_q << (seat.plane + seat.p), 0)
+    q_ctas = gl.where(along_p > 1, ((1 << along_p) - 1) << (seat.plane + seat.q * along_p), 0)
+    p_batch, q_batch = batch * operands.p_batched, batch * operands.q_batched
+    p_rows = dense.Rows(p_batch, p, V.frame.rows, p_end, p_ctas, shape.q_bits, seat.q)
+    q_rows = dense.Rows(q_batch, q, shape.width, q_end, q_ctas, shape.p_bits, seat.p)
+    return (
+        dense.feed_of(maps[:2], p_rows, "p", V),
+        dense.feed_of(maps[2:4], q_rows, "q", V),
+    )
+
+
+@gluon.jit
+def load_pieces(
+    descriptors: gl.tuple,
+    scattered: Scattered,
+    operands: Operands,
+    work: Work,
+    groups: Groups,
+    shape: Shape,
+    V: gl.constexpr,
+) -> None:
+    maps = [ptx.address_of(descriptor) for descriptor in descriptors]
+    work, share = my_share(work, groups, shape, V)
+    cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
+    k_first, k_stride = ring.seat_of(shape).k * V.frame.k, V.frame.k << shape.k_bits
+    drives = ptx.warp_in_group() == 0 if V.gathered else True
+    for index in range(share.pieces):
+        piece = my_piece(work, shape, share, index, V)
+        corner = origin(work, groups, shape, 0, piece.tile, V)
+        p, q = feeds_of(maps, operands, shape, corner, V)
+        rows = gather.rows_of(groups.tokens, corner.span, V) if V.gathered else None
+        if V.settled:
+            if index == 0:
+                # Weights are seldom in L2, and memory has little to do while a kernel winds down.
+                stop = gl.minimum(piece.k_begin + shape.prefetch_steps, piece.k_end)
+                for step in range(piece.k_begin, stop):
+                    k = k_first + step * k_stride
+                    dense.load(p if V.swap else q, k, None, None, V.b_side, V)
+                ptx.wait_for_previous_kernel()
+        for step in range(piece.k_begin, piece.k_end):
+            ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
+            full = ring.barrier_at(ring.FULL + cursor.stage, V)
+            k, stage = k_first + step * k_stride, ring.stage_at(shape, cursor.stage, V)
+            if drives:
+                dense.fill(p, q, k, stage, full, V)
+            if V.gathered:
+                gather.fill(scattered, rows, k, stage + V.frame.p_bytes * V.swap, full, V)
+            cursor = ring.advance(cursor, shape)
+    if V.gathered:
+        gl.inline_asm("cp.async.wait_all;")
+    if shape.p_bits + shape.q_bits > 0:  # This CTA must outlive the signals that others send it.
+        for _ in range(shape.stages):
+            ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
+            cursor = ring.advance(cursor, shape)
+
+
+@gluon.jit
+def produce(
+    maps: gl.tuple,
+    scattered: Scattered,
+    operands: Operands,
+    work: Work,
+    groups: Groups,
+    shape: Shape,
+    V: gl.constexpr,
+) -> None:
+    ring.join_cluster(shape)
+    drives = ptx.warp_in_group() == 0
+    if not drives:
+        # No sooner: kernels would pile up on the SMs, and then spread badly over them.
+        ptx.wait_for_previous_kernel()
+        ptx.let_next_kernel_start()
+    if V.gathered or drives:
+        load_pieces(maps, scattered, operands, work, groups, shape, V)

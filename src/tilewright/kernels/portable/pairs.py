@@ -1,0 +1,98 @@
+"""Moves rows between tokens and their pairs of a token and an expert."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.kernels.dependent import await_inputs
+from tilewright.kernels.epilogue import Strides
+from tilewright.kernels.interpreter import bound, narrow, widen
+from tilewright.kernels.portable.sort import Pairs, experts_of, load_pairs
+
+
+class Factors(NamedTuple):
+    """What multiplies a token's row on its way to one expert. Either may be None."""
+
+    smooth: tl.tensor
+    weights: tl.tensor
+    ids: tl.tensor
+    expert_map: tl.tensor
+    smooth_strides: Strides
+    pairs: Pairs
+
+
+@triton.jit
+def multiplied(
+    values: tl.tensor, f: Factors, at: tl.tensor, cols: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """`values` are these `cols` of the pairs `at`."""
+    if f.smooth is not None:
+        experts = tl.maximum(experts_of(f.ids, f.expert_map, f.pairs, at), 0).to(tl.int64)
+        offsets = experts * f.smooth_strides.row + cols.to(tl.int64) * f.smooth_strides.col
+        values *= widen(tl.load(f.smooth + offsets, inside, 0.0))
+    if f.weights is not None:
+        values *= widen(load_pairs(f.weights, f.pairs.weights, f.pairs, at))
+    return values
+
+
+@triton.jit
+def tilewright_spread(
+    x: tl.tensor,
+    out: tl.tensor,
+    factors: Factors,
+    strides: Strides,
+    width: tl.tensor,
+    COLS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """A row for each pair."""
+    await_inputs(DEPENDENT)
+    pair = tl.program_id(0)
+    x += (pair // factors.pairs.top_k).to(tl.int64) * strides.row
+    for first in range(0, bound(width), COLS):
+        cols = first + tl.arange(0, COLS)
+        values = widen(tl.load(x + cols.to(tl.int64) * strides.col, cols < width))
+        values = narrow(multiplied(values, factors, pair, cols, cols < width), out.dtype.element_ty)
+        tl.store(out + pair.to(tl.int64) * width + cols, values, cols < width)
+
+
+@triton.jit
+def row_of(
+    places: tl.tensor, pairs: Pairs, at: tl.tensor, real: tl.tensor, SORTED: tl.constexpr
+) -> tl.tensor:
+    """A pair's row, or -1. Where the pairs are not sorted, `places` are their ids."""
+    found = tl.load(places + at, real, -1)
+    if not SORTED:
+        found = tl.where((found >= 0) & (found < pairs.experts), at, -1)
+    return found.to(tl.int64)
+
+
+@triton.jit
+def tilewright_combine(
+    y: tl.tensor,
+    places: tl.tensor,
+    out: tl.tensor,
+    strides: Strides,
+    width: tl.tensor,
+    pairs: Pairs,
+    SLOTS: tl.constexpr,
+    COLS: tl.constexpr,
+    SORTED: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Each token adds up its own rows, so no atomics are needed and the order is fixed."""
+    await_inputs(DEPENDENT)
+    across = tl.cdiv(width, COLS)
+    token, cols = tl.program_id(0) // across, tl.program_id(0) % across * COLS + tl.arange(0, COLS)
+    total = tl.zeros([COLS], tl.float32)
+    for first in range(0, bound(pairs.top_k), SLOTS):
+        rows: tl.tuple = ()
+        for slot in tl.static_range(SLOTS):
+            pair, real = token * pairs.top_k + first + slot, first + slot < pairs.top_k
+            rows += (row_of(places, pairs, pair, real, SORTED),)
+        for slot in tl.static_range(SLOTS):
+            at = y + rows[slot] * width + cols
+            total += widen(tl.load(at, tl.where(rows[slot] >= 0, cols, width) < width, 0.0))
+    at = out + token.to(tl.int64) * strides.row + cols.to(tl.int64) * strides.col
+    tl.store(at, narrow(total, out.dtype.element_ty), cols < width)

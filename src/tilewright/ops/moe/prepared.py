@@ -1,0 +1,187 @@
+"""A checked and planned `fused_moe`. A request's first call makes one, and later ones reuse it."""
+
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.numbers import for_kernel
+from tilewright.formats.quantized import block_sides
+from tilewright.ops.layouts import Layout, fold
+from tilewright.ops.moe.checks import Request, Tensors, check
+from tilewright.ops.operands import stored_tensors
+from tilewright.ops.quantize import quantize_checked
+from tilewright.planning.choice import Pins, choose
+from tilewright.planning.plan import Plan
+from tilewright.planning.product import LINE_BYTES, Coding, Grouping, Matrix, Product, cdiv
+from tilewright.planning.routing import Layer, worth_sorting
+from tilewright.planning.targets import Target
+from tilewright.pointwise.activations import TIMES
+from tilewright.pointwise.expression import Epilogue
+from tilewright.runtime.devices import target_of
+from tilewright.runtime.launcher import Launcher
+
+if TYPE_CHECKING:
+    from tilewright.runtime.moe import Mover
+
+FIRST, SECOND = range(2)
+
+
+def _matrix(layout: Layout | None) -> Any:
+    return layout and fold(layout, 0, tidy=False)
+
+
+def _of_experts(layout: Layout, step: int = 1, start: int = 0) -> Matrix:
+    """`[E, cols]`, or every `step`th column from `start` on, as it broadcasts over the rows."""
+    experts, col = layout.strides
+    offset = (layout.offset_bytes + start * col * layout.dtype.itemsize) % LINE_BYTES
+    return Matrix(layout.dtype, experts, 0, col * step, offset)
+
+
+class Prepared:
+    def __init__(self, request: Request, target: Target | None = None) -> None:
+        check(request)
+        self.request, self.layouts = request, (layouts := request.layouts)
+        self.device, self.dtype = layouts.x.device, layouts.x.dtype
+        self.target = target or target_of(self.device)
+        (tokens, top_k), (experts, hidden, inner) = layouts.topk_ids.shape, layouts.down.shape
+        self.pairs, self.sizes = max(tokens, 1) * top_k, (hidden, inner)
+        self.spreads = request.weight_on_input or layouts.input_smooth is not None
+        listed = all(x.strides == (top_k, 1) for x in (layouts.topk_ids, layouts.topk_weights))
+        self.sorts = worth_sorting(tokens, top_k, experts) or not listed or bool(layouts.expert_map)
+        self.chosen = [choose(self._product(i), self.target, Pins()) for i in (FIRST, SECOND)]
+
+    def _weight(self, which: int) -> tuple[Any, Coding | None]:
+        coded = self.request.coded[which]
+        if coded is None:
+            return fold(self.layouts[1 + which], 1), None
+        parts = [key and Layout(*key) for key in coded.stored]
+        turned = [x.transposed() if x and coded.transposed else x for x in parts]
+        data, scale, zero = (x and fold(x, 1) for x in turned)
+        return data, coded.coding(coded.transposed, scale, zero)  # type: ignore[arg-type]
+
+    def _input(self, which: int, rows: int) -> tuple[Any, Coding | None]:
+        k, format, block = self.sizes[which], self.request.format, self.request.blocks[which]
+        if format and block:
+            block_k = block_sides(block, (rows, k))[1]
+            scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
+            return Matrix(format.storage, 0, k, 1), Coding(format, "", 1, block_k, scale, None)
+        if which == FIRST and not self.spreads:
+            return fold(self.layouts.x, 0), None
+        return Matrix(self.dtype, 0, k, 1), None
+
+    def _epilogue(self, which: int) -> tuple[tuple[Matrix, ...], Epilogue]:
+        layouts, request = self.layouts, self.request
+        if which == FIRST:
+            halves = ((2, 0), (2, 1)) if request.interleaved else ((1, 0), (1, self.sizes[1]))
+            bias = layouts.gate_up_bias
+            aux = [_of_experts(bias, *half) for half in halves[: request.epilogue.sums] if bias]
+            aux += [_of_experts(layouts.hidden_smooth)] if layouts.hidden_smooth else []
+            return tuple(aux), request.epilogue
+        aux = [_of_experts(layouts.down_bias)] if layouts.down_bias else []
+        if request.weight_on_input:
+            return tuple(aux), Epilogue(bool(aux))
+        given = layouts.topk_weights
+        dtype, offset = (torch.float32, 0) if self.sorts else (given.dtype, given.offset_bytes)
+        return (*aux, Matrix(dtype, 0, 1, 0, offset)), Epilogue(bool(aux), None, TIMES)
+
+    def _product(self, which: int) -> Product:
+        layouts, first = self.layouts, which == FIRST
+        a_rows = self.pairs // (layouts.topk_ids.shape[1] if first and not self.spreads else 1)
+        (a, a_coding), (b, b_coding) = self._input(which, a_rows), self._weight(which)
+        n, k = self.sizes[1 - which], self.sizes[which]
+        return Product(
+            *(layouts.down.shape[0], self.pairs, n, k, a, b, Matrix(self.dtype, 0, n, 1)),
+            *self._epilogue(which),
+            tf32=self.request.tf32,
+            codings=(a_coding, b_coding),
+            value_dtype=self.dtype,
+            grouping=Grouping(
+                None if self.sorts else layouts.topk_ids.dtype, a_rows, first, not first
+            ),
+            interleaved=first and self.request.interleaved,
+        )
+
+    @property
+    def plan(self) -> Plan:
+        """That of the first product. Only the device knows what each worker will do."""
+        first, second = (plan for _, plan in self.chosen)
+        steps = ["the pairs are sorted" if self.sorts else "the pairs are not sorted", first.note]
+        steps += [f"the second product is {second.name}", second.note]
+        note = "; ".join(dict.fromkeys(filter(None, steps)))
+        return replace(first, name=f"moe_{first.name}", note=note, work=())
+
+    @cached_property
+    def launchers(self) -> list[Launcher]:
+        return [Launcher(launch, self.device) for launch, _ in self.chosen]
+
+    @cached_property
+    def mover(self) -> "Mover":
+        from tilewright.runtime.moe import Mover
+
+        x, _, down, weights, ids, _, _, smooth, _, expert_map, out = self.layouts
+        layer = Layer(
+            *(*ids.shape, *down.shape[:2], expert_map.shape[0] if expert_map else 0),
+            *map(_matrix, (x, weights, ids, smooth, expert_map, out or self.output)),
+            weight_on_input=self.request.weight_on_input,
+            tables=tuple((plan.tile.m, launch.grid.tiles_m) for launch, plan in self.chosen)
+            * self.sorts,
+        )
+        return Mover(layer, self.target, self.device)
+
+    @cached_property
+    def output(self) -> Layout:
+        return Layout.contiguous(self.layouts.x.shape, self.dtype, self.device)
+
+    def _quantized(self, which: int, t: Tensor, scale: Any, *factors: Any) -> Tensor:
+        format, block = self.request.format, self.request.blocks[which]
+        return quantize_checked(t, format, block, True, scale, *factors) if format and block else t
+
+    def _first_input(self, t: Tensors, scale: Any) -> Tensor:
+        if not self.spreads:
+            return self._quantized(FIRST, t.x, scale)
+        factors = self.mover.factors(t.input_smooth, t.topk_weights, t.topk_ids, t.expert_map)
+        if not self.request.format:
+            return self.mover.spread(t.x, factors[0])
+        rows = t.x[:, None].expand(-1, t.topk_ids.shape[1], -1)
+        return self._quantized(FIRST, rows, scale, factors)
+
+    def _multiply(
+        self, which: int, a: Tensor, weight: Tensor, rest: list[Any], numbers: tuple[float, ...]
+    ) -> Tensor:
+        """`rest` are the epilogue's tensors and the grouping's."""
+        out = torch.empty((self.pairs, self.sizes[1 - which]), dtype=self.dtype, device=self.device)
+        tensors: list[Any] = [a, weight, out, *rest]
+        if self.request.coded[which]:
+            (tensors[0], *of_a), (tensors[1], *of_b) = map(stored_tensors, (a, weight))
+            tensors = list(map(for_kernel, tensors + of_a + of_b))
+        self.launchers[which](tensors, numbers, None)
+        return out
+
+    def __call__(
+        self, t: Tensors, numbers: tuple[float, ...], scales: tuple[Any, Any], perm: Tensor | None
+    ) -> Tensor:
+        """`perm` is the order of `down`'s columns. Each step's input is freed before the next."""
+        places, tokens, weights, tables = t.topk_ids, None, t.topk_weights, (t.topk_ids,) * 2
+        if self.sorts:
+            places, tokens, weights, tables = self.mover.sort(t.topk_ids, t.expert_map, weights)
+        aux: list[Tensor] = []
+        if (bias := t.gate_up_bias) is not None:
+            gated = self.request.epilogue.sums
+            aux += (
+                (bias[:, ::2], bias[:, 1::2]) if self.request.interleaved else bias.chunk(gated, 1)
+            )
+        aux += [] if t.hidden_smooth is None else [t.hidden_smooth]
+        rows = self._first_input(t, scales[FIRST])
+        rows = self._multiply(FIRST, rows, t.gate_up, [*aux, tables[FIRST], tokens], numbers)
+        rows = rows if perm is None else rows.index_select(1, perm)
+        rows = self._quantized(SECOND, rows, scales[SECOND])
+        aux = [] if t.down_bias is None else [t.down_bias]
+        aux += [] if self.request.weight_on_input else [weights]
+        rows = self._multiply(SECOND, rows, t.down, [*aux, tables[SECOND], None], ())
+        return self.mover.combine(rows, places, self.output.empty() if t.out is None else t.out)
+
+
+prepare = lru_cache(maxsize=4096)(Prepared)

@@ -1,0 +1,96 @@
+"""`route`."""
+
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.quantized import VALUE_DTYPES, Quantized
+from tilewright.ops.checks import check_dtype
+from tilewright.ops.layouts import Key, Layout, fold, key_of
+from tilewright.planning.routing import MAX_EXPERTS, Routing
+from tilewright.reference import moe as reference
+from tilewright.runtime.devices import interpreting, target_of
+
+SCORINGS = ("softmax", "sigmoid")
+
+
+def _check_count(argument: str, count: object, most: int, of: str) -> None:
+    if type(count) is not int:
+        raise TypeError(f"{argument} must be an int, got {count!r}")
+    if not 1 <= count <= most:
+        raise ValueError(f"{argument} is {count}: want 1 to {most}, the number of {of}")
+
+
+def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int) -> None:
+    for name, t in (("logits", logits), ("bias", logits if bias is None else bias)):
+        check_dtype(name, Quantized if isinstance(t, Quantized) else t.dtype, VALUE_DTYPES)
+        if torch.is_grad_enabled() and t.requires_grad:
+            raise ValueError(
+                f"route has no gradient, and {name} requires one: want torch.no_grad()"
+            )
+    if logits.dim() != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
+        came = f"logits is {list(logits.shape)}"
+        raise ValueError(f"{came}: want [tokens, experts], with 1 to {MAX_EXPERTS} experts")
+    experts = logits.shape[1]
+    if bias is not None and (bias.shape != (experts,) or bias.device != logits.device):
+        came = f"bias is {list(bias.shape)} on {bias.device}"
+        raise ValueError(f"{came}: want [{experts}] on {logits.device}, as the logits are")
+    _check_count("groups", groups, experts, "experts")
+    if experts % groups:
+        raise ValueError(f"groups is {groups}: want a divisor of the {experts} experts")
+    _check_count("top_groups", top_groups, groups, "groups")
+    _check_count("top_k", top_k, experts // groups * top_groups, "experts to choose from")
+
+
+@lru_cache(maxsize=1024)
+def _router(logits: Key, bias: Key | None, routing: Routing) -> Any:
+    from tilewright.runtime.moe import Router
+
+    matrices = (key and fold(Layout(*key), 0, tidy=False) for key in (logits, bias))
+    return Router(*matrices, logits[0][0], routing, target_of(logits[3]), logits[3])  # type: ignore
+
+
+@torch._disable_dynamo
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` best experts, best first: float32 weights and int32 ids, `[T, top_k]`.
+
+    The ids are distinct and valid whatever the logits. A tie goes to the lower id, and NaN is last.
+
+    Args:
+        logits: `[T, experts]`.
+        scoring: "softmax" or "sigmoid", which turns logits into scores.
+        renormalize: Divide the chosen scores by their sum.
+        bias: `[experts]`, added to the scores for choosing only.
+        groups: The experts form so many groups, and only the `top_groups` best are chosen from.
+            A group scores the sum of its best two with a `bias`, and otherwise its best.
+        scale: Multiplies the weights.
+    """
+    keys = key_of("logits", logits), None if bias is None else key_of("bias", bias)
+    _check(logits, bias, top_k, groups, top_groups)
+    if scoring not in SCORINGS:
+        raise ValueError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
+    if not isinstance(scale, Real):
+        raise TypeError(f"scale must be a number, got {scale!r}")
+    tokens, experts = logits.shape
+    routing = Routing(experts, top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
+    if logits.is_cpu and not interpreting():
+        return reference.route(logits, bias, routing, float(scale))
+    weights, ids = (
+        logits.new_empty((tokens, top_k), dtype=t) for t in (torch.float32, torch.int32)
+    )
+    if tokens:
+        _router(*keys, routing)(logits, bias, weights, ids, float(scale))
+    return weights, ids

@@ -1,0 +1,98 @@
+"""Picks the tiling of a grouped product, without knowing how the rows fall among the experts.
+
+It supposes that they fall at random, and asks the cost models about a batch of average tiles.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from tilewright.planning import portable
+from tilewright.planning.hopper import candidates as tables
+from tilewright.planning.hopper import choice as hopper
+from tilewright.planning.hopper.cost import estimate, job_of
+from tilewright.planning.hopper.tilings import Tiling
+from tilewright.planning.plan import Option
+from tilewright.planning.product import Product, round_up
+from tilewright.planning.schedules import DataParallel
+from tilewright.planning.targets import Target
+
+PERSISTENT = DataParallel(persistent=True)
+
+
+def _expected_tiles(product: Product, height: int) -> float:
+    if not (product.grouping and product.grouping.sorted):
+        return product.m
+    mean = product.m / product.batch
+    counts = np.arange(1, mean + 8 * mean**0.5 + 8)
+    poisson = np.exp(np.cumsum(np.log(mean / counts)) - mean)
+    return max(product.batch * float(poisson @ np.ceil(counts / height)), 1)
+
+
+def _average(product: Product, height: int) -> Product:
+    tiles = _expected_tiles(product, height)
+    a, out = (x._replace(batch_stride=x.row_stride * height) for x in (product.a, product.out))
+    rows = min(round(product.m / tiles), height)
+    return product._replace(batch=round(tiles), m=rows, a=a, out=out, grouping=None)
+
+
+def _veto(product: Product, target: Target) -> str:
+    if hopper.with_copies(product) != product or not product.a.row_major:
+        return "it needs aligned rows along K"
+    if product.k * product.a.dtype.itemsize % 16 or product.a.row_stride >= 2**29:
+        return "it gathers whole vectors of 16 bytes, from rows that are less than 2^29 apart"
+    if product.codings[0] and not product.codings[1]:
+        return "it decodes only the weights"
+    return hopper.veto(product, target)
+
+
+@lru_cache(maxsize=256)
+def _by_height(
+    kernels: tuple[tables.Kernel, ...], layouts: tables.Layouts, single: bool
+) -> dict[int, tables.Table]:
+    """A tile is only as wide as its rows, so each frame counts once. Experts share no loads.
+
+    Only where each tile has a `single` row is their number known, so that clusters may split K.
+    """
+    found: dict[int, list[Tiling]] = {}
+    if single:
+        thin = [frame for frame, swap in kernels if swap and not frame.slots]
+        kernels = tuple(dict.fromkeys((replace(f, widths=range(8, 9, 8)), True) for f in thin))
+    for tiling in tables.candidates(kernels, layouts, "any" if single else "whole", None).tilings:
+        if tiling.width == tiling.frame.widths[-1] and tiling.cluster.size == tiling.cluster.k:
+            found.setdefault(tiling.tile(layouts.sums).m, []).append(tiling)
+    return {height: tables.tabulate(tilings) for height, tilings in found.items()}
+
+
+def hopper_options(product: Product, target: Target) -> list[Option]:
+    kernels = tables.GROUPED_KERNELS if product.dense else tables.quantized_kernels(product)[0]
+    single = not (product.grouping and product.grouping.sorted)
+    experts, found = _expected_tiles(product, product.m), []
+    for height, table in _by_height(kernels, tables.Layouts.of(product), single).items():
+        average, t = _average(product, height), table.columns
+        t = t._replace(width=np.where(t.swap, round_up(average.m + 1, 8), t.width))
+        job = job_of(average, t, PERSISTENT, target)
+        # The tiles of one expert find its weights in L2.
+        once = job_of(average._replace(batch=experts, m=product.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
+        times = estimate(job._replace(memory_us=once.memory_us))
+        found += [
+            Option(us, product, tiling, PERSISTENT)
+            for us, tiling in zip(times, table.tilings, strict=True)
+            if np.isfinite(us)
+        ]
+    return found
+
+
+def portable_options(product: Product, target: Target) -> list[Option]:
+    found = []
+    for tile in portable.default_tiles(product):
+        found += portable.options(_average(product, tile.m), target, DataParallel(), tile)
+    return [option._replace(product=product) for option in found]
+
+
+def best_option(product: Product, target: Target) -> tuple[Option, str]:
+    """With the reason why the Hopper family cannot run it, if there is one."""
+    veto = _veto(product, target)
+    found = ([] if veto else hopper_options(product, target)) or portable_options(product, target)
+    return min(found, key=lambda option: option.us), veto

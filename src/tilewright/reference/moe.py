@@ -1,0 +1,83 @@
+"""Routing and experts, with the kernels' meaning and their roundings."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.quantized import Quantized
+from tilewright.planning.routing import Routing
+from tilewright.pointwise.expression import Epilogue
+from tilewright.reference.product import product
+
+
+def _best_first(choice: Tensor, allowed: Tensor | None = None) -> Tensor:
+    """Each row's order. Ties keep theirs, and NaNs come last of those that are allowed."""
+    order = choice.nan_to_num(-torch.inf, torch.inf, -torch.inf).argsort(
+        stable=True, descending=True
+    )
+    rank = choice.isnan().int() + (0 if allowed is None else 2 * ~allowed)
+    return order.gather(1, rank.gather(1, order).argsort(stable=True))
+
+
+def route(logits: Tensor, bias: Tensor | None, how: Routing, scale: float) -> tuple[Tensor, Tensor]:
+    x = logits.detach().float()
+    scores = x.sigmoid() if how.sigmoid else x.softmax(1)
+    choice, allowed = x if bias is None else scores + bias.detach(), None
+    if how.top_groups < how.groups:
+        members = choice.masked_fill(choice.isnan(), -torch.inf).unflatten(1, (how.groups, -1))
+        counted = 1 if bias is None else min(how.group_size, 2)
+        kept = _best_first(members.topk(counted).values.sum(2)).argsort() < how.top_groups
+        allowed = kept.repeat_interleave(how.group_size, 1)
+    ids = _best_first(choice, allowed)[:, : how.top_k]
+    weights = scores.gather(1, ids)
+    if how.renormalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return weights * scale, ids.int()
+
+
+def _local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+    if expert_map is None:
+        return ids
+    known = (ids >= 0) & (ids < len(expert_map))
+    return torch.cat([expert_map, expert_map.new_full((1,), -1)])[ids.where(known, -1)]
+
+
+def experts(
+    t: Any, request: Any, numbers: Sequence[float], rounded: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """`t` and `request` are those of `ops.moe`. `rounded` makes the input of product 0 or 1."""
+    ids, total = _local_ids(t.topk_ids, t.expert_map), torch.zeros(t.x.shape)
+    for e in ids[(ids >= 0) & (ids < len(t.down))].unique().tolist():
+        tokens, slots = (ids == e).nonzero(as_tuple=True)
+        weights = t.topk_weights[tokens, slots, None].float()
+        rows = t.x[tokens].float() * (1 if t.input_smooth is None else t.input_smooth[e])
+        rows = rounded(0, rows * weights if request.weight_on_input else rows)
+        sums = torch.empty(len(tokens), t.gate_up.shape[1])
+        bias = [] if t.gate_up_bias is None else [t.gate_up_bias[e]]
+        product(rows, t.gate_up[e].mT, sums, Epilogue(bool(bias)), bias, ())
+        halves = (
+            (sums[:, ::2], sums[:, 1::2])
+            if request.interleaved
+            else sums.chunk(request.epilogue.sums, 1)
+        )
+        smooth = [] if t.hidden_smooth is None else [t.hidden_smooth[e]]
+        hidden = (
+            request.epilogue._replace(bias=False).evaluate(halves, smooth, numbers).to(t.x.dtype)
+        )
+        down = t.down[e]
+        if isinstance(down, Quantized) and down.perm is not None:
+            hidden, down = (
+                hidden[:, down.perm],
+                Quantized.of(down.parts._replace(perm=None), down.dtype),
+            )
+        y, bias = (
+            torch.empty(len(tokens), len(down)),
+            [] if t.down_bias is None else [t.down_bias[e]],
+        )
+        product(rounded(1, hidden), down.mT, y, Epilogue(bool(bias)), bias, ())
+        total.index_add_(
+            0, tokens, (y if request.weight_on_input else y * weights).to(t.x.dtype).float()
+        )
+    return total.to(t.x.dtype)

@@ -1,0 +1,89 @@
+"""Arguments for `fused_moe`, and its meaning as a loop in float64."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import torch
+from codes import values_of
+
+import tilewright as tw
+from tilewright.ops.moe import experts, prepared
+
+
+def by_token(
+    x, gate_up, down, topk_weights, topk_ids, activation, rounding=torch.float64, **extras
+):
+    """The hidden values and each expert's result are rounded to `rounding`."""
+    first, second, get = values_of(gate_up), values_of(down), extras.get
+
+    def of(name, expert, default):
+        return extras[name][expert].double() if name in extras else default
+
+    def as_input(row, weight, scale):
+        if get("input_dtype") is None:
+            return row.to(rounding).double()
+        block = (1, -1 if scale is not None else weight.block[1])
+        return values_of(
+            tw.quantize(row[None].float(), get("input_dtype"), block=block, scale=scale)
+        )[0]
+
+    total = torch.zeros_like(x, dtype=torch.float64)
+    table = extras["expert_map"].tolist() if "expert_map" in extras else range(len(second))
+    for token, (ids, weights) in enumerate(
+        zip(topk_ids.tolist(), topk_weights.tolist(), strict=True)
+    ):
+        for chosen, weight in zip(ids, weights, strict=True):
+            e = table[chosen] if 0 <= chosen < len(table) else -1
+            if not 0 <= e < len(second):
+                continue
+            before, after = (weight, 1) if get("weight_on_input") else (1, weight)
+            row = x[token].double() * of("input_smooth", e, 1) * before
+            sums = first[e] @ as_input(row, gate_up, get("input_scale")) + of("gate_up_bias", e, 0)
+            hidden = activation(*sums.chunk(1 + get("gated", True))) * of("hidden_smooth", e, 1)
+            hidden = as_input(hidden.to(rounding), down, get("hidden_scale"))
+            total[token] += ((second[e] @ hidden + of("down_bias", e, 0)) * after).to(rounding)
+    return total
+
+
+@dataclass
+class Mixture:
+    backend: object
+
+    @staticmethod
+    def on(backend, monkeypatch):
+        """`fused_moe` takes no pipeline, so for the portable one the target loses the other."""
+        if backend.name == "portable":
+            target_of = prepared.target_of
+            monkeypatch.setattr(
+                prepared, "target_of", lambda d: replace(target_of(d), hopper_veto="no")
+            )
+        monkeypatch.setattr(experts, "prepare", lru_cache(prepared.Prepared))
+        return Mixture(backend)
+
+    def arguments(self, tokens, count, top_k, hidden, inner, gated=True):
+        integers, generator = self.backend.integers, self.backend.generator
+        ids = torch.randint(count, (tokens, top_k), generator=generator, dtype=torch.int32)
+        return {
+            "x": integers(tokens, hidden),
+            "gate_up": integers(count, inner * (1 + gated), hidden),
+            "down": integers(count, hidden, inner),
+            "topk_weights": integers(tokens, top_k, dtype=torch.float32) / 4,
+            "topk_ids": ids.to(self.backend.device),
+            "activation": (lambda gate, up: gate.clamp(min=-8) - up) if gated else torch.relu,
+            "gated": gated,
+        }
+
+    def run(self, arguments, products=2):
+        before = len(self.backend.ran)
+        y = tw.fused_moe(**arguments)
+        ran = self.backend.ran[before:]
+        if self.backend.name == "reference":
+            assert set(ran) <= {"reference"}
+        else:
+            assert ran == [self.backend.name] * products
+        return y
+
+    def check_exact(self, arguments, products=2):
+        y = self.run(arguments, products)
+        assert y is arguments.get("out", y)
+        assert torch.equal(y, by_token(**arguments, rounding=y.dtype).to(y.dtype))

@@ -1,0 +1,104 @@
+"""`route` beside a loop in Python's floats."""
+
+import math
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.reference import moe as reference
+
+
+@pytest.fixture
+def route(portable, monkeypatch):
+    if portable.name != "reference":
+        monkeypatch.delattr(reference, "route")
+    return lambda logits, top_k, bias=None, **options: tw.route(
+        logits.to(portable.device),
+        top_k,
+        bias=bias if bias is None else bias.to(portable.device),
+        **options,
+    )
+
+
+def by_token(
+    row, top_k, scoring="softmax", renormalize=True, bias=None, groups=1, top_groups=1, scale=1
+):
+    scores = (row.double().softmax(0) if scoring == "softmax" else row.double().sigmoid()).tolist()
+    choice = scores if bias is None else [s + b for s, b in zip(scores, bias.tolist(), strict=True)]
+    size = len(choice) // groups
+
+    def worth(group):
+        return sum(sorted(choice[group * size :][:size])[-1 if bias is None else -2 :])
+
+    kept = sorted(range(groups), key=worth, reverse=True)[:top_groups]
+    ids = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -choice[e])[
+        :top_k
+    ]
+    total = sum(scores[e] for e in ids) if renormalize else 1
+    return [scores[e] / total * scale for e in ids], ids
+
+
+@pytest.mark.parametrize(
+    "experts, top_k, options",
+    [
+        (1, 1, {}),
+        (8, 2, {}),
+        (60, 4, {"renormalize": False}),
+        (7, 7, {"scoring": "sigmoid", "scale": 2.5}),
+        (1024, 6, {"bias": -0.001}),
+        (256, 8, {"scoring": "sigmoid", "bias": 0.1, "groups": 8, "top_groups": 4, "scale": 2.5}),
+        (30, 5, {"scoring": "sigmoid", "bias": -100, "groups": 3, "top_groups": 1}),
+        (12, 3, {"groups": 6, "top_groups": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_it_chooses_the_best(route, experts, top_k, options, dtype):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(experts, 7, generator=generator).to(dtype).T
+    if "bias" in options:
+        options = options | {"bias": torch.rand(experts, generator=generator) * options["bias"]}
+    weights, ids = route(logits, top_k, **options)
+    expected = [by_token(row, top_k, **options) for row in logits]
+    assert ids.dtype == torch.int32 and ids.tolist() == [one[1] for one in expected]
+    torch.testing.assert_close(weights.cpu(), torch.tensor([one[0] for one in expected]))
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 3, "top_groups": 2}], ids=str)
+def test_ties_go_to_the_lower_id_and_nan_comes_last(route, options):
+    nan, inf = math.nan, math.inf
+    logits = torch.tensor(
+        [
+            [-0.0, 0, 0, 0, 0, 0],
+            [nan] * 6,
+            [-inf] * 6,
+            [nan, -inf, 1, nan, nan, nan],
+            [5, 4, 3, 2, 1, 0],
+        ]
+    )
+    weights, ids = route(logits, 3, **options)
+    assert ids.tolist() == [[0, 1, 2], [0, 1, 2], [0, 1, 2], [2, 1, 0], [0, 1, 2]]
+    torch.testing.assert_close(weights[4].cpu(), logits[4, :3].softmax(0))
+
+
+def test_no_tokens(route):
+    assert [t.shape for t in route(torch.empty(0, 8), 2)] == [(0, 2)] * 2
+
+
+@pytest.mark.parametrize(
+    "shape, options, words",
+    [
+        ((8,), {}, r"logits is \[8\]"),
+        ((2, 1025), {}, "1 to 1024 experts"),
+        ((2, 8), {"top_k": 9}, "top_k is 9: want 1 to 8"),
+        ((2, 8), {"top_k": 3, "groups": 4}, "top_k is 3: want 1 to 2"),
+        ((2, 8), {"groups": 3}, "groups is 3: want a divisor"),
+        ((2, 8), {"groups": 2, "top_groups": 3}, "top_groups is 3"),
+        ((2, 8), {"scoring": "tanh"}, "scoring must be"),
+        ((2, 8), {"bias": torch.zeros(7)}, r"bias is \[7\]"),
+    ],
+)
+def test_refusals(shape, options, words):
+    with pytest.raises(ValueError, match=words):
+        tw.route(torch.zeros(shape), **{"top_k": 2} | options)
