@@ -1,0 +1,56 @@
+"""Launches a plain Triton kernel, on a GPU or in Triton's interpreter."""
+
+import threading
+from dataclasses import is_dataclass
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+
+from tilewright.planning.targets import Target
+from tilewright.runtime.compiler import compile_kernel
+
+_interpreter = threading.Lock()  # It keeps the running program's number in a global.
+
+
+class Program:
+    """A kernel with its grid and the arguments that stay, which follow those of each call.
+
+    A kernel whose last parameter is `DEPENDENT` promises to pass it to `await_inputs`. Where the
+    card allows, it is then launched before the kernel ahead of it has ended.
+    """
+
+    def __init__(
+        self,
+        kernel: Any,
+        stand_ins: tuple[Any, ...],
+        kept: tuple[Any, ...],
+        grid: int,
+        target: Target,
+        device: int | None,
+        **options: int,
+    ) -> None:
+        if kernel.arg_names[-1] == "DEPENDENT":
+            dependent = target.backend == "cuda" and int(target.arch) >= 90
+            kept = (*kept, tl.constexpr(dependent))
+            if dependent:
+                options["launch_pdl"] = True
+        self.kernel, self.kept, self.grid = kernel, kept, (grid, 1, 1)
+        self.compiled = None
+        if target.backend != "cpu":
+            self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
+
+    def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
+        if self.compiled is not None:
+            self.compiled[self.grid](*fresh, *self.kept, stream=stream)
+            return
+        with _interpreter, np.errstate(all="ignore"):
+            self.kernel[self.grid](*fresh, *_for_interpreter(self.kept))
+
+
+def _for_interpreter(value: Any) -> Any:
+    """It reads no attributes through a `constexpr`, so records go bare."""
+    if isinstance(value, tuple):
+        items = [_for_interpreter(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    return value.value if isinstance(value, tl.constexpr) and is_dataclass(value.value) else value
