@@ -3,7 +3,9 @@
 from tilewright import nn
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
-from tilewright.ops.product import gemm, linear, plan
+from tilewright.ops.attention.calls import append_kv, attention_with_kvcache
+from tilewright.ops.plan import plan
+from tilewright.ops.product import gemm, linear
 from tilewright.ops.quantize import prepack, quantize
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import DataParallel, SplitK, StreamK
@@ -14,6 +16,8 @@ __all__ = [
     "Quantized",
     "SplitK",
     "StreamK",
+    "append_kv",
+    "attention_with_kvcache",
     "gemm",
     "linear",
     "nn",

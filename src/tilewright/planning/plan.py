@@ -109,7 +109,8 @@ class Plan:
     smem_bytes: int  # of one CTA
     workspace_bytes: int
     note: str  # why a faster way was not open, or what is copied first
-    work: WorkList = field(repr=False)  # `work[w]` lists worker w's `(tile, k_begin, k_end)`
+    # For a product, `work[w]` lists worker w's `(tile, k_begin, k_end)`.
+    work: Sequence[list[Piece]] = field(repr=False)
 
     def __str__(self) -> str:
         shown = ("tile", "grid", "threads", "max_workers", "smem_bytes", "workspace_bytes", "note")

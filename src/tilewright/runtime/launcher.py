@@ -19,6 +19,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def current_stream(device: int | None) -> int:
+    """That of the current device, whose index is given, or 0 in the interpreter."""
+    if device is None:
+        return 0
+    if not _thread.has_context:  # A new thread has none, and the driver's calls need one.
+        torch.cuda.set_device(device)
+        _thread.has_context = True
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
 def kernel_for(launch: Launch, device: int | None) -> Callable[..., None]:
     """Without a device it is only compiled. This is where Triton is first imported."""
     if launch.tiling.pipeline == "hopper":
@@ -41,15 +51,10 @@ class Launcher:
         self, tensors: Sequence[Tensor], numbers: tuple[float, ...], workspace: Tensor | None
     ) -> None:
         """`tensors` are in the order that `Product` gives."""
-        stream = 0
-        if self.index is not None:
-            if self.index != torch._C._cuda_getDevice():
-                with torch.cuda.device(self.index):
-                    return self(tensors, numbers, workspace)
-            if not _thread.has_context:  # A new thread has none, and the driver's calls need one.
-                torch.cuda.set_device(self.index)
-                _thread.has_context = True
-            stream = torch._C._cuda_getCurrentRawStream(self.index)
+        if self.index is not None and self.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self.index):
+                return self(tensors, numbers, workspace)
+        stream = current_stream(self.index)
         if not self.counters:
             return self.kernel(tensors, numbers, NO_WORKSPACE, stream)
         if workspace is None:

@@ -1,0 +1,1 @@
+"""Appending to a KV cache, and the attention that reads it."""

@@ -1,0 +1,1 @@
+"""Plans calls on a KV cache."""

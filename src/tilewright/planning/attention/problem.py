@@ -1,0 +1,116 @@
+"""A call on a KV cache, described without its data."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.formats.numbers import Format
+
+MAX_HEAD_SIZE = 256
+MAX_LENGTH = 2**29 - 1  # of a sequence, so that a position plus a window fits 32 bits
+
+
+class Tensors(NamedTuple):
+    """Something for each tensor of a call, such as its address or its strides, or else None."""
+
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    k_cache: Any = None
+    v_cache: Any = None
+    cos: Any = None
+    sin: Any = None
+    lengths: Any = None
+    table: Any = None
+    cache_rows: Any = None
+    starts: Any = None  # of packed sequences
+    k_scale: Any = None
+    v_scale: Any = None
+    slots: Any = None
+    positions: Any = None
+    leftpad: Any = None
+    slopes: Any = None
+    sinks: Any = None
+    out: Any = None  # attention's result, or the rotated q of an append
+    lse: Any = None
+
+
+class View(NamedTuple):
+    dtype: torch.dtype
+    strides: tuple[int, ...]  # 0 for a dimension that it lacks, or that has one element
+    aligned: bool  # to 16 bytes
+    span: int  # elements from its first to its last
+
+
+class Options(NamedTuple):
+    """The arguments that are no tensors."""
+
+    attends: bool
+    causal: bool
+    interleaved: bool
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    softmax_scale: float | None = None
+    window: tuple[int, int] = (-1, -1)
+    softcap: float = 0.0
+    splits: int = 0
+    wants_lse: bool = False
+    max_queries: int | None = None
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many keys a query sees to its left and to its right."""
+        left, right = (side if 0 <= side < MAX_LENGTH else MAX_LENGTH for side in self.window)
+        return left, 0 if self.causal else right
+
+    @property
+    def query_step(self) -> int:
+        """Without any mask, all queries are rotated as the first is."""
+        return int(self.causal or max(self.window) >= 0)
+
+
+class Problem(NamedTuple):
+    views: Tensors
+    options: Options
+    batch: int
+    rows: int  # of a sequence in q or k, whichever has more; if packed, of all sequences
+    queries: int  # in a sequence; if packed, the most
+    new: int  # likewise, keys
+    kv_heads: int
+    group: int  # query heads to a KV head
+    key_size: int
+    value_size: int
+    pages: int
+    page_rows: int
+    capacity: int  # positions that one sequence can hold
+    cacheless: bool  # whether the new keys and values are all that there is
+    format: Format | None  # of an 8-bit cache
+    pairs: int  # of channels that are rotated
+    rotary_positions: int
+
+    @property
+    def packed(self) -> bool:
+        return self.views.starts is not None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return (self.views.q or self.views.k).dtype
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * (1 if self.packed else self.batch)
+
+    @property
+    def softmax_scale(self) -> float:
+        given = self.options.softmax_scale
+        return self.key_size**-0.5 if given is None else given
+
+
+def power_of_2(size: int) -> int:
+    """The least that is `size` or more."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def width_of(head_size: int) -> int:
+    """Of the tile that holds a head. Tensor cores take no less than 16."""
+    return max(power_of_2(head_size), 16)

@@ -1,0 +1,108 @@
+"""Tile sizes, warps and pipeline depths, from the shape of a head and the size of an SM."""
+
+from typing import NamedTuple
+
+from tilewright.planning.attention.problem import Problem, power_of_2, width_of
+from tilewright.planning.product import VECTOR_BYTES, cdiv
+from tilewright.planning.targets import Target
+
+SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
+RESERVED_BYTES = 1024  # that the driver keeps for each program
+MERGED_FLOATS = 64  # of partials that a thread holds at once
+
+
+class AppendTiling(NamedTuple):
+    kv_heads: int  # of one program
+    warps: int
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    buffers: int  # blocks of keys and values in shared memory
+    per_sm: int = 1  # programs
+    least_keys: int = 64  # that a worker takes, when decoding
+    registers: int = 0  # the most for a thread, if the compiler is to be held to that
+
+
+def stages_of(tiling: Tiling, problem: Problem, target: Target) -> int:
+    """Triton's `num_stages`. It spends half of them on the page table, if the loop reads one."""
+    # `wgmma` reads a block in shared memory, which takes one more than there are on their way.
+    ahead = tiling.buffers - _reads_in_place(tiling, target)
+    return 1 + ahead * (2 if problem.views.table and target.backend == "cuda" else 1)
+
+
+def _reads_in_place(tiling: Tiling, target: Target) -> bool:
+    return target.arch in (90, 100) and tiling.rows >= 64
+
+
+def _key_bytes(problem: Problem) -> int:
+    """Of one key and its value in shared memory."""
+    widths = width_of(problem.key_size) + width_of(problem.value_size)
+    return widths * problem.views.k_cache.dtype.itemsize
+
+
+def smem_bytes(tiling: Tiling, problem: Problem) -> int:
+    """A bound: the buffers, the queries, and what changes its layout on the way."""
+    itemsize, width = problem.dtype.itemsize, width_of(max(problem.key_size, problem.value_size))
+    loop = tiling.buffers * tiling.keys * _key_bytes(problem) + tiling.rows * width * itemsize
+    if tiling.rows < 16 * tiling.warps:  # The warps exchange their shares.
+        loop += tiling.rows * tiling.keys * 4
+    if problem.format or itemsize == 4:  # Operands are converted, and stored once more.
+        loop += (
+            (2 * tiling.keys + tiling.rows * (itemsize == 4))
+            * width
+            * 2
+            * (3 if itemsize == 4 else 1)
+        )
+    return max(loop, tiling.rows * width * 4) + SPARE_BYTES
+
+
+def _fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
+    """Gives up depth, then keys, then rows, until it fits. Then as many share an SM as can."""
+    if target.backend == "hip":  # Its loads go through registers, which hold one block.
+        tiling = tiling._replace(buffers=1, warps=min(tiling.warps, 4))
+    while smem_bytes(tiling, problem) > target.smem_bytes:
+        if tiling.buffers > 2 or (tiling.keys, tiling.rows) == (16, 16):
+            tiling = tiling._replace(buffers=tiling.buffers - 1)
+        elif tiling.keys > 16 and 2 * tiling.keys >= tiling.rows:
+            tiling = tiling._replace(keys=tiling.keys // 2)
+        else:
+            tiling = tiling._replace(rows=tiling.rows // 2, warps=min(tiling.warps, 4))
+    room = (target.smem_bytes + RESERVED_BYTES) // (smem_bytes(tiling, problem) + RESERVED_BYTES)
+    return tiling._replace(per_sm=min(tiling.per_sm, room))
+
+
+def _tile_rows(problem: Problem, most: int) -> int:
+    """Float32 and wide heads take so many registers that fewer rows fit."""
+    if problem.dtype.itemsize == 4:
+        most = 32 if max(problem.key_size, problem.value_size) <= 128 else 16
+    return min(max(power_of_2(problem.queries * problem.group), 16), most)
+
+
+def decode_tiling(problem: Problem, target: Target) -> Tiling:
+    rows = _tile_rows(problem, 64 if problem.value_size <= 128 else 32)
+    keys = 32 if problem.dtype.itemsize == 4 or _key_bytes(problem) > 512 else 64
+    # A worker's pipeline drains between sequences. Where it has several, or its blocks are small,
+    # others on its SM keep memory busy. Otherwise more workers only mean more partials.
+    if problem.batch * problem.kv_heads > target.sms and rows == 16:
+        return _fitted(Tiling(rows, keys // 2, 2, 2, per_sm=4), problem, target)
+    per_sm = 2 if keys * _key_bytes(problem) < 32768 else 1
+    return _fitted(Tiling(rows, keys, 4, 3, per_sm), problem, target)
+
+
+def prompt_tiling(problem: Problem, target: Target) -> Tiling:
+    rows = _tile_rows(problem, 128)
+    roomy = target.arch in (90, 100) and rows == 128 and not problem.format
+    keys = (
+        32 if problem.dtype.itemsize == 4 else 128 if roomy and _key_bytes(problem) <= 512 else 64
+    )
+    return _fitted(Tiling(rows, keys, 8 if rows == 128 else 4, 3), problem, target)
+
+
+def append_tiling(problem: Problem, target: Target) -> AppendTiling:
+    """A thread takes 16 bytes of a key, and of each query in its group."""
+    threads = cdiv(width_of(problem.key_size) * problem.dtype.itemsize, VECTOR_BYTES)
+    kv_heads = min(power_of_2(problem.kv_heads), max(2 * target.warp_size // threads, 1))
+    return AppendTiling(kv_heads, cdiv(kv_heads * threads, target.warp_size))
