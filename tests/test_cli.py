@@ -53,6 +53,15 @@ def test_bench_writes_a_table_json_and_a_plot(run, tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_times_attention(run):
+    shapes = ("2x1x40", "1x24x24", "1x3x20")
+    result = run("bench", "attention", *shapes, "--heads", 4, "--kv-heads", 2, "--json", "-")
+    rows = json.loads(result.stdout)["rows"]
+    assert tuple(row["shape"] for row in rows) == shapes
+    assert all(row["tilewright_us"] > 0 and row["error"] < 2**-7 for row in rows)
+    assert "GB/s" in run("bench", "attention", "1x1x9", "--page-size", 0).stdout
+
+
 def test_commands_quantize_the_weights(run):
     report = json.loads(run("bench", "8x64x256", "--weights", "int4", "--json", "-").stdout)
     assert "bfloat16_int4" in report["rows"][0]["plan"] and 0.03 < report["rows"][0]["error"] < 0.13
@@ -67,6 +76,8 @@ def test_commands_quantize_the_weights(run):
         (["bench", "8x8x8", "--gate", "swish"], "gate must be one of"),
         (["bench", "--plot", "a.txt"], "--plot must end in one of"),
         (["bench", "--json", "no/such/folder.json"], "--json must name a file in a folder"),
+        (["bench", "attention", "1x9x8"], "want no more queries than keys"),
+        (["bench", "attention", "1x1x8", "--heads", 3], "q has 3 heads"),
         (["plan", 8, 8, 8, "--target", "z80"], "target must be one of"),
         (["plan", 8, 8, 8, "--schedule", "split-k", "--workers", 2], "--workers goes with"),
         (["generate", " "], "the prompt is empty"),

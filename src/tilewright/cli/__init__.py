@@ -5,10 +5,17 @@ from functools import wraps
 from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
-from tilewright.cli.bench import bench
+from tilewright.cli import bench_attention, bench_linear
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
+
+# The subjects of `tilewright bench`. The first is the default.
+SUBJECTS: dict[str, Callable[..., None]] = {
+    "linear": bench_linear.bench,
+    "attention": bench_attention.bench,
+}
 
 app = typer.Typer(
     help="Fast GPU kernels for language models.",
@@ -32,5 +39,15 @@ def _reporting(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (generate, bench, plan):
+class _Subjects(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        named = args and args[0] in (*SUBJECTS, "--help")
+        return super().parse_args(ctx, args if named else [next(iter(SUBJECTS)), *args])
+
+
+_bench = typer.Typer(cls=_Subjects, help="Time an operation beside PyTorch: linear, unless named.")
+for _name, _command in SUBJECTS.items():
+    _bench.command(_name)(_reporting(_command))
+for _command in (generate, plan):
     app.command()(_reporting(_command))
+app.add_typer(_bench, name="bench")

@@ -91,35 +91,37 @@ def _call(problem: Problem, views: Tensors, target: Target) -> Call:
     )
 
 
+def _kernel_of(launch: Append | Prompt | Decode) -> tuple[Any, tuple[Any, ...]]:
+    """With the arguments that are its own."""
+    if isinstance(launch, Append):
+        heads = map(tl.constexpr, (launch.tiling.kv_heads, launch.heads))
+        return tilewright_append, (launch.parts, *heads)
+    sides = (launch.tiling.rows, launch.tiling.keys)
+    if isinstance(launch, Prompt):
+        return tilewright_prompt, tuple(map(tl.constexpr, (*sides, launch.tiling.lag)))
+    partials = (launch.partial_rows, launch.partial_floats, launch.merged)
+    constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
+    return tilewright_decode, (
+        Split(launch.lanes, launch.workers, launch.least_blocks, *constants),
+    )
+
+
 class Kernel:
     """One launch. `dropped` names the call's tensors that are not its business."""
 
     def __init__(
         self, problem: Problem, launch: Append | Prompt | Decode, target: Target, device: int | None
     ) -> None:
-        self.launch, self.dropped = launch, {}
-        options, workspace = {"num_warps": launch.tiling.warps}, []
+        self.launch, options = launch, {"num_warps": launch.tiling.warps}
         if isinstance(launch, Append):
-            if problem.options.attends:
-                self.dropped = NO_QUERIES
-            kernel = tilewright_append
-            own: tuple[Any, ...] = (
-                launch.parts,
-                *map(tl.constexpr, (launch.tiling.kv_heads, launch.heads)),
-            )
+            self.dropped = NO_QUERIES if problem.options.attends else {}
         else:
+            self.dropped = {} if isinstance(launch, Decode) and launch.appended else NO_NEW_KEYS
             options["num_stages"] = stages_of(launch.tiling, problem, target)
             if launch.tiling.registers:
                 options["maxnreg"] = launch.tiling.registers
-            if isinstance(launch, Prompt) or not launch.appended:
-                self.dropped = NO_NEW_KEYS
-            kernel, own = tilewright_prompt, tuple(map(tl.constexpr, launch.tiling[:2]))
-        if isinstance(launch, Decode):
-            constants = map(tl.constexpr, launch[4:])
-            kernel, workspace = tilewright_decode, [WORKSPACE]
-            own = (Split._make((*launch[1:4], *own, *constants)),)
-        views = problem.views._replace(**self.dropped)
-        stand_ins = (_each(_pointer, views), 0, *workspace)
+        views, (kernel, own) = problem.views._replace(**self.dropped), _kernel_of(launch)
+        stand_ins = (_each(_pointer, views), 0, *[WORKSPACE] * isinstance(launch, Decode))
         kept = (_call(problem, views, target), *own)
         self.program = Program(kernel, stand_ins, kept, launch.grid, target, device, **options)
 

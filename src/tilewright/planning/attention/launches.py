@@ -91,7 +91,7 @@ def _decode(problem: Problem, target: Target) -> Decode:
     partial_rows, width = min(power_of_2(rows), tiling.rows), width_of(problem.value_size)
     floats = partial_rows * width + round_up(partial_rows, 32)  # whole cache lines
     merged = MERGED_FLOATS * tiling.warps * target.warp_size // (partial_rows * width)
-    merged = min(max(merged, 1), 32)
+    merged = min(max(merged, 1), 16)
     return Decode(
         tiling, lanes, workers, least_blocks, scan, appended, partial_rows, floats, merged
     )
@@ -130,7 +130,7 @@ def plan_of(problem: Problem, launches: Launches, target: Target) -> Plan:
         tiling = attention.tiling
         kind, tile = type(attention).__name__.lower(), Tile(tiling.rows, tiling.keys, width)
         warps, grid, per_sm = tiling.warps, attention.grid, tiling.per_sm
-        smem_bytes = tilings.smem_bytes(tiling, problem)
+        smem_bytes = tilings.smem_bytes(tiling, problem, target)
     if isinstance(attention, Decode):
         workspace_bytes = 4 * attention.workspace_floats
     dtype = str(problem.dtype).removeprefix("torch.")

@@ -8,6 +8,7 @@ from tilewright.planning.targets import Target
 
 SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
 RESERVED_BYTES = 1024  # that the driver keeps for each program
+BLOCK_BYTES = 32768  # of keys and values, with which one worker keeps its SM busy
 MERGED_FLOATS = 64  # of partials that a thread holds at once
 
 
@@ -24,16 +25,18 @@ class Tiling(NamedTuple):
     per_sm: int = 1  # programs
     least_keys: int = 64  # that a worker takes, when decoding
     registers: int = 0  # the most for a thread, if the compiler is to be held to that
+    lag: int = 0  # steps by which a prompt's values follow its keys
 
 
 def stages_of(tiling: Tiling, problem: Problem, target: Target) -> int:
     """Triton's `num_stages`. It spends half of them on the page table, if the loop reads one."""
-    # `wgmma` reads a block in shared memory, which takes one more than there are on their way.
-    ahead = tiling.buffers - _reads_in_place(tiling, target)
+    # The block that is being read in place is not among those on their way.
+    ahead = tiling.buffers - (_reads_in_place(tiling, target) and not problem.format)
     return 1 + ahead * (2 if problem.views.table and target.backend == "cuda" else 1)
 
 
 def _reads_in_place(tiling: Tiling, target: Target) -> bool:
+    """Whether the tensor cores take their operands from shared memory."""
     return target.arch in (90, 100) and tiling.rows >= 64
 
 
@@ -43,19 +46,15 @@ def _key_bytes(problem: Problem) -> int:
     return widths * problem.views.k_cache.dtype.itemsize
 
 
-def smem_bytes(tiling: Tiling, problem: Problem) -> int:
+def smem_bytes(tiling: Tiling, problem: Problem, target: Target) -> int:
     """A bound: the buffers, the queries, and what changes its layout on the way."""
-    itemsize, width = problem.dtype.itemsize, width_of(max(problem.key_size, problem.value_size))
+    width = width_of(max(problem.key_size, problem.value_size))
+    itemsize = 6 if problem.dtype.itemsize == 4 else 2  # Float32 is three bfloat16 parts.
     loop = tiling.buffers * tiling.keys * _key_bytes(problem) + tiling.rows * width * itemsize
-    if tiling.rows < 16 * tiling.warps:  # The warps exchange their shares.
-        loop += tiling.rows * tiling.keys * 4
-    if problem.format or itemsize == 4:  # Operands are converted, and stored once more.
-        loop += (
-            (2 * tiling.keys + tiling.rows * (itemsize == 4))
-            * width
-            * 2
-            * (3 if itemsize == 4 else 1)
-        )
+    if target.arch != 90 or tiling.rows < 64:  # The warps may exchange their probabilities.
+        loop += tiling.rows * tiling.keys * itemsize
+    if problem.format:  # Codes may be stored once more, converted.
+        loop += 2 * tiling.keys * width * itemsize
     return max(loop, tiling.rows * width * 4) + SPARE_BYTES
 
 
@@ -63,14 +62,16 @@ def _fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
     """Gives up depth, then keys, then rows, until it fits. Then as many share an SM as can."""
     if target.backend == "hip":  # Its loads go through registers, which hold one block.
         tiling = tiling._replace(buffers=1, warps=min(tiling.warps, 4))
-    while smem_bytes(tiling, problem) > target.smem_bytes:
+    while smem_bytes(tiling, problem, target) > target.smem_bytes:
         if tiling.buffers > 2 or (tiling.keys, tiling.rows) == (16, 16):
             tiling = tiling._replace(buffers=tiling.buffers - 1)
         elif tiling.keys > 16 and 2 * tiling.keys >= tiling.rows:
             tiling = tiling._replace(keys=tiling.keys // 2)
         else:
             tiling = tiling._replace(rows=tiling.rows // 2, warps=min(tiling.warps, 4))
-    room = (target.smem_bytes + RESERVED_BYTES) // (smem_bytes(tiling, problem) + RESERVED_BYTES)
+    room = (target.smem_bytes + RESERVED_BYTES) // (
+        smem_bytes(tiling, problem, target) + RESERVED_BYTES
+    )
     return tiling._replace(per_sm=min(tiling.per_sm, room))
 
 
@@ -86,19 +87,21 @@ def decode_tiling(problem: Problem, target: Target) -> Tiling:
     keys = 32 if problem.dtype.itemsize == 4 or _key_bytes(problem) > 512 else 64
     # A worker's pipeline drains between sequences. Where it has several, or its blocks are small,
     # others on its SM keep memory busy. Otherwise more workers only mean more partials.
-    if problem.batch * problem.kv_heads > target.sms and rows == 16:
+    if keys * _key_bytes(problem) < BLOCK_BYTES:
+        return _fitted(Tiling(rows, keys, 4, 3, per_sm=2), problem, target)
+    if problem.batch * problem.kv_heads > target.sms and rows == 16 and keys == 64:
         return _fitted(Tiling(rows, keys // 2, 2, 2, per_sm=4), problem, target)
-    per_sm = 2 if keys * _key_bytes(problem) < 32768 else 1
-    return _fitted(Tiling(rows, keys, 4, 3, per_sm), problem, target)
+    return _fitted(Tiling(rows, keys, 4, 3), problem, target)
 
 
 def prompt_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 128)
-    roomy = target.arch in (90, 100) and rows == 128 and not problem.format
-    keys = (
-        32 if problem.dtype.itemsize == 4 else 128 if roomy and _key_bytes(problem) <= 512 else 64
-    )
-    return _fitted(Tiling(rows, keys, 8 if rows == 128 else 4, 3), problem, target)
+    tiling = Tiling(rows, 32 if problem.dtype.itemsize == 4 else 64, 8 if rows == 128 else 4, 3)
+    if target.arch == 90 and rows == 128 and _key_bytes(problem) <= 512 and not problem.format:
+        # A lag costs one more step, and registers that a page table or rotated queries need.
+        lag = problem.capacity >= 16 * 128 and not (problem.views.table or problem.pairs)
+        tiling = tiling._replace(keys=128, lag=int(lag))
+    return _fitted(tiling, problem, target)
 
 
 def append_tiling(problem: Problem, target: Target) -> AppendTiling:

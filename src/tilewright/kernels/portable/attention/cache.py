@@ -98,7 +98,11 @@ def write(
 @triton.jit
 def _decoded(stored: tl.tensor, cache: Cache, DTYPE: tl.constexpr) -> tl.tensor:
     if cache.native:
-        stored = stored.to(tl.float8e4nv, bitcast=True).to(DTYPE)
+        stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        if (
+            tl.float16 != DTYPE
+        ):  # The direct conversion runs at a fraction of the rate of these two.
+            stored = stored.to(tl.float32).to(DTYPE)
     elif cache.format is not None:
         stored = narrow(decode(stored, cache.format).to(tl.float32), DTYPE)
     return stored
@@ -117,7 +121,8 @@ def read(
     OFFSET: tl.constexpr = call.cache.offset_type
     key = tl.arange(0, KEYS)
     row = block * KEYS + key
-    live = (row >= sequence.begin) & (row < sequence.stop)
+    seen = tl.maximum(sequence.stop - sequence.begin, 0).to(tl.uint32)
+    live = (block * KEYS - sequence.begin + key).to(tl.uint32) < seen
     page = sequence.page
     if at.table is not None:
         PAGE: tl.constexpr = call.cache.page_rows

@@ -44,6 +44,47 @@ def _slopes_of(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _biased(
+    call: Call,
+    tile: Tile,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    slopes: tl.tensor | None,
+    first_key: tl.tensor,
+) -> tl.tensor:
+    """The logits, where those are more than a multiple of the scores."""
+    if call.scoring.cap is not None:
+        logits = _tanh(scores * (scale / call.scoring.cap)) * call.scoring.cap
+    else:
+        logits = scores * scale
+    if slopes is not None:
+        token = rows_of(call, tile, scores.shape[0]).token
+        position = tile.sequence.end - tile.sequence.queries + token - first_key
+        distance = tl.abs(position[:, None] - tl.arange(0, scores.shape[1])[None, :])
+        logits -= slopes[:, None] * distance.to(tl.float32)
+    return logits
+
+
+@triton.jit
+def _masked(call: Call, tile: Tile, scores: tl.tensor, first_key: tl.tensor) -> tl.tensor:
+    """Only blocks at an edge pay. A loop of their own would have to fill the pipeline again."""
+    ROWS: tl.constexpr = scores.shape[0]
+    KEYS: tl.constexpr = scores.shape[1]
+    first, last = tokens_of(call, tile, ROWS)
+    clear_begin, clear_stop = seen_by(call, tile, last)[0], seen_by(call, tile, first)[1]
+    masked, at_edge = scores, (first_key < clear_begin) | (first_key + KEYS > clear_stop)
+    if at_edge:
+        begin, stop = seen_by(call, tile, rows_of(call, tile, ROWS).token[:, None])
+        # A thread's keys all have the same bits 1 and 2. With those apart, the rest are constants,
+        # and take no registers. Unsigned, a key before the range lies far after it.
+        key = tl.arange(0, KEYS)[None, :]
+        within = (first_key - begin + (key & 6) + (key & -7)).to(tl.uint32)
+        masked = tl.where(within < tl.maximum(stop - begin, 0).to(tl.uint32), scores, float("-inf"))
+    # This costs nothing. Triton gives two products one layout only if it sees one feed the other.
+    return tl.where(at_edge, masked, scores)
+
+
+@triton.jit
 def attend(
     at: Tensors,
     call: Call,
@@ -52,53 +93,42 @@ def attend(
     blocks: tl.tuple,
     spoiled: tl.tensor,
     KEYS: tl.constexpr,
+    LAG: tl.constexpr,
 ) -> Sums:
-    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`."""
+    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`.
+
+    With a `LAG` of 1, a block's values are added a step late, so that asynchronous tensor cores do
+    that during the next block's softmax. The tile must see nothing of the block after its last.
+    """
     ROWS: tl.constexpr = q.shape[0]
+    PRECISION: tl.constexpr = call.scoring.precision
     # With few rows the warps lie along the keys, and a sum over those would cost a barrier a step.
     SUM_LAST: tl.constexpr = ROWS < 64
-    token = rows_of(call, tile, ROWS).token[:, None]
-    first_token, last_token = tokens_of(call, tile, ROWS)
-    clear_begin, clear_stop = (
-        seen_by(call, tile, last_token)[0],
-        seen_by(call, tile, first_token)[1],
-    )
-    scale = (
-        scale_of(at.k_scale, call.strides.k_scale, call.cache.k_scale, tile.kv_head)
-        * call.scoring.scale
+    scale = call.scoring.scale * scale_of(
+        at.k_scale, call.strides.k_scale, call.cache.k_scale, tile.kv_head
     )
     to_base_2 = scale * LOG2_E if call.scoring.plain else LOG2_E
-    if at.slopes is not None:
-        slopes = _slopes_of(at, call, tile, ROWS)[:, None]
-    peak = tl.full([ROWS], NO_PEAK, tl.float32)
+    slopes = None if at.slopes is None else _slopes_of(at, call, tile, ROWS)
+    peak, fade = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
     weight = tl.zeros([ROWS, KEYS] if SUM_LAST else [ROWS], tl.float32)
-    mix = tl.zeros([ROWS, call.value.width], tl.float32)
+    shares, mix = tl.zeros([ROWS, KEYS], tl.float32), tl.zeros([ROWS, call.value.width], tl.float32)
     # In a `while`, Triton 3.9 knows no alignment inside a loop that does not count from a constant.
-    for step in range(bound(blocks[1] - blocks[0])):
+    for step in range(bound(blocks[1] - blocks[0] + LAG)):
         block = blocks[0] + step
         k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS)
-        scores = dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32), call.scoring.precision)
-        key = tl.arange(0, KEYS)[None, :]
-        if call.scoring.cap is not None:
-            scores = _tanh(scores * (scale / call.scoring.cap)) * call.scoring.cap
-        elif not call.scoring.plain:
-            scores *= scale
-        if at.slopes is not None:
-            ahead = tile.sequence.end - tile.sequence.queries - block * KEYS + token - key
-            scores -= slopes * tl.abs(ahead).to(tl.float32)
-        # A branch, since a loop of their own for the edges would have to fill the pipeline again.
-        if (block * KEYS < clear_begin) | (block * KEYS + KEYS > clear_stop):
-            begin, stop = seen_by(call, tile, token)
-            seen = (key >= begin - block * KEYS) & (key < stop - block * KEYS)
-            scores = tl.where(seen, scores, float("-inf"))
+        scores = dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
+        if LAG:
+            v = read(at, call, tile.sequence, tile.kv_head, block - 1, KEYS)[1]
+            mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
+        if not call.scoring.plain:
+            scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
+        scores = _masked(call, tile, scores, block * KEYS)
         higher = tl.maximum(peak, tl.max(scores, 1) * to_base_2)
         shares, fade = tl.exp2(scores * to_base_2 - higher[:, None]), tl.exp2(peak - higher)
-        if SUM_LAST:
-            weight = weight * fade[:, None] + shares
-        else:
-            weight = weight * fade + tl.sum(shares, 1)
-        mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], call.scoring.precision)
         peak = higher
+        weight = weight * fade[:, None] + shares if SUM_LAST else weight * fade + tl.sum(shares, 1)
+        if not LAG:
+            mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
     if SUM_LAST:
         weight = tl.sum(weight, 1)
     return Sums(peak, weight + tl.where(spoiled, float("nan"), 0.0), mix)

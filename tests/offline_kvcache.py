@@ -1,0 +1,100 @@
+"""Compiles the kernels of a call on a KV cache with no GPU, as `offline.py` does for products."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+import tilewright as tw
+from tilewright.ops.attention.prepared import Prepared
+from tilewright.planning.attention.launches import launches_of
+from tilewright.planning.targets import TARGETS
+
+
+class Shape(NamedTuple):
+    batch: int = 16
+    queries: int = 1
+    keys: int = 4096
+    heads: tuple = (32, 8)
+    size: int = 128
+    dtype: torch.dtype = torch.bfloat16
+    cache_dtype: torch.dtype | None = None
+    paged: bool = True  # and rotated
+    everything: bool = False  # packed tokens, and every option that adds code
+
+
+class Compiled(NamedTuple):
+    plan: str
+    smem_bytes: int
+    planned_smem_bytes: int
+    buffers: list  # of each tile that is loaded ahead
+    planned_buffers: int
+    code: str
+
+
+def arguments_of(shape):
+    def empty(*sides, dtype=shape.dtype):
+        return torch.empty(sides, dtype=dtype, device="meta")
+
+    batch, queries, keys, (heads, kv_heads), size = shape[:5]
+    outer = (batch * queries,) if shape.everything else (batch, queries)
+    rows = (batch * keys // 16, 16) if shape.paged else (batch, keys)
+    cache = empty(*rows, kv_heads, size, dtype=shape.cache_dtype or shape.dtype)
+    given = {"q": empty(*outer, heads, size), "k_cache": cache, "v_cache": cache, "causal": True}
+    given |= dict.fromkeys("kv", empty(*outer, kv_heads, size))
+    if shape.paged:
+        given |= dict.fromkeys(("rotary_cos", "rotary_sin"), empty(keys, size // 2))
+        given["block_table"] = empty(batch, keys // 16, dtype=torch.int32)
+    given |= {
+        "rotary_interleaved": shape.everything,
+        "cache_seqlens": empty(batch, dtype=torch.int32),
+    }
+    if shape.everything:
+        given |= {"cu_seqlens_q": empty(batch + 1, dtype=torch.int64), "max_seqlen_q": queries}
+        given |= {"sinks": empty(heads), "alibi_slopes": empty(heads), "softcap": 30.0}
+        given |= {"cache_leftpad": given["cache_seqlens"], "return_softmax_lse": True}
+    if shape.cache_dtype:
+        given |= dict.fromkeys(("k_scale", "v_scale"), empty(kv_heads))
+    return given
+
+
+def _launcher(op, shape, target):
+    from tilewright.runtime.attention import CacheLauncher
+
+    with mock.patch.object(Prepared, "plan", lambda self, _: self.problem):
+        problem = tw.plan(op, **arguments_of(shape), target=target)
+    return CacheLauncher(problem, launches_of(problem, TARGETS[target]), TARGETS[target], None)
+
+
+def compile_call(op, shape, target):
+    """All its kernels are compiled, and the last is described."""
+    import triton
+
+    kernel = _launcher(op, shape, target).kernels[-1]
+    compiled, plan = kernel.program.compiled, tw.plan(op, **arguments_of(shape), target=target)
+    code = compiled.asm.get("amdgcn")
+    if code is None:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(compiled.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rings = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"])
+    planned = getattr(kernel.launch.tiling, "buffers", 0)
+    sizes = (compiled.metadata.shared, plan.smem_bytes)
+    return Compiled(plan.name, *sizes, list(map(int, rings)), planned, code)
+
+
+def count_kernels():
+    """How many kernels one layer asks for over many sizes, with a stand-in for the compiler."""
+    from tilewright.runtime import compiler
+
+    with mock.patch.dict(compiler._compiled, clear=True), mock.patch("triton.compile") as stub:
+        for batch in (1, 2, 7, 16, 33, 200):
+            for queries in (1, 300, 1024):
+                for keys in (1024, 1040, 8000):
+                    _launcher(tw.attention_with_kvcache, Shape(batch, queries, keys), "h100")
+        return stub.call_count
