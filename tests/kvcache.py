@@ -197,17 +197,21 @@ class Scene:
         return out.cpu(), lse.mT.cpu()
 
     def exact(self, b, i, keys, values):
-        """One query's result, its LSE, and how large the terms of that result are."""
+        """One query's result, its LSE, the size of the result's terms, and a logit's doubt."""
         options, (heads, kv_heads), past = self.options, self.case.heads, self.case.past[b]
         (left, right), causal = options.get("window_size", (-1, -1)), options.get("causal", False)
         position = past + i * (causal or left >= 0 or right >= 0)
-        q = self.rotated(self.token(self.q, b, i), max(position, 0)).to(self.case.dtype).double()
+        q = self.rotated(self.token(self.q, b, i), max(position, 0))
+        # A rotated channel that lies on a tie, to within float32's noise, may round either way.
+        noise = 2e-7 * q.abs().max() * bool(self.case.rotary_dim)
+        low, q, high = ((q + x).to(self.case.dtype).double() for x in (-noise, 0, noise))
         at, key = len(keys) - self.queries[b] + i, torch.arange(len(keys))
         right = 0 if causal else right
         seen = (key >= self.leftpad[b]) & ((key >= at - left) | (left < 0))
         seen &= (key <= at + right) | (right < 0)
         k, v = (x[seen].repeat_interleave(heads // kv_heads, 1) for x in (keys, values))
-        logits = (q * k).sum(-1) * options.get("softmax_scale", q.shape[-1] ** -0.5)
+        scale = options.get("softmax_scale", q.shape[-1] ** -0.5)
+        logits, doubts = (q * k).sum(-1) * scale, ((high - low) * k.abs()).sum(-1) * abs(scale)
         if cap := options.get("softcap"):
             logits = cap * torch.tanh(logits / cap)
         if "alibi_slopes" in options:
@@ -216,26 +220,26 @@ class Scene:
         sinks = options.get("sinks", torch.full((heads,), -math.inf)).cpu().double()
         lse = torch.cat([logits, sinks[None]]).logsumexp(0)
         terms = (logits - lse).exp()[..., None] * v
-        return terms.sum(0), lse, terms.abs().sum(0)
+        return terms.sum(0), lse, terms.abs().sum(0), max(doubts.flatten().tolist(), default=0)
 
     def check_attention(self, out, lse, sequences=None):
         """Against the caches as they are now, which `check_caches` vouches for."""
         eps = torch.finfo(self.case.dtype).eps
-        # A channel of a rotated query that lies on a tie may round either way.
-        slack = 1e-5 + bool(self.case.rotary_dim) * eps / 4
+        caches = [cache.cpu().float() for cache in self.caches]
         for b in range(len(self.queries)) if sequences is None else sequences:
             end = self.case.past[b] + self.new[b] if self.case.past[b] >= 0 else 0
             places = tuple(torch.tensor(self.places[b][:end], dtype=torch.int64).view(-1, 2).T)
             keys, values = (
-                cache.cpu().double()[places] * self.scale(f"{name}_scale")
-                for name, cache in zip("kv", self.caches, strict=True)
+                cache[places].double() * self.scale(f"{name}_scale")
+                for name, cache in zip("kv", caches, strict=True)
             )
             for i in range(self.queries[b]):
-                exact, exact_lse, size = self.exact(b, i, keys, values)
+                exact, exact_lse, size, doubt = self.exact(b, i, keys, values)
                 # Half a step for rounding the probabilities, and half for the result.
-                assert ((self.token(out, b, i) - exact).abs() <= (eps + slack) * size).all(), (b, i)
+                allowed = (eps + 1e-5 + 2 * doubt) * size
+                assert ((self.token(out, b, i) - exact).abs() <= allowed).all(), (b, i)
                 got = self.token(lse, b, i).double()
-                torch.testing.assert_close(got, exact_lse, rtol=1e-6, atol=slack)
+                torch.testing.assert_close(got, exact_lse, rtol=1e-6, atol=1e-5 + doubt)
 
 
 def assert_stored(got, exact):

@@ -69,6 +69,13 @@ def test_slots_and_positions_place_each_token(portable):
     check_queries(scene, rotated)
 
 
+def test_packed_sequences_may_outnumber_one_scan(portable):
+    counts = [1] + [0] * 128 + [2, 0, 1]
+    scene = Scene(portable, Case([3] * len(counts), counts, page=4, rotary_dim=32))
+    check_queries(scene, scene.append())
+    scene.check_caches()
+
+
 def test_positions_may_differ_from_places(portable):
     scene = Scene(portable, Case([6, 1], 2, rotary_dim=32))
     positions = [[3, 0], [9, 9]]

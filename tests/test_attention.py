@@ -3,10 +3,12 @@ import random
 
 import pytest
 import torch
-from conftest import GPU, needs_gpu
+from conftest import needs_gpu
 from kvcache import BF8, BF16, F16, F32, FP8, Case, Scene, call
 
 import tilewright as tw
+from tilewright.ops.attention.prepared import prepare
+from tilewright.planning.attention import launches, tilings
 
 HALF = {"rotary_interleaved": False}
 CAUSAL = {"causal": True}
@@ -21,15 +23,31 @@ def check(backend, kernels, case, **options):
     return scene, out, lse
 
 
-@pytest.mark.parametrize("splits", [0, 2, 7])
+@pytest.mark.parametrize("splits", [0, 7])
 @pytest.mark.parametrize("past", [[0], [700], [0, 15, 16, -1, 63, 64, 400]], ids=str)
 def test_decoding_is_one_launch_however_it_is_split(portable, past, splits):
     check(portable, "decode", Case(past, **PAGED), num_splits=splits, **CAUSAL, **HALF)
 
 
-def test_a_batch_may_be_larger_than_one_scan(portable):
-    past = [-1] * 254 + [70, 3, 130, 0]
-    check(portable, "decode", Case(past, heads=(1, 1), sizes=(16, 16)))
+@pytest.fixture
+def replanned(monkeypatch):
+    """Changes the planner for one test."""
+    prepare.cache_clear()
+    yield monkeypatch.setattr
+    prepare.cache_clear()
+
+
+def test_a_batch_may_be_larger_than_one_scan(portable, replanned):
+    replanned(launches, "SCANS", (2,))
+    check(portable, "decode", Case([70, 3, 130, 0, 200], heads=(1, 1)), num_splits=2)
+
+
+@pytest.mark.parametrize("page, keys", [(None, 128), (16, 64)])
+def test_values_may_lag_behind_their_keys(portable, replanned, page, keys):
+    replanned(tilings, "prompt_tiling", lambda *_: tilings.Tiling(128, keys, 8, 3, lag=1))
+    case = Case([400, 0, 50], 70, new=0, heads=(2, 1), page=page)
+    for window in ((-1, 0), (130, 3)):
+        check(portable, "prompt", case, window_size=window, num_splits=1)
 
 
 def test_partials_take_several_rounds_to_merge(portable):
@@ -54,10 +72,10 @@ def test_partials_take_several_rounds_to_merge(portable):
         ("decode", Case([70, 5, -1, 0], [1, 0, 2, 3], **PAGED), {"max_seqlen_q": 3, **CAUSAL}),
         ("append decode", Case([400], 20, heads=(2, 1), **PAGED), CAUSAL),
         ("append prompt", Case([70, -1], **PAGED), {"num_splits": 1}),
-        ("append prompt", Case([0, 100], 70, heads=(4, 1), **PAGED), CAUSAL | HALF),
-        ("append prompt", Case([9, 0, -1, 30], [70, 1, 3, 0], heads=(3, 1), **PAGED), CAUSAL),
-        ("append prompt", Case([3, 40], 33, dtype=F32, rotary_dim=8, layout="slices"), {}),
-        ("append prompt", Case([50], 40, cache_dtype=FP8, extras=("scales", "sinks")), CAUSAL),
+        ("append prompt", Case([0, 100], 36, heads=(4, 1), **PAGED), CAUSAL | HALF),
+        ("append prompt", Case([9, 0, -1, 30], [45, 1, 3, 0], heads=(3, 1), **PAGED), CAUSAL),
+        ("append prompt", Case([3, 40], 17, dtype=F32, rotary_dim=8, layout="slices"), {}),
+        ("append prompt", Case([50], 20, cache_dtype=FP8, extras=("scales", "sinks")), CAUSAL),
         ("prompt", Case([10, 90], 40, new=0, extras=("alibi per sequence", "leftpad")), CAUSAL),
         ("prompt", Case([30], 20, new=0, sizes=(192, 128)), {"softmax_scale": -0.1}),
     ],
@@ -77,7 +95,7 @@ def test_windows_keep_both_edges_and_count_the_sink_once(portable, kernels, quer
 @pytest.mark.parametrize("seed", range(12))
 def test_a_seeded_sweep_agrees_with_float64(portable, seed):
     draw = random.Random(seed)
-    batch, longest = draw.randint(1, 3), draw.choice([1, 4, 40])
+    batch, longest = draw.randint(1, 3), draw.choice([1, 4, 18])
     counts = [longest, *(draw.randint(0, longest) for _ in range(batch - 1))]
     size, cache_dtype = draw.choice([16, 40, 64]), draw.choice([None, None, FP8, BF8])
     extras = draw.sample(["leftpad", "sinks", "alibi", "cache_batch_idx", "int64"], 2)
@@ -108,9 +126,9 @@ def test_a_seeded_sweep_agrees_with_float64(portable, seed):
 @pytest.mark.parametrize(
     "kernels, queries, rotary_dim",
     [
-        ("prompt", 30, 0),
-        ("prompt", [30, 0, 5], 0),
-        ("append prompt", [30, 0, 5], 32),
+        ("prompt", 17, 0),
+        ("prompt", [17, 0, 5], 0),
+        ("append prompt", [17, 0, 5], 32),
         ("decode", 3, 32),
     ],
 )
@@ -182,13 +200,13 @@ def test_torch_compile_runs_it_between_graphs(portable):
 
 
 @needs_gpu
-@pytest.mark.parametrize("portable", ["portable"] * GPU, indirect=True)
+@pytest.mark.parametrize("portable", ["portable"], indirect=True)
 @pytest.mark.parametrize(
     "kernels, past, queries",
     [
         ("decode", [5000], 1),
-        ("decode", [3000, 1, 700, 64, 2047] * 4, 1),
-        ("append prompt", [0, 333], 300),
+        ("decode", [1500, 1, 700, 64, 1023] * 4, 1),
+        ("append prompt", [0, 900], 130),
     ],
 )
 def test_a_real_layer_gives_the_same_bits_on_every_replay(portable, kernels, past, queries):

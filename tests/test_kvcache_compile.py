@@ -37,8 +37,9 @@ def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):  # noqa: F8
 
 
 @needs_gluon
-def test_a_prompt_keeps_its_products_in_flight(elsewhere):  # noqa: F811
-    code = elsewhere(offline.compile_call, ATTEND, PROMPT, "h100").code
+@pytest.mark.parametrize("paged", [False, True])
+def test_a_prompt_keeps_its_products_in_flight(elsewhere, paged):  # noqa: F811
+    code = elsewhere(offline.compile_call, ATTEND, PROMPT._replace(paged=paged), "h100").code
     # One wait in the loop and one after it. With more, ptxas has serialized the products.
     assert code.count("WARPGROUP.DEPBAR") == 2
 

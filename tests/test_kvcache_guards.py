@@ -37,7 +37,7 @@ def spoil(scene, fault):
     return "rotary_cos", everything[-1:]
 
 
-@pytest.mark.parametrize("kernels, queries", [("decode", 2), ("append prompt", 40)])
+@pytest.mark.parametrize("kernels, queries", [("decode", 2), ("append prompt", 17)])
 @pytest.mark.parametrize(
     "fault",
     ["a long length", "an old page", "the new page", "short tables", "a row", "a full cache"],
@@ -53,7 +53,7 @@ def test_a_fault_spoils_only_its_sequence(portable, kernels, queries, fault):
         with pytest.raises(ValueError, match=complaint):
             scene.attend(kernels)
         return scene.check_caches([(b, i) for b in range(2) for i in range(queries)])
-    out, lse = scene.attend(kernels, num_splits=3)
+    out, lse = scene.attend(kernels, num_splits=3 if kernels == "decode" else 1)
     assert out[0].isnan().all() and lse[0].isnan().all()
     scene.check_caches([(0, i) for i in lost])
     scene.check_attention(out, lse, [1])

@@ -68,18 +68,15 @@ def _problem(layouts: Tensors, options: Options, checker: Checker) -> Problem:
 
 def _check_sizes(problem: Problem) -> None:
     """Offsets have 64 bits where they need them, but counts have 32."""
-    counts = {
-        "tokens times heads": problem.tokens * problem.kv_heads * problem.group,
-        "rows in the cache": problem.pages * problem.page_rows // 4 * (not problem.cacheless),
-        "sequences times positions, over 64,": problem.batch
-        * problem.capacity
-        // 64
-        * problem.options.attends
-        * (not problem.cacheless),
-    }
-    for what, count in counts.items():
-        if count > MAX_LENGTH:
-            raise ValueError(f"the call is too large: {what} come to {count}, and want under 2**29")
+    cached = not problem.cacheless
+    counts = (
+        ("tokens times heads", problem.tokens * problem.kv_heads * problem.group, 29),
+        ("the rows of k_cache", cached * problem.pages * problem.page_rows, 30),
+        ("the batch times a sequence's capacity", cached * problem.batch * problem.capacity, 34),
+    )
+    for what, count, bits in counts:
+        if count >= 2**bits:
+            raise ValueError(f"{what} come to {count}: want under 2**{bits}")
 
 
 def _kernel_layouts(layouts: Tensors, options: Options) -> Tensors:
@@ -142,7 +139,7 @@ class Prepared:
             return -1
         if length is None:
             length = 0 if problem.cacheless else problem.capacity
-        # Of packed sequences, the host knows only that the longest is no shorter than the mean.
+        # Only the device knows how long packed sequences are.
         new, queries = (min(x, 1) if problem.packed else x for x in (problem.new, problem.queries))
         if length + new > problem.capacity:
             came = f"cache_seqlens is {length} with {new} new tokens"

@@ -10,7 +10,8 @@ from tilewright.planning.product import Tile, cdiv, round_up
 from tilewright.planning.schedules import DataParallel, StreamK
 from tilewright.planning.targets import Target
 
-FEW_TOKENS = 16
+FEW_TOKENS = 16  # of a sequence, that decoding takes and appends itself
+SCANS = (1, 32, 256)  # lengths that are read at a time: by a thread, a warp, or all
 THREADS_PER_SM = 1024  # that every card holds
 
 
@@ -85,7 +86,7 @@ def _decode(problem: Problem, target: Target) -> Decode:
     if splits:
         workers = min(splits * problem.batch, max(16 * target.sms // lanes, 2))
     least_blocks = 1 if splits else cdiv(tiling.least_keys, tiling.keys)
-    scan = 1 if problem.batch == 1 else 32 if problem.batch <= 32 else 256
+    scan = next((scan for scan in SCANS if problem.batch <= scan), SCANS[-1])
     fused = problem.views.k is not None and 0 < problem.new <= FEW_TOKENS
     appended = 0 if not fused else 1 if problem.new == 1 else 4
     partial_rows, width = min(power_of_2(rows), tiling.rows), width_of(problem.value_size)

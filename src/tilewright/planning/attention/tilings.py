@@ -98,9 +98,11 @@ def prompt_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 128)
     tiling = Tiling(rows, 32 if problem.dtype.itemsize == 4 else 64, 8 if rows == 128 else 4, 3)
     if target.arch == 90 and rows == 128 and _key_bytes(problem) <= 512 and not problem.format:
-        # A lag costs one more step, and registers that a page table or rotated queries need.
-        lag = problem.capacity >= 16 * 128 and not (problem.views.table or problem.pairs)
-        tiling = tiling._replace(keys=128, lag=int(lag))
+        # Rotated queries stay in registers, and with 128 keys too few would be left.
+        keys = 64 if problem.pairs else 128
+        # A lag costs one more step, and registers that a page table needs for 128 keys.
+        lag = problem.capacity >= 16 * keys and not (problem.views.table and keys == 128)
+        tiling = tiling._replace(keys=keys, lag=int(lag))
     return _fitted(tiling, problem, target)
 
 

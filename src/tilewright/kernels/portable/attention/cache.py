@@ -99,9 +99,7 @@ def write(
 def _decoded(stored: tl.tensor, cache: Cache, DTYPE: tl.constexpr) -> tl.tensor:
     if cache.native:
         stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        if (
-            tl.float16 != DTYPE
-        ):  # The direct conversion runs at a fraction of the rate of these two.
+        if tl.float16 != DTYPE:  # A direct conversion has a fraction of the rate of these two.
             stored = stored.to(tl.float32).to(DTYPE)
     elif cache.format is not None:
         stored = narrow(decode(stored, cache.format).to(tl.float32), DTYPE)
