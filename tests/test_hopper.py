@@ -7,10 +7,13 @@ import pytest
 import torch
 from codes import coded, values_of
 from conftest import TARGET, exact
+from mixtures import Mixture, by_token
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
+from tilewright.ops.moe.prepared import Prepared
 from tilewright.ops.prepared import prepare
+from tilewright.planning import grouped
 from tilewright.planning.hopper import candidates, choice
 
 SIZES = [(1, 8, 8), (13, 200, 520), (200, 328, 1096), (1000, 1448, 328), (2601, 2008, 200)]
@@ -147,6 +150,47 @@ def test_quantized_weights(hopper, force, frame, pairing):
             expected = torch.sub(*expected.chunk(2, -1))
         y = hopper.linear(x, tw.prepack(weight) if turn % 4 else weight, **options)
         assert torch.equal(y, expected.to(dtype)), (m, n, k, picks[-1])
+
+
+EXPERTS = {
+    "plain": (torch.bfloat16, None),
+    "int4": (("int4", (1, 128)), None),
+    "fp8 blocks": (("fp8", (128, 128)), "fp8"),
+    "fp8 rows": (("fp8", (1, -1)), "fp8"),
+}
+
+
+@pytest.mark.parametrize("weights", EXPERTS)
+@pytest.mark.parametrize("tokens", [1, 450])
+@pytest.mark.parametrize("turn", range(8))
+def test_experts(hopper, monkeypatch, weights, tokens, turn):
+    """Each turn takes another of the kernels, with all its clusters."""
+    mixture, options, picks = Mixture.on(hopper, monkeypatch), grouped.hopper_options, []
+    rng, (kind, input_dtype) = random.Random(turn), EXPERTS[weights]
+
+    def one_option(product, target):
+        found = {}
+        for option in options(product, target):
+            found.setdefault((option.tiling.frame, option.tiling.swap), []).append(option)
+        if turn >= len(found):
+            pytest.skip("every kernel has had its turn")
+        picks.append(rng.choice(list(found.values())[turn]))
+        return picks[-1:]
+
+    monkeypatch.setattr(grouped, "hopper_options", one_option)
+    monkeypatch.setattr("tilewright.ops.moe.experts.prepare", Prepared)
+    arguments = mixture.arguments(tokens, 4, 2, 1168 if input_dtype else 1184, 384)
+    arguments["topk_ids"] = arguments["topk_ids"] ** 2 % 6 - 1  # Two experts are idle.
+    for name in ("gate_up", "down"):
+        arguments[name] = tw.prepack(coded(hopper, arguments[name].shape, kind))
+    if input_dtype:  # The scales of both inputs are powers of two, so that ties round alike.
+        arguments["x"][:, ::128] = 7
+        arguments["activation"] = lambda gate, up: (gate - up).clamp(-14, 14)
+        arguments["input_dtype"] = input_dtype
+    expected = by_token(**arguments, rounding=torch.bfloat16).bfloat16()
+    for _ in range(4):
+        error = (mixture.run(arguments) - expected).float().norm(dim=1)
+        assert (error <= 2**-9 * expected.float().norm(dim=1)).all(), picks[-2:]
 
 
 def test_the_plan_for_a_named_h100_is_the_real_one(hopper):

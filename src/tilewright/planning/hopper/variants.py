@@ -71,6 +71,8 @@ class Variant:
     def widths(self) -> range:
         widths = self.frame.widths
         step = max(widths.step, width_unit(self.q_along_k, self.gated))
+        if self.scales[1:] == ("chunk",):
+            step = max(step, self.frame.chunk)
         return range(round_up(widths.start, step), widths.stop, step)
 
     def along_k(self, side: str) -> bool:
