@@ -1,4 +1,4 @@
-"""`fused_moe` beside a float64 loop. Operands are small integers, so that most results are exact."""
+"""`fused_moe` beside a float64 loop. Operands are small integers, so most results are exact."""
 
 import pytest
 import torch

@@ -53,18 +53,18 @@ def fused_moe(
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """For each token, the sum of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))` over its experts.
+    """Each token's sum over its experts of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))`.
 
     Args:
         x: `[T, H]`.
-        gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. It may be `Quantized`.
+        gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. May be quantized.
         down: `[E, H, I]`, likewise.
         topk_weights: `[T, top_k]`.
         topk_ids: `[T, top_k]`. An id out of range adds nothing.
-        activation: A name as for `linear`, or a pointwise `f(gate, up)`, or if not `gated`, `f(up)`.
+        activation: A name as for `linear`, or a pointwise `f(gate, up)`; `f(up)` if not `gated`.
         gate_up_bias: `[E, 2I]`, added right after its product.
         down_bias: `[E, H]`, likewise, so before the routing weight.
-        input_dtype: "fp8" or "int8", to quantize the inputs of both products to match their weights.
+        input_dtype: "fp8" or "int8", to quantize both products' inputs to match their weights.
         input_scale: A static scale for the first of those inputs.
         hidden_scale: One for the second.
         input_smooth: `[E, H]`, which multiplies the first input before it is quantized.

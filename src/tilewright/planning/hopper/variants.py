@@ -17,8 +17,8 @@ FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 class Decoding:
     """How the codes of P become 16-bit values in registers.
 
-    A scale is applied to the "sum", to each "unit"'s sum, or to each value: as "one term" or "two terms" of the values'
-    own type, or in "float32". Each way rounds once.
+    A scale is applied to the "sum", to each "unit"'s sum, or to each value: as "one term" or
+    "two terms" of the values' own type, or in "float32". Each way rounds once.
     """
 
     format: Format
