@@ -30,6 +30,17 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def halved_fnuz(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The FNUZ codes of half the values of OCP codes. An infinity becomes NaN.
+
+    FNUZ has a bias of one more, no infinities, and its one NaN where OCP has minus zero.
+    """
+    FIRST_SPECIAL: tl.constexpr = 0x7F if FORMAT.name == "fp8" else 0x7C
+    size = codes & 0x7F
+    return tl.where(size >= FIRST_SPECIAL, 0x80, tl.where(size == 0, size, codes)).to(tl.uint8)
+
+
+@triton.jit
 def encode(values: tl.tensor, zero: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The nearest codes, ties to even, in the low bits of int32. Values past the range saturate."""
     known = tl.where(values == values, values, 0.0)

@@ -9,6 +9,7 @@ from tilewright.planning.targets import Target
 
 PROMOTE_EVERY = 128  # terms, at most, before Hopper's short fp8 sums move to float32
 SHORTEST_STEP = 32
+AMD_FP8 = ("gfx942", "gfx950")
 SCALE_FORMATS = {format.storage: format for format in FORMATS.values() if format.has_nan}
 
 
@@ -22,11 +23,11 @@ class Decoding:
     scale_format: Format | None = None  # of scales that are fp8 themselves
     eight_bit: str = ""  # the format in which it meets 8-bit tensor cores, if it does
     shuffled: bool = False
+    fnuz: bool = False  # whether those tensor cores take AMD's FNUZ floats, and not the OCP ones
 
 
 def has_fp8(target: Target) -> bool:
-    """gfx942's fp8 is not the OCP kind, so it runs like a card without any."""
-    return target.arch == "gfx950" or (isinstance(target.arch, int) and target.arch >= 89)
+    return target.arch >= 89 if isinstance(target.arch, int) else target.arch in AMD_FP8
 
 
 def _scales(coding: Coding | None, k: int, step: int) -> str:
@@ -66,8 +67,11 @@ def decodings(product: Product, step: int, target: Target) -> tuple[Decoding, ..
     eight_bit = _eight_bit(product.codings, target)
     if "element" in scales or not SHORTEST_STEP <= step <= PROMOTE_EVERY:
         eight_bit = ["", ""]
+    fnuz = target.arch == "gfx942" and eight_bit[0] in ("fp8", "bf8")
     return tuple(
-        Decoding(x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled)
+        Decoding(
+            x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled, fnuz
+        )
         if x
         else Decoding()
         for x, how, eight in zip(product.codings, scales, eight_bit, strict=True)

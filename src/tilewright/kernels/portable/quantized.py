@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.codes import decode, widen_scale
+from tilewright.kernels.codes import decode, halved_fnuz, widen_scale
 from tilewright.kernels.epilogue import Block, Strides
 from tilewright.kernels.interpreter import bound, dot, narrow, widen
 from tilewright.kernels.portable.dense import gate_rows
@@ -38,7 +38,9 @@ class Operands(NamedTuple):
 
 
 @triton.constexpr_function
-def byte_type(name: str) -> tl.dtype:
+def byte_type(name: str, fnuz: bool) -> tl.dtype:
+    if fnuz:
+        return {"fp8": tl.float8e4b8, "bf8": tl.float8e5b16}[name]
     return {"fp8": tl.float8e4nv, "bf8": tl.float8e5, "int8": tl.int8}[name]
 
 
@@ -118,7 +120,9 @@ def load_step(
             stored = tl.load(at(pointers[1], x.scale, batch, lines, blocks), known, 0)
             scale = widen_scale(stored, SCALE_FORMAT)
         if x.how.eight_bit != "" and FORMAT.bits == 8:
-            values = values.to(byte_type(x.how.eight_bit), bitcast=True)
+            if x.how.fnuz:
+                values = halved_fnuz(values, FORMAT)
+            values = values.to(byte_type(x.how.eight_bit, x.how.fnuz), bitcast=True)
         else:
             exact = decode(values, FORMAT)
             if x.zero is not None:
@@ -130,7 +134,7 @@ def load_step(
             if x.zero is not None or FORMAT.zero:
                 exact = tl.where(in_k, exact, 0.0)
             if x.how.eight_bit != "":
-                values = exact.to(byte_type(x.how.eight_bit))
+                values = exact.to(byte_type(x.how.eight_bit, x.how.fnuz))
             else:
                 values = narrow(exact.to(tl.float32), operands.dtype)
         if x.how.scales == "step":
@@ -157,12 +161,15 @@ def add_step(total: tl.tensor, a: tl.tuple, b: tl.tuple, operands: Operands) -> 
 def whole_scale(
     pointers: tl.tuple, x: Operand, batch: tl.tensor, rows: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """Each row's scale where one serves all of K, or else 1."""
+    """Each row's scale where one serves all of K, or else 1. It also undoes `halved_fnuz`."""
     SCALE_FORMAT: tl.constexpr = x.how.scale_format
     scale = tl.full(rows.shape, 1.0, tl.float32)
     if x.how.scales == "sum":
         stored = tl.load(at(pointers[1], x.scale, batch, rows // x.block_rows, batch * 0), live, 0)
         scale = widen_scale(stored, SCALE_FORMAT)
+    if x.how.fnuz:
+        if x.how.format.bits == 8:
+            scale *= 2
     return scale
 
 
