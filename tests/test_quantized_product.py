@@ -167,3 +167,15 @@ def test_batches_of_fp8_with_a_residual(backend, block):
     r = backend.integers(3, 70, 136)
     y = backend.gemm(a, b.mT, epilogue=torch.add, aux=(r,))
     assert_exact(y, exact(values_of(a), values_of(b)) + r)
+
+
+def test_a_vector_is_quantized_as_one_row(portable):
+    weight, bias = coded(portable, (N, K), ("int8", (1, -1))), portable.integers(N)
+    x, out = portable.integers(K), portable.integers(N, dtype=torch.float32)
+    x[0] = 127  # So its scale is 1.
+    expected = values_of(weight) @ x.double() + bias
+    assert_exact(portable.linear(x, weight, bias, input_dtype="int8"), expected)
+    expected, options = expected + out, {"input_dtype": "int8", "out": out, "accumulate": True}
+    assert portable.linear(x, weight, bias, **options) is out
+    assert_exact(out, expected)
+    assert "_int8_" in tw.plan(tw.linear, x, weight, bias, target="a100", **options).name

@@ -1,5 +1,6 @@
 """Quantized operands on their way into a product."""
 
+from math import inf
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ def check_static_scale(argument: str, scale: object, x: Tensor) -> None:
         if scale.numel() != 1:
             raise ValueError(f"{argument} is {list(scale.shape)}: want one element")
         check_blocks(argument, scale, SCALE_DTYPES, scale.shape, x)
-    elif scale is not None and not (isinstance(scale, Real) and 0 < scale < float("inf")):
+    elif scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < inf):
         raise ValueError(f"{argument} must be positive and finite, or a tensor, got {scale!r}")
 
 
@@ -77,7 +78,7 @@ def paired(
     input_dtype: str | None,
     input_scale: Tensor | float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The operands, once `a` is in `b`'s column order and quantized as asked."""
+    """The operands, once `a` is in `b`'s column order and quantized as asked, a vector as a row."""
     if isinstance(b, Quantized) and b.perm is not None and isinstance(a, Tensor):
         if isinstance(a, Quantized) or b.transposed == is_linear:
             wanted = "a plain first operand, and the perm along K"
@@ -99,6 +100,7 @@ def paired(
     if torch.is_grad_enabled() and a.requires_grad:
         raise ValueError("input_dtype has no gradient, and x requires one: want torch.no_grad()")
     check_static_scale("input_scale", input_scale, a)
-    if a.dim() < 2:
-        raise ValueError(f"x is {list(a.shape)}: with input_dtype, want at least two dimensions")
+    if not a.dim():
+        raise ValueError("x is []: want [..., K]")
+    a = a[None] if a.dim() == 1 else a
     return quantize(a, input_dtype, block=input_block(b, input_scale), scale=input_scale), b

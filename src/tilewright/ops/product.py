@@ -89,9 +89,14 @@ def linear(
     `input_dtype`, "fp8" or "int8", quantizes a plain `x` first: row by row in the blocks of a
     `Quantized` weight, or with a static `input_scale`. The other arguments are those of `gemm`.
     """
-    if input_dtype is not None or input_scale is not None:
-        x, weight = paired(autocast(x), weight, True, input_dtype, input_scale)
     result, pins = (out, out_dtype, accumulate), (schedule, tile, pipeline)
+    if input_dtype is not None or input_scale is not None:
+        rows, weight = paired(autocast(x), weight, True, input_dtype, input_scale)
+        if rows.dim() > x.dim():
+            result = (_as_row(out), out_dtype, accumulate)
+            y = _run(True, rows, weight, bias, gate, epilogue, aux, result, pins, workspace)
+            return y[0] if out is None else out
+        x = rows
     return _run(True, x, weight, bias, gate, epilogue, aux, result, pins, workspace)
 
 
@@ -107,7 +112,9 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     given = bound.arguments
     a, b = (autocast(operand) for operand in bound.args[:2])
     a, b = paired(a, b, op is linear, given.get("input_dtype"), given.get("input_scale"))
-    result = (given["out"], given["out_dtype"], given["accumulate"])
+    vector = given.get("input_dtype") is not None and given["x"].dim() == 1
+    out = _as_row(given["out"]) if vector else given["out"]
+    result = (out, given["out_dtype"], given["accumulate"])
     pins = (given["schedule"], given["tile"], given["pipeline"])
     pointwise = (given["bias"], given.get("gate"), given["epilogue"], given["aux"])
     request, _ = _request(op is linear, a, b, *pointwise, result, pins)
@@ -115,6 +122,11 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     if given["workspace"] is not None:
         check_workspace(given["workspace"], call.plan.workspace_bytes, a.device)
     return call.plan
+
+
+def _as_row(out: Any) -> Any:
+    """For a vector that is quantized first, since a `Quantized` has at least two dimensions."""
+    return out[None] if isinstance(out, Tensor) else out
 
 
 def _request(
