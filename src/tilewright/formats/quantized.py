@@ -210,6 +210,15 @@ class Quantized(Tensor):
         """What `prepack` has done is private, and is not saved."""
         return self.__dict__ | {"parts": self.parts.ordered(False)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Kernels trust the parts to fit together, and a file may be damaged."""
+        self.__dict__.update(state)
+        data, scale, zero, _, block, format, *_ = self.parts
+        parts = _checked(data, scale, zero, None, block, format.name)
+        shape = Quantized.of(parts, self.dtype, self.transposed).shape
+        if shape != self.shape:
+            raise ValueError(f"the saved codes are {list(shape)}: want {list(self.shape)}")
+
     # With these two, `Module.to` and `Parameter` treat it as a container of tensors.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [
@@ -251,3 +260,6 @@ class Quantized(Tensor):
                 f"{func.overloadpacket} takes no Quantized tensor: dequantize() it first"
             )
         return result
+
+
+torch.serialization.add_safe_globals([Quantized, Parts, Format])
