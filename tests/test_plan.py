@@ -118,3 +118,38 @@ def test_importing_and_planning_need_no_triton():
     subprocess.run(
         [sys.executable, "-c", script], check=True, env=os.environ | {"TRITON_INTERPRET": "0"}
     )
+
+
+def planned_experts(tokens, target="h100", format=None, inner=768, **options):
+    x, gate_up, down = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((tokens, 2048), (128, 1536, 2048), (128, 2048, inner))
+    )
+    if format:
+        gate_up, down = (tw.quantize(w, format, block=(1, 128)) for w in (gate_up, down))
+    weights, ids = (x.new_empty(tokens, 8, dtype=dtype) for dtype in (torch.float32, torch.int32))
+    return tw.plan(tw.fused_moe, x, gate_up, down, weights, ids, target=target, **options)
+
+
+@pytest.mark.parametrize("target, pipeline", [("h100", "hopper"), ("mi300x", "portable")])
+@pytest.mark.parametrize("format, inputs", [(None, None), ("int4", None), ("fp8", "fp8")])
+@pytest.mark.parametrize("tokens", [0, 1, 4096])
+def test_experts_have_a_plan_that_fits(target, pipeline, format, inputs, tokens):
+    plan = planned_experts(tokens, target, format, input_dtype=inputs)
+    assert plan.pipeline == pipeline and plan.name.startswith(f"moe_{pipeline}_")
+    assert (format or "bfloat16") in plan.name and f"second product is {pipeline}" in plan.note
+    assert ("not sorted" in plan.note) == (tokens <= 1)
+    assert plan.grid > 0 and 0 < plan.smem_bytes <= TARGETS[target].smem_bytes
+    assert plan.workspace_bytes <= max(tokens, 1) * 8 * (2048 + 768) * 2 // 4
+
+
+def test_a_plan_of_experts_stops_growing_at_32768_tokens():
+    assert planned_experts(10**6, "a100") == planned_experts(32768, "a100")
+    assert planned_experts(16384, "a100").grid < planned_experts(32768, "a100").grid
+
+
+def test_a_plan_of_experts_raises_what_the_call_would():
+    with pytest.raises(ValueError, match=r"x is \[40000, 2048\].*down is \[128, 2048, 64\]"):
+        planned_experts(40000, inner=64)
+    with pytest.raises(ValueError, match="target is None and the tensors are on meta"):
+        planned_experts(4, None)

@@ -5,12 +5,14 @@ from typing import Any
 
 from tilewright.ops import product
 from tilewright.ops.attention import calls
+from tilewright.ops.moe import experts
 from tilewright.planning.plan import Plan
 
 # Each is called as `plan` is.
 PLANNERS: dict[Callable[..., Any], Callable[..., Plan]] = {
     product.gemm: product.plan,
     product.linear: product.plan,
+    experts.fused_moe: experts.plan,
     calls.append_kv: calls.plan,
     calls.attention_with_kvcache: calls.plan,
 }

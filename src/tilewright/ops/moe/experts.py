@@ -53,18 +53,18 @@ def fused_moe(
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """For each token, the sum of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))` over its experts.
+    """Each token's sum of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))` over its experts.
 
     Args:
         x: `[T, H]`.
-        gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. It may be `Quantized`.
+        gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. Maybe `Quantized`.
         down: `[E, H, I]`, likewise.
         topk_weights: `[T, top_k]`.
         topk_ids: `[T, top_k]`. An id out of range adds nothing.
-        activation: A name as for `linear`, or a pointwise `f(gate, up)`, or if not `gated`, `f(up)`.
+        activation: A name as for `linear`, or a pointwise `f(gate, up)`; if not `gated`, `f(up)`.
         gate_up_bias: `[E, 2I]`, added right after its product.
         down_bias: `[E, H]`, likewise, so before the routing weight.
-        input_dtype: "fp8" or "int8", to quantize the inputs of both products to match their weights.
+        input_dtype: "fp8" or "int8", to quantize both products' inputs to match their weights.
         input_scale: A static scale for the first of those inputs.
         hidden_scale: One for the second.
         input_smooth: `[E, H]`, which multiplies the first input before it is quantized.
@@ -82,11 +82,8 @@ def fused_moe(
 
 def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
     given = inspect.signature(op).bind(*args, **kwargs).arguments
-    tensors, options = (
-        kind(**{name: given[name] for name in kind._fields if name in given})
-        for kind in (Tensors, Options)
-    )
-    t, request, _ = _request(tensors, options)
+    options = Options(**{name: given.pop(name) for name in Options._fields if name in given})
+    t, request, _ = _request(Tensors(**given), options)
     check(request)
     request = _request(_turns(t)[0], options)[1]
     return Prepared(request, planned_target(target, t.x.device)).plan
@@ -95,7 +92,7 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
 def _request(t: Tensors, options: Options) -> tuple[Tensors, Request, tuple[float, ...]]:
     """The tensors after any autocast, the call without its data, and the activation's numbers."""
     if torch._C._is_any_autocast_enabled():
-        t = Tensors(*map(autocast, t[:3]), *t[3:])
+        t = Tensors._make((*map(autocast, t[:3]), *t[3:]))
     keys = []
     for place, (name, tensor) in enumerate(zip(t._fields, t, strict=True)):
         keys.append(None if tensor is None and place >= 5 else key_of(name, tensor))
