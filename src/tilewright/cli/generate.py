@@ -27,7 +27,7 @@ def generate(
     weights: Weights = None,
     activations: Activations = None,
 ) -> None:
-    """Stream a model's answer, with every linear layer on tilewright."""
+    """Stream a model's answer, with its linear and expert layers on tilewright."""
     import transformers
 
     if not prompt.strip():

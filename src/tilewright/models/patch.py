@@ -1,14 +1,14 @@
-"""Moves a model's linear layers onto our kernels."""
+"""Moves a model's linear and expert layers onto our kernels."""
 
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized, check_block
-from tilewright.nn import Linear
+from tilewright.nn import Linear, MoE
 from tilewright.ops.quantize import prepack, quantize
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -23,26 +23,48 @@ DEFAULT_BLOCKS = {
 ROUTERS = ("gate", "router")  # Rounding would change which experts they choose.
 
 
+class Weights(NamedTuple):
+    """The matrices of a layer."""
+
+    layer: Any
+    names: Sequence[str]
+    transposed: bool = False  # whether they are `[..., K, N]`
+
+    def along_k(self, name: str) -> torch.Tensor:
+        weight = getattr(self.layer, name)
+        return weight.mT if self.transposed else weight
+
+    def check(self, path: str, format: str, block: Block) -> None:
+        """A dry run, so that a layer that cannot be quantized leaves the whole model as it was."""
+        for weight in map(self.along_k, self.names):
+            if isinstance(weight, Quantized) or weight.dtype not in VALUE_DTYPES:
+                came = f"{path} is {weight!r:.60}"
+                raise ValueError(f"{came}: want a plain float weight, or it in skip")
+            try:
+                quantize(torch.empty_like(weight, device="meta"), format, block=block)
+            except ValueError as error:
+                came = f"{path} cannot be quantized"
+                raise ValueError(f"{came}, so put it in skip: {error}") from None
+
+    def quantize(self, format: str, block: Block) -> None:
+        for name in self.names:
+            codes = quantize(self.along_k(name), format, block=block, symmetric=format != "int4")
+            packed = prepack(codes).mT if self.transposed else prepack(codes)
+            setattr(self.layer, name, torch.nn.Parameter(packed, requires_grad=False))
+
+
 def _skipped(name: str, skip: Sequence[str]) -> bool:
-    return name.rpartition(".")[2] in ROUTERS or any(f".{part}." in f".{name}." for part in skip)
+    return any(f".{part}." in f".{name}." for part in (*ROUTERS, *skip))
 
 
-def _quantize_layer(layer: Any, weights: str, block: Block) -> None:
-    is_linear = isinstance(layer, torch.nn.Linear)
-    weight = layer.weight if is_linear else layer.weight.T
-    packed = prepack(quantize(weight, weights, block=block, symmetric=weights != "int4"))
-    layer.weight = torch.nn.Parameter(packed if is_linear else packed.T, requires_grad=False)
+def _linear_classes() -> dict[type, type]:
+    """Ours, for each that it replaces."""
+    classes: dict[type, type] = {torch.nn.Linear: Linear, Linear: Linear}
+    if "transformers.pytorch_utils" in sys.modules:  # or else no model can hold its Conv1D
+        from tilewright.models.conv1d import Conv1D, StockConv1D
 
-
-def _check_layer(name: str, layer: Any, weights: str, block: Block) -> None:
-    """A dry run, so that a layer that cannot be quantized leaves the whole model as it was."""
-    weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
-    if isinstance(weight, Quantized) or weight.dtype not in VALUE_DTYPES:
-        raise ValueError(f"{name} is {weight!r:.60}: want a plain float weight, or it in skip")
-    try:
-        quantize(torch.empty_like(weight, device="meta"), weights, block=block)
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be quantized, so put it in skip: {error}") from None
+        classes |= {StockConv1D: Conv1D, Conv1D: Conv1D}
+    return classes
 
 
 def patch(
@@ -53,10 +75,10 @@ def patch(
     block: Block | None = None,
     skip: Sequence[str] = ("lm_head",),
 ) -> Model:
-    """Run each linear layer of `model` on `tw.linear`, in place.
+    """Run each linear layer of `model` on `tw.linear`, and its experts on `tw.fused_moe`, in place.
 
-    Only the layers' classes change, so names, hooks and unquantized parameters stay. A subclass of
-    `torch.nn.Linear` is left alone, since its `forward` may do more than multiply.
+    Names, hooks and unquantized parameters stay. A subclass of `torch.nn.Linear` is left alone,
+    since its `forward` may do more than multiply, and so are experts that cannot be fused.
 
     Args:
         weights: The format to quantize weights to. "int4" gets zero points.
@@ -71,22 +93,30 @@ def patch(
         raise ValueError("activations and block need a format in weights, got weights=None")
     if activations is not None:
         named_format("activations", activations, INPUT_FORMATS)
-    classes: dict[type, type] = {torch.nn.Linear: Linear, Linear: Linear}
-    if "transformers.pytorch_utils" in sys.modules:  # or else no model can hold its Conv1D
-        from tilewright.models.conv1d import Conv1D, StockConv1D
+    classes, found, mixtures = _linear_classes(), {}, {}
+    for name, module in model.named_modules():
+        if type(module) in classes:
+            found[name] = Weights(module, ["weight"], not isinstance(module, torch.nn.Linear))
+        elif type(module) is MoE:
+            found[name] = Weights(module, ["gate_up", "down"])
+    if "transformers.integrations.moe" in sys.modules:  # or else no model can hold its experts
+        from tilewright.models import experts
 
-        classes |= {StockConv1D: Conv1D, Conv1D: Conv1D}
-    layers = {name: module for name, module in model.named_modules() if type(module) in classes}
+        mixtures = experts.fusable_layers(model)
+        for name, module in mixtures.items():
+            found[name] = Weights(module, experts.weight_names(module), module.is_transposed)
     if weights is not None:
         named_format("weights", weights)
         block = check_block(block or DEFAULT_BLOCKS[weights])
         skip = [skip] if isinstance(skip, str) else skip
-        chosen = {name: layer for name, layer in layers.items() if not _skipped(name, skip)}
-        for name, layer in chosen.items():
-            _check_layer(name, layer, weights, block)
-        for layer in chosen.values():
-            _quantize_layer(layer, weights, block)
-            layer.input_dtype = activations
-    for layer in layers.values():
-        layer.__class__ = classes[type(layer)]
+        chosen = {name: one for name, one in found.items() if not _skipped(name, skip)}
+        for name, one in chosen.items():
+            one.check(name, weights, block)
+        for one in chosen.values():
+            one.quantize(weights, block)
+            one.layer.input_dtype = activations
+    for one in found.values():
+        one.layer.__class__ = classes.get(type(one.layer), type(one.layer))
+    if mixtures:
+        experts.fuse(model, mixtures.values())
     return model

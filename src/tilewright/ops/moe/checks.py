@@ -1,4 +1,4 @@
-"""The arguments of `fused_moe`, and the reasons to refuse them."""
+"""The arguments of a mixture of experts, and the reasons to refuse them."""
 
 from typing import Any, NamedTuple
 
@@ -46,6 +46,13 @@ class Request(NamedTuple):
     @property
     def layouts(self) -> Tensors:
         return Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in self.keys))
+
+
+def check_count(argument: str, count: object, most: int, of: str = "") -> None:
+    if type(count) is not int:
+        raise TypeError(f"{argument} must be an int, got {count!r}")
+    if not 1 <= count <= most:
+        raise ValueError(f"{argument} is {count}: want 1 to {most}{of and ', the number of '}{of}")
 
 
 def _check_types(layouts: Tensors, coded: tuple[CodedKey | None, ...]) -> None:

@@ -10,18 +10,12 @@ from torch import Tensor
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.ops.checks import check_dtype
 from tilewright.ops.layouts import Key, Layout, fold, key_of
+from tilewright.ops.moe.checks import check_count
 from tilewright.planning.routing import MAX_EXPERTS, Routing
 from tilewright.reference import moe as reference
 from tilewright.runtime.devices import interpreting, target_of
 
 SCORINGS = ("softmax", "sigmoid")
-
-
-def _check_count(argument: str, count: object, most: int, of: str) -> None:
-    if type(count) is not int:
-        raise TypeError(f"{argument} must be an int, got {count!r}")
-    if not 1 <= count <= most:
-        raise ValueError(f"{argument} is {count}: want 1 to {most}, the number of {of}")
 
 
 def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int) -> None:
@@ -38,11 +32,11 @@ def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_gro
     if bias is not None and (bias.shape != (experts,) or bias.device != logits.device):
         came = f"bias is {list(bias.shape)} on {bias.device}"
         raise ValueError(f"{came}: want [{experts}] on {logits.device}, as the logits are")
-    _check_count("groups", groups, experts, "experts")
+    check_count("groups", groups, experts, "experts")
     if experts % groups:
         raise ValueError(f"groups is {groups}: want a divisor of the {experts} experts")
-    _check_count("top_groups", top_groups, groups, "groups")
-    _check_count("top_k", top_k, experts // groups * top_groups, "experts to choose from")
+    check_count("top_groups", top_groups, groups, "groups")
+    check_count("top_k", top_k, experts // groups * top_groups, "experts to choose from")
 
 
 @lru_cache(maxsize=1024)

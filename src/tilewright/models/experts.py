@@ -1,0 +1,118 @@
+"""transformers' expert layers on `fused_moe`, as one of its experts implementations."""
+
+import copy
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
+
+from tilewright.formats.quantized import VALUE_DTYPES, Quantized
+from tilewright.models import gates
+from tilewright.ops.moe import unfused
+from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.moe.experts import Options, run
+from tilewright.planning.routing import MAX_EXPERTS
+
+NAME = "tilewright"
+
+
+class Fused(NamedTuple):
+    """Marks a patched layer. Unpickling one imports this file, and so registers `NAME`."""
+
+    activation: str | None  # if it has a name
+    stock: str | None  # the implementation that the layer had
+
+
+def weight_names(layer: Any) -> tuple[str, str]:
+    return "gate_up_proj" if layer.has_gate else "up_proj", "down_proj"
+
+
+def _has_hook(module: torch.nn.Module) -> bool:
+    marks = ("config", "has_gate", "has_bias", "is_transposed", "is_concatenated")
+    wrapped = hasattr(type(module).forward, "__wrapped__")
+    return wrapped and all(hasattr(module, mark) for mark in marks)
+
+
+def _can_fuse(layer: Any) -> bool:
+    own = dict(layer.named_parameters(recurse=False))
+    weights: list[Any] = [own.get(name) for name in weight_names(layer)]
+    if getattr(layer, "has_post_expert_norm", False) or not all(
+        type(w) in (torch.nn.Parameter, Quantized)
+        and w.dtype in VALUE_DTYPES
+        and w.dim() == 3
+        and w.numel()
+        and len(w) <= MAX_EXPERTS
+        for w in weights
+    ):
+        return False
+    try:
+        gates.name_of(layer)
+    except (AttributeError, TypeError, ValueError):  # It did something that stand-ins cannot.
+        return False
+    return True
+
+
+def fusable_layers(model: torch.nn.Module) -> dict[str, Any]:
+    return {name: m for name, m in model.named_modules() if _has_hook(m) and _can_fuse(m)}
+
+
+def _lay_along_k(layer: Any) -> None:
+    """Only the strides change, and each parameter stays the same object."""
+    for name in weight_names(layer) if layer.is_transposed else ():
+        if not isinstance(weight := getattr(layer, name), Quantized):
+            weight.data = weight.data.mT.contiguous().mT
+
+
+def fuse(model: torch.nn.Module, layers: Collection[Any]) -> None:
+    """The implementation is a setting of the config, so a layer that must differ gets its own."""
+    for layer in layers:
+        _lay_along_k(layer)
+        stock = layer.config._experts_implementation
+        if stock == NAME:
+            stock = layer.fused.stock if hasattr(layer, "fused") else None
+        layer.fused = Fused(gates.name_of(layer), stock)
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if _has_hook(module) and module not in layers:
+            module.config = copy.copy(module.config)
+    for module in modules:
+        if isinstance(module, PreTrainedModel) and any(x.config is module.config for x in layers):
+            module.set_experts_implementation(NAME)
+    for layer in layers:
+        if layer.config._experts_implementation != NAME:  # It came without its model.
+            layer.config = copy.copy(layer.config)
+            layer.config._experts_implementation_internal = NAME
+
+
+def _run_stock(layer: Any, implementation: str | None, *inputs: Tensor) -> Tensor:
+    eager = type(layer).forward.__wrapped__
+    return ALL_EXPERTS_FUNCTIONS.get(implementation, eager)(layer, *inputs)
+
+
+def forward(
+    layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    inputs = (hidden_states, top_k_index, top_k_weights)
+    if not hasattr(layer, "fused"):  # Its model only shares a config with a patched one.
+        return _run_stock(layer, None, *inputs)
+    names = weight_names(layer)
+    first, second = (getattr(layer, name) for name in names)
+    weights = (first.mT, second.mT) if layer.is_transposed else (first, second)
+    biases = [getattr(layer, f"{name}_bias") for name in names if layer.has_bias]
+    tensors = Tensors(hidden_states, *weights, top_k_weights, top_k_index, *biases)
+    trains = unfused.needs_gradient(tensors)
+    if trains and Quantized not in map(type, weights):
+        return _run_stock(layer, layer.fused.stock, *inputs)
+    options = Options(
+        layer.fused.activation or gates.function_of(layer),
+        layer.has_gate,
+        getattr(layer, "input_dtype", None),
+        interleaved=layer.has_gate and not layer.is_concatenated,
+    )
+    return (unfused.run if trains else run)(tensors, options).to(hidden_states.dtype)
+
+
+ExpertsInterface.register(NAME, forward)
