@@ -2,10 +2,13 @@ import json
 import re
 
 import pytest
-from conftest import GPU
+import torch
+import torch.nn.functional as F
+from conftest import GPU, Backend
+from mixtures import by_token
 from typer.testing import CliRunner
 
-from tilewright.cli import app
+from tilewright.cli import app, bench_moe
 
 
 @pytest.fixture
@@ -62,6 +65,26 @@ def test_bench_times_attention(run):
     assert "GB/s" in run("bench", "attention", "1x1x9", "--page-size", 0).stdout
 
 
+def test_bench_times_experts(run, ran):
+    shapes, layer = ("1x64x32", "21x64x32"), ("--experts", 4, "--top-k", 2)
+    rows = json.loads(run("bench", "moe", *shapes, *layer, "--json", "-").stdout)["rows"]
+    assert tuple(row["shape"] for row in rows) == shapes
+    assert all(row["tilewright_us"] > 0 and 0 < row["error"] < 2**-7 for row in rows)
+    assert bool(ran) == GPU and "reference" not in ran
+    result = run("bench", "moe", shapes[1], *layer, "--weights", "int4", "--json", "-")
+    (row,) = json.loads(result.stdout)["rows"]
+    assert "bfloat16_int4" in row["plan"] and 0.03 < row["error"] < 0.2
+
+
+@pytest.mark.parametrize("peer", [bench_moe.grouped, bench_moe.looped])
+def test_the_peers_of_experts_compute_the_same_layer(peer):
+    backend = Backend("reference", "cuda" if GPU else "cpu")
+    tensors = [backend.normal(*shape) for shape in ((9, 64), (12, 64, 64), (12, 64, 32))]
+    weights, ids = backend.normal(9, 12, dtype=torch.float32).topk(2)
+    expected = by_token(*tensors, weights, ids, lambda gate, up: F.silu(gate) * up)
+    assert (peer(weights, ids.int())(*tensors) - expected).norm() < 2**-7 * expected.norm()
+
+
 def test_commands_quantize_the_weights(run):
     report = json.loads(run("bench", "8x64x256", "--weights", "int4", "--json", "-").stdout)
     assert "bfloat16_int4" in report["rows"][0]["plan"] and 0.03 < report["rows"][0]["error"] < 0.13
@@ -78,6 +101,7 @@ def test_commands_quantize_the_weights(run):
         (["bench", "--json", "no/such/folder.json"], "--json must name a file in a folder"),
         (["bench", "attention", "1x9x8"], "want no more queries than keys"),
         (["bench", "attention", "1x1x8", "--heads", 3], "q has 3 heads"),
+        (["bench", "moe", "1x8x8", "--experts", 4], "top_k is 8: want 1 to 4"),
         (["plan", 8, 8, 8, "--target", "z80"], "target must be one of"),
         (["plan", 8, 8, 8, "--schedule", "split-k", "--workers", 2], "--workers goes with"),
         (["generate", " "], "the prompt is empty"),

@@ -7,13 +7,14 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from tilewright.cli import bench_attention, bench_linear
+from tilewright.cli import bench_attention, bench_linear, bench_moe
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
 
 # The subjects of `tilewright bench`. The first is the default.
 SUBJECTS: dict[str, Callable[..., None]] = {
     "linear": bench_linear.bench,
+    "moe": bench_moe.bench,
     "attention": bench_attention.bench,
 }
 

@@ -1,0 +1,129 @@
+"""`tilewright bench moe`."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import typer
+from torch import Tensor
+
+from tilewright.cli import report
+from tilewright.cli.options import Activations, DType, Weights, best_device, three_sizes
+from tilewright.cli.timing import copies_for, race
+from tilewright.models.patch import patch
+from tilewright.nn import MoE
+from tilewright.ops.moe.experts import fused_moe
+from tilewright.ops.moe.route import route
+from tilewright.ops.plan import plan
+from tilewright.runtime.devices import describe, target_of
+
+GPU_SHAPES = [(tokens, 2048, 768) for tokens in (1, 16, 128, 1024, 4096)]
+CPU_SHAPES = [(tokens, 256, 96) for tokens in (1, 16, 128)]
+Peer = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, gate_up and down, for one routing
+
+
+class Layer(NamedTuple):
+    experts: int
+    top_k: int
+    weights: str | None
+    activations: str | None
+
+
+def _swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def grouped(weights: Tensor, ids: Tensor) -> Peer:
+    def run(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        experts, order = ids.flatten().sort()
+        borders = torch.arange(len(down), dtype=ids.dtype, device=x.device)
+        ends = torch.searchsorted(experts, borders, right=True, out_int32=True)
+        hidden = _swiglu(F.grouped_mm(x[order // ids.shape[1]], gate_up.mT, offs=ends))
+        rows = F.grouped_mm(hidden, down.mT, offs=ends)
+        rows = torch.empty_like(rows).index_copy_(0, order, rows).view(*ids.shape, -1)
+        return (weights[:, None].to(x.dtype) @ rows)[:, 0]
+
+    return run
+
+
+def looped(weights: Tensor, ids: Tensor) -> Peer:
+    """It finds each expert's tokens beforehand, since a CUDA graph cannot wait for them."""
+    shares = [(e, (ids == e).nonzero()[:, 0], weights[ids == e]) for e in ids.unique().tolist()]
+
+    def run(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for e, tokens, share in shares:
+            hidden = _swiglu(F.linear(x[tokens], gate_up[e].to(x.dtype)))
+            total.index_add_(0, tokens, F.linear(hidden, down[e].to(x.dtype)) * share[:, None])
+        return total.to(x.dtype)
+
+    return run
+
+
+def _peer_for(x: Tensor, inner: int) -> Callable[[Tensor, Tensor], Peer]:
+    """Elsewhere `grouped_mm` is a loop too, and one that waits for the device."""
+    aligned = x.dtype == torch.bfloat16 and not (x.shape[1] % 8 or inner % 8)
+    return grouped if aligned and target_of(x.device).arch in (90, 100) else looped
+
+
+@torch.no_grad()
+def measure(
+    shape: tuple[int, int, int], layer: Layer, dtype: torch.dtype, device: torch.device
+) -> dict[str, Any]:
+    (tokens, hidden, inner), (experts, top_k, *_) = shape, layer
+    expert_bytes = 3 * hidden * inner * dtype.itemsize
+    copies = copies_for(experts * expert_bytes, device)
+    calls = copies_for(min(tokens * top_k, experts) * expert_bytes, device)
+    x = torch.randn(tokens, hidden, dtype=dtype, device=device)
+    plain: list[tuple[Tensor, Tensor]] = []
+    ours: list[tuple[Tensor, Tensor]] = []
+    for _ in range(copies):
+        module = MoE(hidden, inner, experts, top_k, device=device, dtype=dtype)
+        plain.append((module.gate_up, module.down))
+        patch(module, weights=layer.weights, activations=layer.activations)
+        ours.append((module.gate_up, module.down))
+    routings = [route(torch.randn(tokens, experts, device=device), top_k) for _ in range(calls)]
+    peer, inputs = _peer_for(x, inner), layer.activations
+    peers = [peer(*routing) for routing in routings]
+    runs = {
+        "pytorch": lambda i: peers[i](x, *plain[i % copies]),
+        "tilewright": lambda i: fused_moe(x, *ours[i % copies], *routings[i], input_dtype=inputs),
+    }
+    result, exact = runs["tilewright"](0), looped(*routings[0])(x.float(), *plain[0])
+    us = race(runs, calls, device)
+    return report.row_of(f"{tokens}x{hidden}x{inner}", us, result, exact) | {
+        "tflops": round(6 * tokens * top_k * hidden * inner / us["tilewright"] / 1e6, 2),
+        "peer": peer.__name__,
+        "plan": plan(fused_moe, x, *ours[0], *routings[0], input_dtype=inputs).name,
+    }
+
+
+def bench(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[TxHxI]...",
+            help="Tokens, hidden and intermediate sizes. By default, on a GPU, Qwen3-30B-A3B's.",
+        ),
+    ] = None,
+    dtype: DType = DType.bfloat16,
+    experts: Annotated[int, typer.Option(min=1)] = 128,
+    top_k: Annotated[int, typer.Option(min=1)] = 8,
+    weights: Weights = None,
+    activations: Activations = None,
+    json_file: report.JsonFile = None,
+    plot: report.Plot = None,
+) -> None:
+    """Time tw.fused_moe beside PyTorch's grouped_mm, or without one, a loop over the experts."""
+    device, layer = best_device(), Layer(experts, top_k, weights, activations)
+    sizes = [three_sizes("a shape", shape) for shape in shapes or ()]
+    words = describe(device, dtype.torch, weights)
+    report.run(
+        report.Subject("T x H x I", {"tflops": "TFLOP/s"}, words, layer._asdict()),
+        lambda shape: measure(shape, layer, dtype.torch, device),
+        sizes or (GPU_SHAPES if device.type == "cuda" else CPU_SHAPES),
+        json_file,
+        plot,
+    )
