@@ -116,6 +116,8 @@ def test_gpt2_is_quantized_along_k(reference_only):
     assert ours.transformer.h[0].mlp.c_fc.weight.scale.shape == (1, 128)
     with torch.inference_mode():
         torch.testing.assert_close(ours(ids).logits, stock(ids).logits, rtol=0, atol=0.01)
+        mlp, x = ours.transformer.h[0].mlp, torch.randn(3, 32)
+        assert torch.equal(torch.compile(mlp, backend="eager")(x), mlp(x))
 
 
 def test_a_layer_that_cannot_be_quantized_leaves_the_model_as_it_was():

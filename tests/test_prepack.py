@@ -103,6 +103,13 @@ def test_copies_stay_prepacked_and_files_do_not(pair):
     assert all(t.parts.shuffled for t in copies) and not saved(packed).parts.shuffled
 
 
+def test_torch_compile_takes_a_transposed_weight(pair):
+    packed, values = pair
+    x = torch.eye(96)[::7]
+    product = torch.compile(lambda x, weight: tw.gemm(2 * x, weight), backend="eager")
+    assert torch.equal(product(x, packed.mT), 2 * x @ values.mT)
+
+
 def test_a_file_whose_parts_do_not_fit_is_refused(pair):
     packed, _ = pair
     packed.parts = packed.parts.each(lambda part: part[:1])

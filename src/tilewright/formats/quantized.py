@@ -170,10 +170,6 @@ class Quantized(Tensor):
         return self._oriented(self.parts.ordered(False).data)
 
     @property
-    def _codes(self) -> Tensor:
-        return self._oriented(self.parts.data)
-
-    @property
     def scale(self) -> Tensor:
         return self._oriented(self.parts.scale)
 
@@ -219,10 +215,17 @@ class Quantized(Tensor):
         if shape != self.shape:
             raise ValueError(f"the saved codes are {list(shape)}: want {list(self.shape)}")
 
+    # `torch.compile` tells tensors apart by identity, so these are never fresh views.
+    _codes = property(lambda self: self.parts.data)
+    _scale = property(lambda self: self.parts.scale)
+    _zero = property(lambda self: self.parts.zero)
+
     # With these two, `Module.to` and `Parameter` treat it as a container of tensors.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = [
-            name for name in ("_codes", "scale", "zero", "perm") if getattr(self, name) is not None
+            name
+            for name in ("_codes", "_scale", "_zero", "perm")
+            if getattr(self, name) is not None
         ]
         parts = self.parts
         return names, (parts.block, self.format, parts.shuffled, self.dtype, self.transposed)
@@ -232,9 +235,9 @@ class Quantized(Tensor):
         tensors: dict[str, Tensor], about: tuple[Any, ...], size: object, stride: object
     ) -> "Quantized":
         block, format, shuffled, dtype, transposed = about
-        stored = (tensors["_codes"], tensors["scale"], tensors.get("zero"), tensors.get("perm"))
+        stored = (tensors["_codes"], tensors["_scale"], tensors.get("_zero"), tensors.get("perm"))
         parts = Parts(*stored, block, FORMATS[format], shuffled=shuffled)
-        return Quantized.of(parts.each(lambda t: t.mT) if transposed else parts, dtype, transposed)
+        return Quantized.of(parts, dtype, transposed)
 
     # Without a Python `__torch_function__`, reading `.shape` costs what it does on any tensor.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
