@@ -10,7 +10,7 @@ import pytest
 import torch
 from codes import STORAGE, TABLES, all_codes, coded, values_of
 from conftest import GPU, TARGET, Backend, exact
-from test_compile import elsewhere  # noqa: F401
+from test_compile import elsewhere, needs_gluon  # noqa: F401
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
@@ -65,6 +65,7 @@ def gfx942(ran, monkeypatch):
     return backend, linear
 
 
+@needs_gluon  # An older interpreter has no FNUZ types.
 @pytest.mark.parametrize("format", ["fp8", "bf8", "int4", "mxfp4"])
 def test_every_finite_code_reaches_the_product(gfx942, format):
     backend, linear = gfx942
@@ -76,6 +77,7 @@ def test_every_finite_code_reaches_the_product(gfx942, format):
     assert torch.equal(linear(x, weight), exact(values_of(x), values_of(weight)))
 
 
+@needs_gluon
 @pytest.mark.parametrize(
     "a, b",
     [
