@@ -98,6 +98,28 @@ def test_the_logits_are_the_stock_ones(portable, fusions, family):
     assert_near(logits, in_float64(stock)(ids).logits, 1e-5)
 
 
+@torch.no_grad()
+@families
+def test_a_router_multiplies_on_our_kernel_and_chooses_as_before(portable, family):
+    stock, x = tiny(family, portable.device), portable.normal(21, 64, dtype=torch.float32)
+    ours = copy.deepcopy(tw.patch(tw.patch(copy.deepcopy(stock)), weights="int8"))
+    name = f"model.layers.0.mlp.{'router' if family == 'gpt_oss' else 'gate'}"
+    logits, weights, ids = ours.get_submodule(name)(x)
+    expected = in_float64(stock).get_submodule(name)(x.double())
+    assert portable.ran == [portable.name] and torch.equal(ids, expected[2])
+    assert_near(logits, expected[0], 1e-6)
+    assert_near(weights, expected[1], 1e-5)
+
+
+@torch.no_grad()
+@layouts
+def test_torch_compile_runs_experts_between_its_graphs(reference_only, fusions, family):
+    model = tw.patch(tiny(family), weights="int8")
+    block, x = model.model.layers[0].mlp, torch.randn(1, 5, 64)
+    torch.testing.assert_close(torch.compile(block, backend="eager")(x), block(x), rtol=0, atol=0)
+    assert len(fusions) == 2
+
+
 @families
 def test_generate_gives_the_stock_tokens(reference_only, fusions, family):
     model, options = tiny(family), {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}

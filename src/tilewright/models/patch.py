@@ -8,6 +8,7 @@ import torch
 
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized, check_block
+from tilewright.models.routers import ROUTERS, patch_routers
 from tilewright.nn import Linear, MoE
 from tilewright.ops.quantize import prepack, quantize
 
@@ -20,7 +21,6 @@ DEFAULT_BLOCKS = {
     "fp8": (1, -1),
     "bf8": (1, -1),
 }
-ROUTERS = ("gate", "router")  # Rounding would change which experts they choose.
 
 
 class Weights(NamedTuple):
@@ -54,6 +54,7 @@ class Weights(NamedTuple):
 
 
 def _skipped(name: str, skip: Sequence[str]) -> bool:
+    """Routers always are, since rounding would change which experts they choose."""
     return any(f".{part}." in f".{name}." for part in (*ROUTERS, *skip))
 
 
@@ -119,4 +120,5 @@ def patch(
         one.layer.__class__ = classes.get(type(one.layer), type(one.layer))
     if mixtures:
         experts.fuse(model, mixtures.values())
+        patch_routers(model, mixtures)
     return model
