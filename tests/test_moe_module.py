@@ -74,6 +74,7 @@ def test_no_tokens(reference_only, mode):
         (lambda: tw.nn.MoE(8, 4, 3, 4), ValueError, "top_k is 4: want 1 to 3, the number of"),
         (lambda: tw.nn.MoE(8, 4, 3, 2, activation="swish"), ValueError, "activation must be one"),
         (lambda: tw.nn.MoE(8, 4, 3, 2)(torch.ones(8, 4)), ValueError, r"want \[\.\.\., 8\]"),
+        (lambda: tw.nn.MoE(8, 4, 3, 2)([1.0]), TypeError, "x must be a tensor, got list"),
     ],
 )
 def test_refusals(call, error, words):

@@ -60,6 +60,8 @@ class MoE(torch.nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         if x.shape[-1:] != (self.hidden,):
             raise ValueError(f"x is {list(x.shape)}: want [..., {self.hidden}]")
         rows = x.reshape(-1, self.hidden)

@@ -53,15 +53,15 @@ def fused_moe(
     expert_map: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Each token's sum of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))` over its experts.
+    """Each token's sum over its experts of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))`.
 
     Args:
         x: `[T, H]`.
-        gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. Maybe `Quantized`.
+        gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. May be quantized.
         down: `[E, H, I]`, likewise.
         topk_weights: `[T, top_k]`.
         topk_ids: `[T, top_k]`. An id out of range adds nothing.
-        activation: A name as for `linear`, or a pointwise `f(gate, up)`; if not `gated`, `f(up)`.
+        activation: A name as for `linear`, or a pointwise `f(gate, up)`; `f(up)` if not `gated`.
         gate_up_bias: `[E, 2I]`, added right after its product.
         down_bias: `[E, H]`, likewise, so before the routing weight.
         input_dtype: "fp8" or "int8", to quantize both products' inputs to match their weights.
