@@ -87,11 +87,13 @@ def measure(
     routings = [route(torch.randn(tokens, experts, device=device), top_k) for _ in range(calls)]
     peer, inputs = _peer_for(x, inner), layer.activations
     peers = [peer(*routing) for routing in routings]
-    runs = {
-        "pytorch": lambda i: peers[i](x, *plain[i % copies]),
-        "tilewright": lambda i: fused_moe(x, *ours[i % copies], *routings[i], input_dtype=inputs),
-    }
-    result, exact = runs["tilewright"](0), looped(*routings[0])(x.float(), *plain[0])
+
+    def fused(i: int) -> Tensor:
+        (gate_up, down), (weights, ids) = ours[i % copies], routings[i]
+        return fused_moe(x, gate_up, down, weights, ids, input_dtype=inputs)
+
+    runs = {"pytorch": lambda i: peers[i](x, *plain[i % copies]), "tilewright": fused}
+    result, exact = fused(0), looped(*routings[0])(x.float(), *plain[0])
     us = race(runs, calls, device)
     return report.row_of(f"{tokens}x{hidden}x{inner}", us, result, exact) | {
         "tflops": round(6 * tokens * top_k * hidden * inner / us["tilewright"] / 1e6, 2),
