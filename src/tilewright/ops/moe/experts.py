@@ -82,11 +82,8 @@ def fused_moe(
 
 def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
     given = inspect.signature(op).bind(*args, **kwargs).arguments
-    tensors, options = (
-        kind(**{name: given[name] for name in kind._fields if name in given})
-        for kind in (Tensors, Options)
-    )
-    t, request, _ = _request(tensors, options)
+    options = Options(**{name: given.pop(name) for name in Options._fields if name in given})
+    t, request, _ = _request(Tensors(**given), options)
     check(request)
     request = _request(_turns(t)[0], options)[1]
     return Prepared(request, planned_target(target, t.x.device)).plan
@@ -95,7 +92,7 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
 def _request(t: Tensors, options: Options) -> tuple[Tensors, Request, tuple[float, ...]]:
     """The tensors after any autocast, the call without its data, and the activation's numbers."""
     if torch._C._is_any_autocast_enabled():
-        t = Tensors(*map(autocast, t[:3]), *t[3:])
+        t = Tensors._make((*map(autocast, t[:3]), *t[3:]))
     keys = []
     for place, (name, tensor) in enumerate(zip(t._fields, t, strict=True)):
         keys.append(None if tensor is None and place >= 5 else key_of(name, tensor))
