@@ -98,12 +98,12 @@ def draw(seed: int, family: Family) -> Iterator[Shape]:
 
 def encode(tiling: Tiling) -> list[object]:
     groups, blocks, widths, *rest = astuple(tiling.frame)
-    return [[groups, blocks, (widths.start, widths.stop), *rest], *astuple(tiling)[1:]]
+    return [[groups, blocks, (widths.start, widths.stop, widths.step), *rest], *astuple(tiling)[1:]]
 
 
 def decode(fields: list) -> Tiling:
     (groups, blocks, widths, *rest), swap, width, cluster, resident = fields
-    frame = Frame(groups, blocks, range(*widths, 8), *rest)
+    frame = Frame(groups, blocks, range(*widths), *rest)
     return Tiling(frame, swap, width, Cluster(*cluster), resident)
 
 

@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def await_inputs(DEPENDENT: tl.constexpr) -> None:
-    """Every program calls this before its first access to global memory, be it load or store.
+    """Every program calls this before it stores, or loads what the kernel before may write.
 
     `DEPENDENT` is the kernel's last parameter, which `Program` fills in.
     """

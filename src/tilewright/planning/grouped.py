@@ -19,6 +19,8 @@ from tilewright.planning.schedules import DataParallel
 from tilewright.planning.targets import Target
 
 PERSISTENT = DataParallel(persistent=True)
+SHORT_READS = 0.25  # more memory time, over the stages, where a step reads 128 bytes of each row
+EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
 
 
 def _expected_tiles(product: Product, height: int) -> float:
@@ -75,7 +77,10 @@ def hopper_options(product: Product, target: Target) -> list[Option]:
         job = job_of(average, t, PERSISTENT, target)
         # The tiles of one expert find its weights in L2.
         once = job_of(average._replace(batch=experts, m=product.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
-        times = estimate(job._replace(memory_us=once.memory_us))
+        scattering = 1 + SHORT_READS * (t.k == 64) / t.stages
+        times = estimate(job._replace(memory_us=once.memory_us * scattering))
+        if product.grouping and product.grouping.gathers:
+            times -= EARLY_START_US * (t.resident > 1)
         found += [
             Option(us, product, tiling, PERSISTENT)
             for us, tiling in zip(times, table.tilings, strict=True)

@@ -33,6 +33,7 @@ from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
 
 # Not cooperative, but dependent: it may start before the kernel ahead of it ends.
 LAUNCH_FLAGS = (False, True)
+BURST = 0
 NO_HOOKS_OR_SCRATCH = (None,) * 5
 
 
@@ -80,6 +81,7 @@ def _shape(product: Product, tiling: Tiling) -> Shape:
         last_seats=(cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1,
         # Real loads queue behind prefetches, so only a CTA that starts early affords more.
         prefetch_steps=2 * tiling.resident,
+        burst=min(BURST, 3 if tiling.stages >= 8 else 1 if tiling.stages >= 4 else 0),
     )
 
 

@@ -43,19 +43,23 @@ def program_for(job: Job, factors: Any, target: Target, device: int | None) -> P
     part_rows, rowwise = ELEMENTS // part_cols, block[0] == 1
     patch = (part_rows, part_cols) if static else (part_rows if rowwise else block[0], block[1])
     planes = (Plane(down, hinted(across, 16)) for down, across in ((rows, cols), block, patch))
-    constants = map(tl.constexpr, (part_rows, part_cols, rowwise, job.format))
+    converts = target.arch == 90 and job.format.name == "fp8"
+    constants = map(tl.constexpr, (part_rows, part_cols, rowwise, job.format, converts))
     others = [x and Pointer(kernel_dtype(x), aligned=i == 0) for i, x in enumerate(job.dtypes)]
     stand_ins = (pointer_to(job.source), *others, factors)
     kept = (strides_of(job.source), *planes, *constants)
     grid = batch * cdiv(rows, patch[0]) * cdiv(cols, patch[1])
-    return Program(tilewright_quantize, stand_ins, kept, grid, target, device)
+    warps = 16 if grid <= target.sms else 4  # With SMs to spare, only a thread's own time counts.
+    return Program(tilewright_quantize, stand_ins, kept, grid, target, device, num_warps=warps)
 
 
 def quantize(
     t: Tensor, parts: Parts, given: Tensor | None, target: Target, factors: Any = NO_FACTORS
 ) -> None:
     """`factors` are the kernel's `Factors`, and what stands for them when it is compiled."""
-    t = t.reshape(-1, *t.shape[-2:])
+    t, (block_rows, block_cols) = t.reshape(-1, *t.shape[-2:]), parts.sides
+    if block_rows == 1 and t.shape[-1] % block_cols == 0 and t.is_contiguous() and not factors[0]:
+        t = t.view(1, -1, block_cols)  # Then a program's blocks lie side by side.
     index = t.device.index if t.is_cuda else None
     with torch.cuda.device(-1 if index is None else index):
         fresh = (t, *map(for_kernel, (*parts[:3], given)), factors[0])

@@ -14,7 +14,9 @@ from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.kernels.hopper.scales import (
     OF_P,
     OF_Q,
+    Four,
     Source,
+    from_lane,
     load_four,
     pick,
     places,
@@ -25,10 +27,12 @@ from tilewright.planning.schedules import Piece
 
 @gluon.jit
 def places_of_q(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
-    """A row of them for each chunk, or one for each of `Variant.scaled_columns`."""
+    """A row of them for each chunk. If a chunk shares a scale, each four lanes take one chunk's."""
     if V.scales[1] == "chunk":
-        COLUMNS: gl.constexpr = V.scaled_columns
-        cols = [corner.q + first for first in COLUMNS]
+        SUMS: gl.constexpr = 2 if V.gated == "q" else 1
+        ALL_SCALES: gl.constexpr = V.chunk_scales
+        owns = [first + (ptx.special("%laneid") >> 2) for first in ALL_SCALES[::8]]
+        cols = [corner.q + own // SUMS % V.frame.chunks * V.frame.chunk + own % SUMS * 8 for own in owns]
     else:
         # Scales that wait for the loop's end are spread over the lanes, to spare registers.
         WIDE: gl.constexpr = V.frame.chunk // 2
@@ -42,8 +46,17 @@ def places_of_q(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def widened(stored: gl.tuple, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    return [widen_scale(scale, V.scale_formats[SIDE]) for scale in stored]
+def picked_of_q(held: gl.tuple, step: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    if V.scales[1] == "chunk":
+        ALL: gl.constexpr = V.chunk_scales
+        return [from_lane(held[i // 8], i % 8 * 4 + (step & 3)) for i in ALL]
+    else:
+        return [pick(row, step, OF_Q) for row in held]
+
+
+@gluon.jit
+def widened(four: Four, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    return [widen_scale(scale, V.scale_formats[SIDE]) for scale in four.stored]
 
 
 @gluon.jit
@@ -66,7 +79,7 @@ def add_scaled(
 
 
 @gluon.jit
-def multiply(
+def run_steps(
     sources: gl.tuple,
     shape: Shape,
     cursor: Cursor,
@@ -75,27 +88,28 @@ def multiply(
     group: gl.tensor,
     V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:
-    """`sources` are those of P's scales and of Q's."""
     BLOCKS: gl.constexpr = V.frame.blocks
     CHUNKS: gl.constexpr = V.frame.chunks
     P_STEPS: gl.constexpr = V.scales[0] != "sum"
     Q_STEPS: gl.constexpr = V.scales[1] != "sum"
+    Q_APART: gl.constexpr = OF_P if V.scales[1] == "chunk" else OF_Q
     p_at, q_at = places_of_p(sources[0], corner, V), places_of_q(sources[1], corner, V)
-    p_next = load_four(p_at, sources[0].layout, shape, piece.k_begin, 1, OF_P)
-    q_next = load_four(q_at, sources[1].layout, shape, piece.k_begin, 1, OF_Q)
+    p_next = load_four(p_at, sources[0].layout, shape, piece.k_begin, 1, OF_P, False)
+    q_next = load_four(q_at, sources[1].layout, shape, piece.k_begin, 1, Q_APART, False)
     sums = wgmma.zeros(V)
     parts, steps = sums[:CHUNKS], piece.k_end - piece.k_begin
     gl.assume(steps > 0)
     STRETCH: gl.constexpr = 4 if P_STEPS or Q_STEPS else 1
     for first in range(0, steps, STRETCH):
         p_held, q_held = widened(p_next, 0, V), widened(q_next, 1, V)
+        ahead = piece.k_begin + first + 4
         if P_STEPS:
-            p_next = load_four(p_at, sources[0].layout, shape, piece.k_begin + first + 4, 1, OF_P)
+            p_next = load_four(p_next.at, sources[0].layout, shape, ahead, 1, OF_P, True)
         if Q_STEPS:
-            q_next = load_four(q_at, sources[1].layout, shape, piece.k_begin + first + 4, 1, OF_Q)
+            q_next = load_four(q_next.at, sources[1].layout, shape, ahead, 1, Q_APART, True)
         for step in range(first, gl.minimum(first + STRETCH, steps)):
             of_p = [pick(held, step, OF_P) for held in p_held] if P_STEPS else p_held
-            of_q = [pick(held, step, OF_Q) for held in q_held] if Q_STEPS else q_held
+            of_q = picked_of_q(q_held, step, V) if Q_STEPS else q_held
             ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
             stage = ring.stage_at(shape, cursor.stage, V)
             added: gl.tuple = ()
@@ -118,3 +132,24 @@ def multiply(
             total *= gl.convert_layout(row, total.type.layout)
         scaled += (total,)
     return scaled, cursor
+
+
+@gluon.jit
+def multiply(
+    sources: gl.tuple,
+    shape: Shape,
+    cursor: Cursor,
+    piece: Piece,
+    corner: Corner,
+    group: gl.tensor,
+    V: gl.constexpr,
+) -> tuple[wgmma.Sums, Cursor]:
+    """`sources` are those of P's scales and of Q's.
+
+    No products hide the jump to a width's instructions here, so the widest has a loop of its own.
+    """
+    if len(V.widths) > 1 and shape.width == V.widths[-1]:
+        sums, cursor = run_steps(sources, shape, cursor, piece, corner, group, V.widest)
+    else:
+        sums, cursor = run_steps(sources, shape, cursor, piece, corner, group, V)
+    return sums, cursor

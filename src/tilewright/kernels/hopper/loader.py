@@ -76,7 +76,8 @@ def load_pieces(
                     dense.load(p if V.swap else q, k, None, None, V.b_side, V)
                 ptx.wait_for_previous_kernel()
         for step in range(piece.k_begin, piece.k_end):
-            ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
+            last = ring.skip(cursor, ~step & shape.burst, shape)
+            ptx.barrier_wait(ring.barrier_at(ring.EMPTY + last.stage, V), last.phase)
             full = ring.barrier_at(ring.FULL + cursor.stage, V)
             k, stage = k_first + step * k_stride, ring.stage_at(shape, cursor.stage, V)
             if drives:

@@ -17,23 +17,24 @@ from tilewright.planning.schedules import Piece
 
 @gluon.jit
 def load_stretch(
-    sources: gl.tuple, at: gl.tuple, shape: Shape, step: gl.tensor, V: gl.constexpr
+    sources: gl.tuple, at: gl.tuple, shape: Shape, step: gl.tensor, GOES_ON: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
-    """The scales and zero points from `step` on: for each four units, each source, each block."""
+    """The scales and zero points from `step` on: for each four units, a `Four` of each source."""
     UNITS: gl.constexpr = V.decoding.units
     loaded: gl.tuple = ()
     for unit in gl.static_range(0, UNITS, 4):
         four: gl.tuple = ()
         for i in gl.static_range(len(sources)):
-            four += (load_four(at[i], sources[i].layout, shape, step * UNITS + unit, UNITS, OF_P),)
-        loaded += (four,)
+            first, layout = step * UNITS + unit, sources[i].layout
+            four += (load_four(at[i], layout, shape, first, UNITS, OF_P, GOES_ON or unit > 0),)
+        loaded, at = loaded + (four,), [one.at for one in four]
     return loaded
 
 
 @gluon.jit
 def prepared(four: gl.tuple, BLOCK: gl.constexpr, V: gl.constexpr) -> Factors:
-    zero = four[1][BLOCK].to(gl.float32) if V.decoding.zero else None
-    return decode.factors_of(widen_scale(four[0][BLOCK], V.scale_formats[0]), zero, V)
+    zero = four[1].stored[BLOCK].to(gl.float32) if V.decoding.zero else None
+    return decode.factors_of(widen_scale(four[0].stored[BLOCK], V.scale_formats[0]), zero, V)
 
 
 @gluon.jit
@@ -118,14 +119,15 @@ def multiply(
     BLOCKS: gl.constexpr = V.frame.all_blocks
     STRETCH: gl.constexpr = max(4 // V.decoding.units, 1)  # steps whose scales are loaded at once
     at = [places_of_p(source, corner, V) for source in sources]
-    coming = load_stretch(sources, at, shape, piece.k_begin, V)
+    coming = load_stretch(sources, at, shape, piece.k_begin, False, V)
     sums, previous, steps = wgmma.zeros(V), 0, piece.k_end - piece.k_begin
     parts = (sums, sums)
     gl.assume(steps > 0)
     for first in range(0, steps, STRETCH):
         held = [[prepared(four, block, V) for block in BLOCKS] for four in coming]
         if V.decoding.scaling != "sum":
-            coming = load_stretch(sources, at, shape, piece.k_begin + first + STRETCH, V)
+            last = [four.at for four in coming[-1]]
+            coming = load_stretch(sources, last, shape, piece.k_begin + first + STRETCH, True, V)
         for step in range(first, gl.minimum(first + STRETCH, steps)):
             ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
             stages, top = (cursor.stage, previous), group * V.frame.group_rows
@@ -136,6 +138,6 @@ def multiply(
         ring.release(shape, previous, True, V)
     if V.decoding.scaling == "sum":
         CHUNKS: gl.constexpr = V.frame.all_chunks
-        scales = [widen_scale(stored, V.scale_formats[0])[:, None] for stored in coming[0][0]]
+        scales = [widen_scale(x, V.scale_formats[0])[:, None] for x in coming[0][0].stored]
         sums = [sums[i] * scales[i // V.frame.chunks] for i in CHUNKS]
     return sums, cursor

@@ -89,6 +89,13 @@ def barrier_wait(barrier: gl.tensor, phase: gl.tensor) -> None:
 
 
 @gluon.jit
+def barrier_test(barrier: gl.tensor, phase: gl.tensor) -> gl.tensor:
+    """Whether `barrier_wait` would return at once. If so, this has done all that it does."""
+    TEXT: gl.constexpr = "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;"
+    return gl.inline_asm(TEXT, "=b,r,r,~{memory}", [barrier, phase], gl.int1)
+
+
+@gluon.jit
 def barrier_arrive(barrier: gl.tensor, really: gl.tensor) -> None:
     """The barrier may be in any CTA of the cluster."""
     gl.inline_asm("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", "r,b", [barrier, really])

@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     k_bits: gl.tensor
     last_seats: gl.tensor  # how many of the CTAs along K have a part in the last step
     prefetch_steps: gl.tensor
+    burst: gl.tensor  # one less than the steps that are loaded at a time, which is a power of two
 
 
 class Seat(NamedTuple):
@@ -79,6 +80,14 @@ def barrier_at(number: gl.tensor, V: gl.constexpr) -> gl.tensor:
 def advance(cursor: Cursor, shape: Shape) -> Cursor:
     wraps = cursor.stage + 1 == shape.stages
     return Cursor(gl.where(wraps, 0, cursor.stage + 1), cursor.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def skip(cursor: Cursor, steps: gl.tensor, shape: Shape) -> Cursor:
+    """Less than one lap ahead."""
+    stage = cursor.stage + steps
+    wraps = stage >= shape.stages
+    return Cursor(gl.where(wraps, stage - shape.stages, stage), cursor.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit

@@ -61,6 +61,26 @@ def places_of_p(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
     return [places(source, corner, rows + 64 * block, "p", V) for block in BLOCKS]
 
 
+class Four(NamedTuple):
+    """The scales of four units, and where they lie.
+
+    The pointers move in place. A load holds on to its address until it has left, so one that was
+    computed in a spare register would keep the next load, and the products, waiting.
+    """
+
+    stored: gl.tuple
+    at: gl.tuple
+
+
+@gluon.jit
+def _block_of(
+    layout: Blocks, shape: Shape, first: gl.tensor, UNITS: gl.constexpr, APART: gl.constexpr
+) -> gl.tensor:
+    own = first.to(gl.uint32) + (ptx.special("%laneid") // APART & 3)
+    unit = ((own // UNITS << shape.k_bits) + ring.seat_of(shape).k) * UNITS + own % UNITS
+    return gl.minimum(unit >> layout.unit_bits, layout.last).to(gl.int32)
+
+
 @gluon.jit
 def load_four(
     at: gl.tuple,
@@ -69,17 +89,26 @@ def load_four(
     first: gl.tensor,
     UNITS: gl.constexpr,
     APART: gl.constexpr,
-) -> gl.tuple:
-    """What this CTA's units need, from its `first` on. A step has `UNITS`."""
-    own = first.to(gl.uint32) + (ptx.special("%laneid") // APART & 3)
-    unit = ((own // UNITS << shape.k_bits) + ring.seat_of(shape).k) * UNITS + own % UNITS
-    offset = gl.minimum(unit >> layout.unit_bits, layout.last).to(gl.int32) * layout.strides.col
-    return [gl.load(place + offset) for place in at]
+    GOES_ON: gl.constexpr,
+) -> Four:
+    """What this CTA's units need, from its `first` on. A step has `UNITS`.
+
+    If it `GOES_ON`, `at` is that of the four units before, and otherwise it comes from `places`.
+    """
+    blocks = _block_of(layout, shape, first, UNITS, APART)
+    if GOES_ON:
+        blocks -= _block_of(layout, shape, first - 4, UNITS, APART)
+    moved = [place + blocks * layout.strides.col for place in at]
+    return Four([gl.load(place) for place in moved], moved)
+
+
+@gluon.jit
+def from_lane(held: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [held, lane], held.dtype, False, 1)
 
 
 @gluon.jit
 def pick(held: gl.tensor, unit: gl.tensor, APART: gl.constexpr) -> gl.tensor:
     """The 32 bits of one of the four units."""
-    lane = ptx.special("%laneid") & (31 - 3 * APART) | (unit & 3) * APART
-    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [held, lane], held.dtype, False, 1)
+    return from_lane(held, ptx.special("%laneid") & (31 - 3 * APART) | (unit & 3) * APART)

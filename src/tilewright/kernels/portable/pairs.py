@@ -81,8 +81,10 @@ def tilewright_combine(
     SORTED: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Each token adds up its own rows, so no atomics are needed and the order is fixed."""
-    await_inputs(DEPENDENT)
+    """Each token adds up its own rows, so no atomics are needed and the order is fixed.
+
+    The product before this kernel has waited for `places`, so only its own results need a wait.
+    """
     across = tl.cdiv(width, COLS)
     token, cols = tl.program_id(0) // across, tl.program_id(0) % across * COLS + tl.arange(0, COLS)
     total = tl.zeros([COLS], tl.float32)
@@ -91,6 +93,7 @@ def tilewright_combine(
         for slot in tl.static_range(SLOTS):
             pair, real = token * pairs.top_k + first + slot, first + slot < pairs.top_k
             rows += (row_of(places, pairs, pair, real, SORTED),)
+        await_inputs(DEPENDENT)
         for slot in tl.static_range(SLOTS):
             at = y + rows[slot] * width + cols
             total += widen(tl.load(at, tl.where(rows[slot] >= 0, cols, width) < width, 0.0))

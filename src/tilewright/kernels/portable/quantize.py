@@ -46,19 +46,20 @@ def load_part(
 
 @triton.jit
 def choose_scales(
-    above: tl.tensor, below: tl.tensor, ZEROS: tl.constexpr, FORMAT: tl.constexpr
+    size: tl.tensor, below: tl.tensor | None, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scales and zero points for values that reach this far on either side of zero."""
-    size, zero = tl.maximum(above, below), above * 0.0 + FORMAT.zero
+    """The scales and zero points for values that reach `size`, or as far as `below` under 0."""
+    ZEROS: tl.constexpr = below is not None
+    zero = size * 0.0 + FORMAT.zero
     if FORMAT.name == "mxfp4":
         exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23 & 255) - 2, 1)
         scale = (exponent << 23).to(tl.float32, bitcast=True)
     else:
         STEPS: tl.constexpr = (1 << FORMAT.bits) - 1.0 if ZEROS else FORMAT.largest
-        steps = above * 0.0 + STEPS
-        scale = (
-            tl.div_rn(above, steps) + tl.div_rn(below, steps) if ZEROS else tl.div_rn(size, steps)
-        )
+        steps = size * 0.0 + STEPS
+        scale = tl.div_rn(size, steps)
+        if ZEROS:
+            scale += tl.div_rn(below, steps)
         scale = tl.where(scale == 0, 1.0, tl.maximum(scale, FLOAT32_TINY))
         if ZEROS:
             zero = nearest_even(tl.div_rn(below, scale)) + FORMAT.lowest
@@ -89,14 +90,14 @@ def tilewright_quantize(
     COLS: tl.constexpr,
     ROWWISE: tl.constexpr,
     FORMAT: tl.constexpr,
+    CONVERTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A patch is one block, or with `ROWWISE` a block in each of `ROWS` rows.
 
     With `given` scales it is any rectangle, and `scales` starts as their copy. Where a format has
-    no code for NaN, the block's scale becomes NaN.
+    no code for NaN, the block's scale becomes NaN. `CONVERTS` leaves fp8's rounding to the card.
     """
-    await_inputs(DEPENDENT)
     across, down = tl.cdiv(size.cols, patch.cols), tl.cdiv(size.rows, patch.rows)
     program = tl.program_id(0)
     batch = (program // (across * down)).to(tl.int64)
@@ -107,6 +108,7 @@ def tilewright_quantize(
     first_pair = batch.to(tl.int32) * size.rows
     blocks_across = tl.cdiv(size.cols, block.cols).to(tl.int64)
     first_block = batch * tl.cdiv(size.rows, block.rows) * blocks_across
+    await_inputs(DEPENDENT)
     if given is None:
         above, below, spoiled = (tl.zeros([ROWS, COLS], tl.float32),) * 3
         for row in range(bound(top), bound(end.rows), ROWS):
@@ -115,12 +117,15 @@ def tilewright_quantize(
                     Source(t, strides, factors, first_pair), row + rows, col + cols, end
                 )
                 finite = tl.where(tl.abs(values) <= FLOAT32_MAX, values, 0.0)
-                above, below = tl.maximum(above, finite), tl.maximum(below, -finite)
+                if zeros is None:
+                    above = tl.maximum(above, tl.abs(finite))
+                else:
+                    above, below = tl.maximum(above, finite), tl.maximum(below, -finite)
                 spoiled += (values != values).to(tl.float32)
         found = [tl.max(x, 1, keep_dims=True) for x in (above, below, spoiled)]
         if not ROWWISE:
             found = [tl.broadcast_to(tl.max(x, 0, keep_dims=True), (ROWS, 1)) for x in found]
-        scale, zero = choose_scales(found[0], found[1], zeros is not None, FORMAT)
+        scale, zero = choose_scales(found[0], None if zeros is None else found[1], FORMAT)
         index = first_block + (top + rows) // block.rows * blocks_across + left // block.cols
         writes = top + rows < end.rows if ROWWISE else rows == 0
         shown = scale if FORMAT.has_nan else tl.where(found[2] > 0, float("nan"), scale)
@@ -144,7 +149,12 @@ def tilewright_quantize(
                 divisor, offset = widen_scale(tl.load(given + at, inside, 1), None), FORMAT.zero
                 if not FORMAT.has_nan:
                     store_scales(scales + at, values, values != values)
-            codes = encode(tl.where(values == 0, 0.0, tl.div_rn(values, divisor)), offset, FORMAT)
+            # Dividing a zero takes a slow path, and one by a zero scale must stay a zero.
+            scaled = tl.where(values == 0, 0.0, tl.div_rn(tl.where(values == 0, 1.0, values), divisor))
+            if CONVERTS:
+                codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+            else:
+                codes = encode(scaled, offset, FORMAT)
             if PER_BYTE == 2:
                 even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
                 codes = even | odd << 4

@@ -159,13 +159,13 @@ def run(tensors: Tensors, options: Options) -> Tensor:
             raise ValueError(
                 f"fused_moe has no gradient, and {name} requires one: want torch.no_grad()"
             )
-    if _perm_of(t.gate_up) is not None:
-        return run(_in_stored_order(t), options)
     if len(t.x) > MAX_TOKENS:
         out = call.output.empty() if t.out is None else t.out
         for turn in _turns(Tensors(*apart_from(out, (), t[:-1]), out)):  # type: ignore[call-arg]
             run(turn, options)
         return out
+    if _perm_of(t.gate_up) is not None:
+        return run(_in_stored_order(t), options)
     if not len(t.x):
         return call.output.empty() if t.out is None else t.out
     scales, perm = (options.input_scale, options.hidden_scale), _perm_of(t.down)

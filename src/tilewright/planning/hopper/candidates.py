@@ -41,7 +41,7 @@ WHOLE_TILE_KERNELS: tuple[Kernel, ...] = (
 )
 SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
 GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
-    (frame, True) for frame in (THIN, TINY, MEDIUM, WIDE, PING_PONG, TALL)
+    (frame, True) for frame in (TINY, MEDIUM, PING_PONG, TALL)
 )
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 
@@ -60,14 +60,12 @@ FP8_SHARING_KERNELS: tuple[Kernel, ...] = ((FP8_TALL, False),)
 MIXED_FRAMES = (
     Frame(1, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 2, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
-    Frame(1, 1, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True),
-    Frame(1, 2, _up_to(64), k=128, chunk=16, slots=0, resident=2, gathers=True),
+    Frame(1, 1, range(32, 49, 16), k=256, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 1, _up_to(128), k=128, chunk=32, slots=2, resident=2, gathers=True),
     Frame(2, 1, _up_to(128), k=128, chunk=32, slots=2, gathers=True),
     Frame(2, 1, _up_to(256), k=64, chunk=64, slots=2),
-    Frame(2, 2, _up_to(128), k=128, chunk=64, slots=1),
 )
-MIXED_SHARING_FRAMES = MIXED_FRAMES[5:6]
+MIXED_SHARING_FRAMES = MIXED_FRAMES[4:5]
 
 
 def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
@@ -120,6 +118,7 @@ class Columns(NamedTuple):
     direct: Array
     promotes: Array  # whether each step is added outside the tensor cores
     code_bits: Array
+    widest: Array
     along_p: Array
     along_q: Array
     along_k: Array
@@ -137,7 +136,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
         frame = tiling.frame
         shape = (tiling.swap, frame.rows, tiling.width, frame.k, frame.groups, frame.blocks)
         launch = (*tiling.cluster, tiling.resident, tiling.stages)
-        pipeline = (frame.itemsize == 1, frame.code_bits)
+        pipeline = (frame.itemsize == 1, frame.code_bits, frame.widths[-1])
         return *shape, frame.alternate, frame.chunk, not frame.slots, *pipeline, *launch
 
     kept = tuple(tilings)
@@ -162,8 +161,11 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
         q_scales = layouts.scales[not swap] if len(layouts.scales) == 2 else "sum"
         if q_scales == "row" and frame.sum_registers > 16:
             continue  # Each step would need too many scales of Q.
-        widths = [w for w in frame.widths if q_scales != "chunk" or w % frame.chunk == 0]
-        for launch in combinations(widths, CLUSTERS, range(1, frame.resident + 1)):
+        if q_scales == "chunk":  # A second loop, for another width, would spill the largest sums.
+            widest = frame.widths[-1]
+            least = widest if frame.chunk == 64 else frame.chunk
+            frame = replace(frame, widths=range(least, widest + 1, frame.chunk))
+        for launch in combinations(frame.widths, CLUSTERS, range(1, frame.resident + 1)):
             tiling = Tiling(frame, swap, *launch)
             if fits(tiling, q_along_k, gated):
                 yield tiling

@@ -29,11 +29,13 @@ class Constants(NamedTuple):
     promotion_tensor: float = 0.156  # more tensor time
     promotion_one_block: float = 0.156  # yet more, where a step's overhead serves a single block
     promotion_one_block_scales: float = 0.147
-    decoding: float = 0.055  # for a block of codes, over a slab
-    decoding_tensor: float = 0.05  # more tensor time
-    decoding_alone: float = 0.06  # for a block, if no other group fills the gaps
-    decoding_column: float = 0.0005
-    decoding_step: float = 0.05
+    decoding: float = 0.0344  # for a block of codes, over a slab
+    decoding_scales: float = 0.0451  # more, if each value is scaled
+    decoding_groups: float = 0.0412  # more, where each run of products is waited for
+    decoding_tensor: float = 0.00202  # more tensor time
+    decoding_alone: float = 0.00113  # for a block, if no other group fills the gaps
+    decoding_column: float = 0.000569
+    decoding_step: float = 0.177
     l2: float = 0.00107  # for 128 lines
     l2_odd_sector: float = 0.998
     l2_odd_line: float = 0.449
@@ -61,6 +63,7 @@ class Constants(NamedTuple):
     meeting: float = 2.77  # in the workspace
     meeting_sum: float = 0.00188  # for 1,024 sums
     meeting_sharer: float = 0.0764
+    meeting_least: float = 7  # thousands of sums, which take as long as any fewer
     uneven: float = 0.68  # how often both CTAs of an SM have the extra tile
     alternating: float = 2.25  # the weight of epilogues that run behind another group's loop
     alternating_exposed: float = 0.255

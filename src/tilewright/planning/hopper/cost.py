@@ -45,6 +45,7 @@ class Job(NamedTuple):
     sums: Array
     instructions: Array
     step_scales: Array
+    scales_values: Array  # whether each decoded value is scaled, rather than sums
     odd_output: Array
     memory_us: Array
 
@@ -69,6 +70,8 @@ def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Arra
 
 def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
     step_scales = sum(x.block_k < product.k for x in product.codings if x)
+    unit = min([x.block_k for x in product.codings if x] + [128])
+    scales_values = step_scales * ~((2 * t.widest <= unit) & (unit < t.k))
     product = in_words(product)
     batch, m, n, k = product[:4]
     if not writable(product):
@@ -90,7 +93,8 @@ def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> 
         * sum(bool(x.row_stride and x.col_stride) for x in (product.out, *product.aux))
     )
     memory_us = 2 * (k * (a_count * m + b_count * n * sums) + results) / target.bytes_per_us
-    scalars = (batch, k, sums, product.epilogue.instructions, step_scales, odd_output, memory_us)
+    scales = (step_scales, scales_values)
+    scalars = (batch, k, sums, product.epilogue.instructions, *scales, odd_output, memory_us)
     return Job(t, p, q, load, tiles, seats, *map(np.array, scalars))
 
 
@@ -124,8 +128,9 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
     tensor = tensor * (1 + decodes * c.decoding_tensor)
-    decoding = decodes * c.decoding * t.rows / 64
-    alone = t.blocks * (c.decoding_alone + c.decoding_column * t.width) + c.decoding_step * 64 / t.k
+    each = c.decoding + c.decoding_scales * job.scales_values + c.decoding_column * t.width
+    decoding = decodes * (each + c.decoding_groups * (t.groups > 1)) * t.rows / 64
+    alone = t.blocks * (each + c.decoding_alone) + c.decoding_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)
     busy = _slowest(tensor, decoding)
     slab = _slowest(in_turn, busy, c.landing * landing, c.asking * asking, queueing, waiting)
@@ -180,9 +185,8 @@ def _meeting_us(job: Job, c: Constants) -> Array:
     sent = t.blocks * job.q.rows * (1 - 1 / t.along_k)
     in_cluster = (1 + job.doubled) * (c.gather_sum * sent + c.gather_cta * t.along_k)
     in_cluster += (np.ceil(job.waves.rounds / t.resident) - 1) * c.relaunch
-    in_workspace = (
-        c.meeting + (c.meeting_sum + c.meeting_sharer * sharers) * t.rows * job.q.rows / 1024
-    )
+    sums = np.maximum(t.rows * job.q.rows / 1024, c.meeting_least)
+    in_workspace = c.meeting + (c.meeting_sum + c.meeting_sharer * sharers) * sums
     return (t.along_k > 1) * in_cluster + (sharers > 0) * in_workspace
 
 

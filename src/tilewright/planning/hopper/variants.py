@@ -1,6 +1,6 @@
 """What the Hopper kernel is compiled for, beside its epilogue and the types of its arguments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -71,18 +71,20 @@ class Variant:
     def widths(self) -> range:
         widths = self.frame.widths
         step = max(widths.step, width_unit(self.q_along_k, self.gated))
-        if self.scales[1:] == ("chunk",):
-            step = max(step, self.frame.chunk)
         return range(round_up(widths.start, step), widths.stop, step)
+
+    @property
+    def widest(self) -> "Variant":
+        last = self.frame.widths[-1]
+        return replace(self, frame=replace(self.frame, widths=range(last, last + 1, 8)))
 
     def along_k(self, side: str) -> bool:
         return self.p_along_k if side == "p" else self.q_along_k
 
     @property
-    def scaled_columns(self) -> tuple[int, ...]:
-        """A row of Q for each scale that a step needs, if whole chunks share theirs."""
-        firsts = range(0, self.frame.widths[-1], self.frame.chunk)
-        return tuple(first + up for first in firsts for up in (0, 8)[: 1 + (self.gated == "q")])
+    def chunk_scales(self) -> tuple[int, ...]:
+        """The numbers of Q's scales in a step, if a chunk has one, or one for gate and up each."""
+        return tuple(range(self.frame.chunks * (1 + (self.gated == "q"))))
 
     @property
     def spans_steps(self) -> bool:
