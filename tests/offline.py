@@ -10,11 +10,14 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
+from tilewright.ops.moe import experts
+from tilewright.ops.moe.checks import Tensors
 from tilewright.planning import portable
 from tilewright.planning.choice import Pins, choose
 from tilewright.planning.hopper.candidates import Layouts, candidates
 from tilewright.planning.plan import Option, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, Tile
+from tilewright.planning.routing import Routing
 from tilewright.planning.schedules import DataParallel, SplitK
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
@@ -35,10 +38,18 @@ def fp8_product(plain, block_rows, block_k):
     return plain._replace(a=data, b=data, codings=tuple(codings), value_dtype=torch.bfloat16)
 
 
+def int4_product(plain):
+    coding = Coding(FORMATS["int4"], "k", 1, 128, Matrix(torch.float32, 0, 1, plain.n), None, True)
+    data = Matrix(torch.uint8, 0, plain.k // 2, 1)
+    return plain._replace(b=data, codings=(None, coding), value_dtype=torch.bfloat16)
+
+
 def product_of(kind, dtype=torch.bfloat16, m=1000):
     n, k = 1032, 1024
     a, b, out = (Matrix(dtype, 0, line, 1) for line in (k, k, n))
     plain = Product(1, m, n, k, a, b, out)
+    if kind == "int4":
+        return int4_product(plain)
     if kind.startswith("fp8"):
         return fp8_product(plain, *{"fp8 rows": (1, k), "fp8 blocks": (128, 128)}[kind])
     function, _ = trace_epilogue(lambda acc, r: F.gelu(acc) * 0.5 + r, [torch.zeros(1)])
@@ -97,6 +108,25 @@ def compile_format(target, format):
     inputs = (x, tw.quantize(x, "int8" if format == "int8" else "fp8", block=(1, 128)))
     plans = (tw.plan(tw.linear, t, weight, target=target.name, pipeline="portable") for t in inputs)
     return [compile_launch(plan.work._launch) for plan in plans]
+
+
+def compile_experts(target, tokens, format):
+    """Routing and every kernel of `fused_moe`. It gives the two products."""
+    from tilewright.ops.moe.prepared import Prepared
+    from tilewright.runtime.moe import Router
+
+    x, ids = torch.ones(tokens, 1024, dtype=torch.bfloat16), torch.zeros(tokens, 4).int()
+    weights = [x.new_ones(8, *shape) for shape in ((1024, 1024), (1024, 512))]
+    if format:
+        block = (128 if format == "fp8" else 1, 128)
+        weights = [tw.prepack(tw.quantize(w, format, block=block)) for w in weights]
+    options = experts.Options(input_dtype="fp8" if format == "fp8" else None)
+    request = experts._request(Tensors(x, *weights, ids.float(), ids), options)[1]
+    call, logits = Prepared(request, TARGETS[target]), Matrix(torch.float32, 0, 256, 1)
+    Router(logits, logits, tokens, Routing(256, 8, True, True, 8, 4), call.target, x.device)
+    for name in ("counter", "sorter") * call.sorts + ("combiner",):
+        assert getattr(call.mover, name).compiled
+    return [compile_launch(launch) for launch, _ in call.chosen]
 
 
 def count_kernels(target, n, k):

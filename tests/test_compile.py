@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from dataclasses import replace
 from importlib.metadata import version
 from unittest import mock
 
@@ -64,6 +65,33 @@ def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
     assert compiled.code.count("QGMMA") == 4 * compiled.code.count("WARPGROUP.DEPBAR") > 0
     assert compiled.spilled_bytes <= 16
+
+
+@needs_gluon
+@pytest.mark.parametrize("frame", candidates.MIXED_FRAMES)
+def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
+    kernel = (replace(frame, code_bits=4), True)
+    compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
+    # A wait for each of a step's two runs, and one for its end.
+    assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= 3 * frame.groups
+    assert "HGMMA" in compiled.code and not compiled.spilled_bytes
+
+
+@needs_gluon
+@pytest.mark.parametrize("tokens", [1, 8000])
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+def test_experts_compile_for_hopper(elsewhere, tokens, format):
+    first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
+    assert ("LDGSTS" in first.code) == (tokens > 1) and "LDGSTS" not in second.code
+    for compiled in (first, second):
+        assert compiled.code.count("GMMA") > compiled.code.count("WARPGROUP.DEPBAR") > 0
+
+
+@pytest.mark.parametrize("target", [name for name in ARCHITECTURES if TARGETS[name].arch != 90])
+def test_experts_compile_for_other_targets(elsewhere, target):
+    for compiled in elsewhere(offline.compile_experts, target, 300, None):
+        assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
+        assert "mma" in compiled.code or "mfma" in compiled.code
 
 
 @pytest.mark.parametrize("target", ARCHITECTURES)

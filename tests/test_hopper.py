@@ -162,7 +162,7 @@ EXPERTS = {
 
 @pytest.mark.parametrize("weights", EXPERTS)
 @pytest.mark.parametrize("tokens", [1, 450])
-@pytest.mark.parametrize("turn", range(8))
+@pytest.mark.parametrize("turn", range(len(candidates.MIXED_FRAMES)))
 def test_experts(hopper, monkeypatch, weights, tokens, turn):
     """Each turn takes another of the kernels, with all its clusters."""
     mixture, options, picks = Mixture.on(hopper, monkeypatch), grouped.hopper_options, []

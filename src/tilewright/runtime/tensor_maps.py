@@ -62,10 +62,10 @@ def _operand(product: Product, tiling: Tiling, variant: Variant, side: str) -> G
     lines = whole, size * (1 + gated) % whole or whole
     if gated:
         to_up, line = (line, 2 * line) if product.interleaved else (size * line, line)
-        used = slice(0 if variant.grouped else 1, None)
+        first = 0 if variant.grouped else 1
         sizes, strides = (batch, size // 8, 2, 8, k), (batch_stride, 8 * line, to_up, line, 1)
-        gated_boxes = tuple((1, count // 16, 2, 8, words)[used] for count in lines)
-        return Geometry(sizes[used], strides[used], gated_boxes)
+        gated_boxes = tuple((1, count // 16, 2, 8, words)[first:] for count in lines)
+        return Geometry(sizes[first:], strides[first:], gated_boxes)
     sizes3, strides3 = (batch, size, k), (batch_stride, line, 1)
     return Geometry(sizes3, strides3, tuple((1, count, words) for count in lines))
 

@@ -32,7 +32,9 @@ def places_of_q(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
         SUMS: gl.constexpr = 2 if V.gated == "q" else 1
         ALL_SCALES: gl.constexpr = V.chunk_scales
         owns = [first + (ptx.special("%laneid") >> 2) for first in ALL_SCALES[::8]]
-        cols = [corner.q + own // SUMS % V.frame.chunks * V.frame.chunk + own % SUMS * 8 for own in owns]
+        cols = [
+            corner.q + own // SUMS % V.frame.chunks * V.frame.chunk + own % SUMS * 8 for own in owns
+        ]
     else:
         # Scales that wait for the loop's end are spread over the lanes, to spare registers.
         WIDE: gl.constexpr = V.frame.chunk // 2

@@ -17,7 +17,12 @@ from tilewright.planning.schedules import Piece
 
 @gluon.jit
 def load_stretch(
-    sources: gl.tuple, at: gl.tuple, shape: Shape, step: gl.tensor, GOES_ON: gl.constexpr, V: gl.constexpr
+    sources: gl.tuple,
+    at: gl.tuple,
+    shape: Shape,
+    step: gl.tensor,
+    GOES_ON: gl.constexpr,
+    V: gl.constexpr,
 ) -> gl.tuple:
     """The scales and zero points from `step` on: for each four units, a `Four` of each source."""
     UNITS: gl.constexpr = V.decoding.units

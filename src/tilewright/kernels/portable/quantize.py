@@ -150,7 +150,9 @@ def tilewright_quantize(
                 if not FORMAT.has_nan:
                     store_scales(scales + at, values, values != values)
             # Dividing a zero takes a slow path, and one by a zero scale must stay a zero.
-            scaled = tl.where(values == 0, 0.0, tl.div_rn(tl.where(values == 0, 1.0, values), divisor))
+            scaled = tl.where(
+                values == 0, 0.0, tl.div_rn(tl.where(values == 0, 1.0, values), divisor)
+            )
             if CONVERTS:
                 codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
             else:

@@ -122,12 +122,14 @@ class Prepared:
         from tilewright.runtime.moe import Mover
 
         x, _, down, weights, ids, _, _, smooth, _, expert_map, out = self.layouts
+        (tokens, top_k), (experts, hidden, _) = ids.shape, down.shape
+        tables = tuple((plan.tile.m, launch.grid.tiles_m) for launch, plan in self.chosen)
         layer = Layer(
-            *(*ids.shape, *down.shape[:2], expert_map.shape[0] if expert_map else 0),
-            *map(_matrix, (x, weights, ids, smooth, expert_map, out or self.output)),
-            weight_on_input=self.request.weight_on_input,
-            tables=tuple((plan.tile.m, launch.grid.tiles_m) for launch, plan in self.chosen)
-            * self.sorts,
+            *(tokens, top_k, experts, hidden, expert_map.shape[0] if expert_map else 0),
+            *(_matrix(x), _matrix(weights), _matrix(ids), _matrix(smooth), _matrix(expert_map)),
+            _matrix(out or self.output),
+            self.request.weight_on_input,
+            tables if self.sorts else (),
         )
         return Mover(layer, self.target, self.device)
 

@@ -224,7 +224,14 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
         tuple(SCALE_FORMATS.get(coding.scale.dtype) for coding in codings),
     )
     decoding = _decoding(product, codings[0], frame) if frame.code_bits else None
-    rest = (decoding, *_grouping(product, frame, swap), product.interleaved, sharing)
+    grouped, gathered, settled, strip = _grouping(product, frame, swap)
     return Variant(
-        frame, swap, *layouts, gated, store, by_tma, aux, *scales, *rest, frame.ring_offset
+        *(frame, swap, *layouts, gated, store, by_tma, aux, *scales, decoding),
+        grouped=grouped,
+        gathered=gathered,
+        settled=settled,
+        strip=strip,
+        interleaved=product.interleaved,
+        sharing=sharing,
+        ring_offset=frame.ring_offset,
     )
