@@ -2,7 +2,7 @@
 
 python tools/fit_cost_model.py results.jsonl
 python tools/fit_cost_model.py fresh.jsonl --no-fit    # only report the model's loss
-    python tools/fit_cost_model.py fp8.jsonl --only promotion    # only constants with such names
+python tools/fit_cost_model.py fp8.jsonl --only promotion    # only constants with such names
 """
 
 import json

@@ -54,6 +54,11 @@ FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TRIPLE, FP8_TALL = FP8_FRAMES = (
     Frame(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
 FP8_KERNELS: tuple[Kernel, ...] = tuple(combinations(FP8_FRAMES, (False, True)))
+# The others would spill registers, or are never the best.
+FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
+    (FP8_TINY, True),
+    *combinations((FP8_SMALL, FP8_WIDE, FP8_TRIPLE), (False,)),
+)
 FP8_SHARING_KERNELS: tuple[Kernel, ...] = ((FP8_TALL, False),)
 
 # For a quantized P and a plain Q.
@@ -71,7 +76,7 @@ MIXED_SHARING_FRAMES = MIXED_FRAMES[4:5]
 def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
     """Those for whole tiles, and those for shared ones."""
     if all(product.codings):
-        return FP8_KERNELS, FP8_SHARING_KERNELS
+        return FP8_GROUPED_KERNELS if product.grouping else FP8_KERNELS, FP8_SHARING_KERNELS
     swap, bits = bool(product.codings[1]), code_bits(product)
     return tuple(
         tuple((replace(frame, code_bits=bits), swap) for frame in frames)
