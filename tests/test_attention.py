@@ -43,8 +43,8 @@ def test_a_batch_may_be_larger_than_one_scan(portable, replanned):
 
 
 @pytest.mark.parametrize("page, keys", [(None, 128), (16, 64)])
-def test_values_may_lag_behind_their_keys(portable, replanned, page, keys):
-    replanned(tilings, "prompt_tiling", lambda *_: tilings.Tiling(128, keys, 8, 3, lag=1))
+def test_the_largest_tiles_of_a_prompt(portable, replanned, page, keys):
+    replanned(tilings, "prompt_tiling", lambda *_: tilings.Tiling(128, keys, 8, 3))
     case = Case([400, 0, 50], 70, new=0, heads=(2, 1), page=page)
     for window in ((-1, 0), (130, 3)):
         check(portable, "prompt", case, window_size=window, num_splits=1)

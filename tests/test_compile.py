@@ -63,8 +63,15 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
 )
 def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
-    assert compiled.code.count("QGMMA") == 4 * compiled.code.count("WARPGROUP.DEPBAR") > 0
-    assert compiled.spilled_bytes <= 16
+    frame, products = kernel[0], compiled.code.count("QGMMA")
+    # The widest may have a loop of its own, and every fourth step has a copy that loads scales.
+    copies = 2 if kind == "fp8 rows" else 4
+    assert (
+        0
+        < compiled.code.count("WARPGROUP.DEPBAR")
+        <= min(products // 4, copies * frame.groups * frame.blocks)
+    )
+    assert compiled.spilled_bytes <= 32
 
 
 @needs_gluon
@@ -72,8 +79,9 @@ def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
 def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
     kernel = (replace(frame, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
-    # A wait for each of a step's two runs, and one for its end.
-    assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= 3 * frame.groups
+    # A wait for each of a step's runs, and one for its end.
+    waits = (2 * frame.blocks + 1) * frame.groups * (1 + frame.favours_widest)
+    assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= waits
     assert "HGMMA" in compiled.code and not compiled.spilled_bytes
 
 

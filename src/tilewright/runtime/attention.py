@@ -98,7 +98,7 @@ def _kernel_of(launch: Append | Prompt | Decode) -> tuple[Any, tuple[Any, ...]]:
         return tilewright_append, (launch.parts, *heads)
     sides = (launch.tiling.rows, launch.tiling.keys)
     if isinstance(launch, Prompt):
-        return tilewright_prompt, tuple(map(tl.constexpr, (*sides, launch.tiling.lag)))
+        return tilewright_prompt, tuple(map(tl.constexpr, sides))
     partials = (launch.partial_rows, launch.partial_floats, launch.merged)
     constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
     return tilewright_decode, (

@@ -4,6 +4,7 @@ Triton's own launcher specializes on each integer that happens to be 1 or a mult
 a new size often compiles anew. Here an integer is just a number unless it is marked.
 """
 
+import atexit
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,13 @@ def hinted(value: int, divisor: int) -> int:
 Path = tuple[int, ...]
 _compiled: dict[object, Any] = {}
 _lock = threading.Lock()
+
+
+@atexit.register
+def _leave_loaded() -> None:
+    """Triton 3.9 would unload each kernel after its own modules are gone, and print an error."""
+    for compiled in _compiled.values():
+        compiled.module = None
 
 
 def _type_of(value: Any, path: Path, constants: dict[Path, Any], facts: dict[Path, Any]) -> Any:

@@ -33,7 +33,6 @@ from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
 
 # Not cooperative, but dependent: it may start before the kernel ahead of it ends.
 LAUNCH_FLAGS = (False, True)
-BURST = 0
 NO_HOOKS_OR_SCRATCH = (None,) * 5
 
 
@@ -71,6 +70,11 @@ def _sources(product: Product, tiling: Tiling) -> list[tuple[int, Matrix, Blocks
 
 def _shape(product: Product, tiling: Tiling) -> Shape:
     p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
+    frame, streams = tiling.frame, product.m <= 128 * (product.batch if product.grouping else 1)
+    # Memory is a few percent faster if it is asked for 256 bytes of a row at once.
+    short = product.b.row_major and frame.row_bytes("p" if tiling.swap else "q") <= 128
+    bursts = streams and short and tiling.cluster.k == 1 and not frame.alternate
+    burst = 1 if not bursts or tiling.stages < 4 else 2 if tiling.stages < 8 else 4
     return Shape(
         hinted(tiling.width, 8),
         tiling.stages,
@@ -78,10 +82,11 @@ def _shape(product: Product, tiling: Tiling) -> Shape:
         p_bits,
         q_bits,
         k_bits,
-        last_seats=(cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1,
+        last_seats=(cdiv(product.k, frame.k) - 1) % tiling.cluster.k + 1,
         # Real loads queue behind prefetches, so only a CTA that starts early affords more.
         prefetch_steps=2 * tiling.resident,
-        burst=min(BURST, 3 if tiling.stages >= 8 else 1 if tiling.stages >= 4 else 0),
+        burst=burst - 1,
+        passing=int(streams and bool(product.grouping and product.grouping.sorted)),
     )
 
 

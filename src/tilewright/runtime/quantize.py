@@ -36,6 +36,11 @@ def job_of(t: Tensor, parts: Parts, given: Tensor | None) -> Job:
     return Job(t.shape, source, parts.sides, parts.format, dtypes)
 
 
+def _folded(count: int) -> Any:
+    """A count of 1 is compiled in, which spares a loop or a division."""
+    return tl.constexpr(1) if count == 1 else count
+
+
 @lru_cache(maxsize=1024)
 def program_for(job: Job, factors: Any, target: Target, device: int | None) -> Program:
     (batch, rows, cols), block, static = job.shape, job.block, job.dtypes[-1] is not None
@@ -47,8 +52,10 @@ def program_for(job: Job, factors: Any, target: Target, device: int | None) -> P
     constants = map(tl.constexpr, (part_rows, part_cols, rowwise, job.format, converts))
     others = [x and Pointer(kernel_dtype(x), aligned=i == 0) for i, x in enumerate(job.dtypes)]
     stand_ins = (pointer_to(job.source), *others, factors)
-    kept = (strides_of(job.source), *planes, *constants)
-    grid = batch * cdiv(rows, patch[0]) * cdiv(cols, patch[1])
+    down, across = cdiv(rows, patch[0]), cdiv(cols, patch[1])
+    parts = Plane(*map(_folded, (cdiv(patch[0], part_rows), cdiv(patch[1], part_cols))))
+    kept = (strides_of(job.source), *planes, Plane(down, _folded(across)), parts, *constants)
+    grid = batch * down * across
     warps = 16 if grid <= target.sms else 4  # With SMs to spare, only a thread's own time counts.
     return Program(tilewright_quantize, stand_ins, kept, grid, target, device, num_warps=warps)
 

@@ -34,10 +34,11 @@ class Feed(NamedTuple):
     slabs: gl.tensor  # for rows along K, the boxes in each slab instead
     ctas: gl.tensor
     landing_bytes: gl.tensor  # in each stage, from all of them
+    passing: gl.tensor
 
 
 @gluon.jit
-def feed_of(maps: gl.tuple, rows: Rows, SIDE: gl.constexpr, V: gl.constexpr) -> Feed:
+def feed_of(maps: gl.tuple, rows: Rows, shape: Shape, SIDE: gl.constexpr, V: gl.constexpr) -> Feed:
     """TMA makes up zeros several times slower than it loads, so rows past the end are left out.
 
     The second map has the box of the one slice that the end cuts. What the stage holds in those
@@ -58,8 +59,11 @@ def feed_of(maps: gl.tuple, rows: Rows, SIDE: gl.constexpr, V: gl.constexpr) -> 
         line = (V.frame.k >> rows.bits) * rows.seat
         tensor_map, row, slab_lines, slabs = maps[0], rows.first, V.frame.k, (present + 63) >> 6
         present = slabs * 64
+    passing = shape.passing if V.b_side == SIDE and V.grouped != "" else 0
     landing_bytes = present * V.frame.row_bytes(SIDE)
-    return Feed(tensor_map, rows.batch, row, line, slab_lines, slabs, rows.ctas, landing_bytes)
+    return Feed(
+        tensor_map, rows.batch, row, line, slab_lines, slabs, rows.ctas, landing_bytes, passing
+    )
 
 
 @gluon.jit
@@ -84,7 +88,7 @@ def load(
             for slab in range(V.frame.k // 64):
                 line = slab * feed.slab_lines + strip * V.strip
                 at = (k + slab * 64, feed.row + strip * V.strip, feed.batch)
-                ptx.tma_load(feed.tensor_map, at, into + line * 128, full, 0)
+                ptx.tma_load(feed.tensor_map, at, into + line * 128, full, 0, 0)
     elif feed.slabs > 0:
         for slab in range(V.frame.row_bytes(SIDE) // LINE_BYTES if V.along_k(SIDE) else feed.slabs):
             at = box(feed, k, slab, SIDE, V)
@@ -92,7 +96,9 @@ def load(
                 ptx.tma_prefetch(feed.tensor_map, at)
             else:
                 line = slab * feed.slab_lines + feed.line
-                ptx.tma_load(feed.tensor_map, at, into + line * LINE_BYTES, full, feed.ctas)
+                ptx.tma_load(
+                    feed.tensor_map, at, into + line * LINE_BYTES, full, feed.ctas, feed.passing
+                )
 
 
 @gluon.jit

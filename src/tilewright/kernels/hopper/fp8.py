@@ -81,59 +81,68 @@ def add_scaled(
 
 
 @gluon.jit
-def run_steps(
+def load_scales(
+    at: gl.tuple,
     sources: gl.tuple,
     shape: Shape,
-    cursor: Cursor,
-    piece: Piece,
-    corner: Corner,
-    group: gl.tensor,
+    step: gl.tensor,
+    SIDE: gl.constexpr,
+    GOES_ON: gl.constexpr,
     V: gl.constexpr,
-) -> tuple[wgmma.Sums, Cursor]:
+) -> Four:
+    APART: gl.constexpr = OF_P if SIDE == 0 or V.scales[1] == "chunk" else OF_Q
+    return load_four(at, sources[SIDE].layout, shape, step, 1, APART, GOES_ON)
+
+
+@gluon.jit
+def start_step(
+    parts: wgmma.Sums,
+    shape: Shape,
+    cursor: Cursor,
+    landed: gl.tensor,
+    top: gl.tensor,
+    V: gl.constexpr,
+) -> wgmma.Sums:
+    """Start the products of a step's first block."""
+    if not landed:
+        ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
+    stage = ring.stage_at(shape, cursor.stage, V)
+    return wgmma.issue_fresh(parts, stage + top * 128, stage + V.frame.p_bytes, shape.width, V)
+
+
+@gluon.jit
+def finish_step(
+    sums: wgmma.Sums,
+    parts: wgmma.Sums,
+    held: gl.tuple,
+    step: gl.tensor,
+    shape: Shape,
+    cursor: Cursor,
+    top: gl.tensor,
+    V: gl.constexpr,
+) -> gl.tuple:
+    """The new sums, parts and cursor, and whether the next stage has landed."""
     BLOCKS: gl.constexpr = V.frame.blocks
     CHUNKS: gl.constexpr = V.frame.chunks
-    P_STEPS: gl.constexpr = V.scales[0] != "sum"
-    Q_STEPS: gl.constexpr = V.scales[1] != "sum"
-    Q_APART: gl.constexpr = OF_P if V.scales[1] == "chunk" else OF_Q
-    p_at, q_at = places_of_p(sources[0], corner, V), places_of_q(sources[1], corner, V)
-    p_next = load_four(p_at, sources[0].layout, shape, piece.k_begin, 1, OF_P, False)
-    q_next = load_four(q_at, sources[1].layout, shape, piece.k_begin, 1, Q_APART, False)
-    sums = wgmma.zeros(V)
-    parts, steps = sums[:CHUNKS], piece.k_end - piece.k_begin
-    gl.assume(steps > 0)
-    STRETCH: gl.constexpr = 4 if P_STEPS or Q_STEPS else 1
-    for first in range(0, steps, STRETCH):
-        p_held, q_held = widened(p_next, 0, V), widened(q_next, 1, V)
-        ahead = piece.k_begin + first + 4
-        if P_STEPS:
-            p_next = load_four(p_next.at, sources[0].layout, shape, ahead, 1, OF_P, True)
-        if Q_STEPS:
-            q_next = load_four(q_next.at, sources[1].layout, shape, ahead, 1, Q_APART, True)
-        for step in range(first, gl.minimum(first + STRETCH, steps)):
-            of_p = [pick(held, step, OF_P) for held in p_held] if P_STEPS else p_held
-            of_q = picked_of_q(q_held, step, V) if Q_STEPS else q_held
-            ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
-            stage = ring.stage_at(shape, cursor.stage, V)
-            added: gl.tuple = ()
-            for block in gl.static_range(BLOCKS):
-                p = stage + (group * V.frame.group_rows + block * 64) * 128
-                parts = wgmma.issue_fresh(parts, p, stage + V.frame.p_bytes, shape.width, V)
-                parts = wgmma.drain(parts)
-                if block == BLOCKS - 1:
-                    ring.release(shape, cursor.stage, True, V)
-                own = sums[block * CHUNKS : (block + 1) * CHUNKS]
-                added += add_scaled(own, parts, of_p[block], of_q, V)
-            sums, cursor = added, ring.advance(cursor, shape)
-    scaled: gl.tuple = ()
-    for i in gl.static_range(BLOCKS * CHUNKS):
-        total = sums[i]
-        if not P_STEPS:
-            total *= widened(p_next, 0, V)[i // CHUNKS][:, None]
-        if not Q_STEPS:
-            row = widened(q_next, 1, V)[i % CHUNKS][None, :]
-            total *= gl.convert_layout(row, total.type.layout)
-        scaled += (total,)
-    return scaled, cursor
+    of_p = [pick(four, step, OF_P) for four in held[0]] if V.scales[0] != "sum" else held[0]
+    of_q = picked_of_q(held[1], step, V) if V.scales[1] != "sum" else held[1]
+    if V.scales_steps:
+        # Nothing arrives there, so it returns at once. But `ptxas` moves no work past a wait.
+        ptx.barrier_wait(ring.barrier_at(ring.TURN, V), gl.to_tensor(1))
+    stage, following = ring.stage_at(shape, cursor.stage, V), ring.advance(cursor, shape)
+    added: gl.tuple = ()
+    for block in gl.static_range(BLOCKS):
+        if block > 0:
+            p = stage + (top + block * 64) * 128
+            parts = wgmma.issue_fresh(parts, p, stage + V.frame.p_bytes, shape.width, V)
+        parts = wgmma.drain(parts)
+        if block == BLOCKS - 1:
+            ring.release(shape, cursor.stage, True, V)
+            full = ring.barrier_at(ring.FULL + following.stage, V)
+            landed = ptx.barrier_test(full, following.phase)
+        own = sums[block * CHUNKS : (block + 1) * CHUNKS]
+        added += add_scaled(own, parts, of_p[block], of_q, V)
+    return added, parts, following, landed
 
 
 @gluon.jit
@@ -148,10 +157,40 @@ def multiply(
 ) -> tuple[wgmma.Sums, Cursor]:
     """`sources` are those of P's scales and of Q's.
 
-    No products hide the jump to a width's instructions here, so the widest has a loop of its own.
+    From one block's products to the next, a group should do nothing but add. So scales are fetched
+    while products run.
     """
-    if len(V.widths) > 1 and shape.width == V.widths[-1]:
-        sums, cursor = run_steps(sources, shape, cursor, piece, corner, group, V.widest)
-    else:
-        sums, cursor = run_steps(sources, shape, cursor, piece, corner, group, V)
-    return sums, cursor
+    BLOCKS: gl.constexpr = V.frame.blocks
+    CHUNKS: gl.constexpr = V.frame.chunks
+    P_STEPS: gl.constexpr = V.scales[0] != "sum"
+    Q_STEPS: gl.constexpr = V.scales[1] != "sum"
+    p_at, q_at = places_of_p(sources[0], corner, V), places_of_q(sources[1], corner, V)
+    p_next = load_scales(p_at, sources, shape, piece.k_begin, 0, False, V)
+    q_next = load_scales(q_at, sources, shape, piece.k_begin, 1, False, V)
+    sums, landed, top = wgmma.zeros(V), gl.to_tensor(False), group * V.frame.group_rows
+    parts, steps = sums[:CHUNKS], piece.k_end - piece.k_begin
+    gl.assume(steps > 0)
+    for first in range(0, steps, 4 if V.scales_steps else 1):
+        parts = start_step(parts, shape, cursor, landed, top, V)
+        held, ahead = (widened(p_next, 0, V), widened(q_next, 1, V)), piece.k_begin + first + 4
+        if P_STEPS:
+            p_next = load_scales(p_next.at, sources, shape, ahead, 0, True, V)
+        if Q_STEPS:
+            q_next = load_scales(q_next.at, sources, shape, ahead, 1, True, V)
+        sums, parts, cursor, landed = finish_step(sums, parts, held, first, shape, cursor, top, V)
+        if V.scales_steps:
+            for step in range(first + 1, gl.minimum(first + 4, steps)):
+                parts = start_step(parts, shape, cursor, landed, top, V)
+                sums, parts, cursor, landed = finish_step(
+                    sums, parts, held, step, shape, cursor, top, V
+                )
+    scaled: gl.tuple = ()
+    for i in gl.static_range(BLOCKS * CHUNKS):
+        total = sums[i]
+        if not P_STEPS:
+            total *= widened(p_next, 0, V)[i // CHUNKS][:, None]
+        if not Q_STEPS:
+            row = widened(q_next, 1, V)[i % CHUNKS][None, :]
+            total *= gl.convert_layout(row, total.type.layout)
+        scaled += (total,)
+    return scaled, cursor

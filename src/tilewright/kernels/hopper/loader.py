@@ -42,8 +42,8 @@ def feeds_of(
     p_rows = dense.Rows(p_batch, p, V.frame.rows, p_end, p_ctas, shape.q_bits, seat.q)
     q_rows = dense.Rows(q_batch, q, shape.width, q_end, q_ctas, shape.p_bits, seat.p)
     return (
-        dense.feed_of(maps[:2], p_rows, "p", V),
-        dense.feed_of(maps[2:4], q_rows, "q", V),
+        dense.feed_of(maps[:2], p_rows, shape, "p", V),
+        dense.feed_of(maps[2:4], q_rows, shape, "q", V),
     )
 
 
@@ -76,6 +76,7 @@ def load_pieces(
                     dense.load(p if V.swap else q, k, None, None, V.b_side, V)
                 ptx.wait_for_previous_kernel()
         for step in range(piece.k_begin, piece.k_end):
+            # Stages are read in order, so only a burst's first step really waits.
             last = ring.skip(cursor, ~step & shape.burst, shape)
             ptx.barrier_wait(ring.barrier_at(ring.EMPTY + last.stage, V), last.phase)
             full = ring.barrier_at(ring.FULL + cursor.stage, V)

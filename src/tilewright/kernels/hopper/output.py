@@ -54,7 +54,9 @@ def fetch_staged(
         for i in gl.static_range(len(live)):
             if live[i]:
                 into = ptx.shared_address(outlet.staging.index(i))
-                ptx.tma_load(ptx.address_of(outlet.maps[1]), box_of(region, i, V), into, barrier, 0)
+                ptx.tma_load(
+                    ptx.address_of(outlet.maps[1]), box_of(region, i, V), into, barrier, 0, 0
+                )
                 chunks += 1
         ptx.barrier_expect(barrier, chunks * (V.out_rows * V.out_cols * 2), ptx.elected())
 

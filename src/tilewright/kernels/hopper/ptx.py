@@ -7,6 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+EVICT_NORMAL, EVICT_FIRST = gl.constexpr(0x1000), gl.constexpr(0x12F0)  # a policy's top 16 bits
+
 
 @gluon.jit
 def special(NAME: gl.constexpr) -> gl.tensor:
@@ -137,14 +139,19 @@ def tma_load(
     into: gl.tensor,
     barrier: gl.tensor,
     ctas: gl.tensor,
+    passing: gl.tensor,
 ) -> None:
-    """Load a box, into each CTA of the bit mask `ctas`, or only into this one if that is 0."""
+    """Load a box, into each CTA of the bit mask `ctas`, or only into this one if that is 0.
+
+    A box that is `passing`, and for one CTA, is the first to leave L2.
+    """
     COPY: gl.constexpr = (
         "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
     )
     if ctas == 0:
-        ALONE: gl.constexpr = _boxed(COPY + " [$1], BOX, [$2];", len(at), 3)
-        gl.inline_asm(ALONE, "l,r,r" + ",r" * len(at), (tensor_map, into, barrier) + at)
+        ALONE: gl.constexpr = _boxed(COPY + ".L2::cache_hint [$1], BOX, [$2], $3;", len(at), 4)
+        policy = gl.where(passing > 0, EVICT_FIRST, EVICT_NORMAL).to(gl.int64) << 48
+        gl.inline_asm(ALONE, "l,r,r,l" + ",r" * len(at), (tensor_map, into, barrier, policy) + at)
     else:
         MANY: gl.constexpr = _boxed(COPY + ".multicast::cluster [$1], BOX, [$2], $3;", len(at), 4)
         operands = (tensor_map, into, barrier, ctas.to(gl.int16)) + at

@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     last_seats: gl.tensor  # how many of the CTAs along K have a part in the last step
     prefetch_steps: gl.tensor
     burst: gl.tensor  # one less than the steps that are loaded at a time, which is a power of two
+    passing: gl.tensor  # 1 if L2 should give up the weights first, and keep code and activations
 
 
 class Seat(NamedTuple):

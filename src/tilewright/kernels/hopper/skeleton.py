@@ -66,7 +66,10 @@ def consume(
             laps, stage = divide(index * work.grid.steps, shape.stages)
             cursor = Cursor(stage, laps & 1)
             ptx.barrier_wait(ring.barrier_at(ring.TURN + group, V), (index - 1) >> 1 & 1)
-        sums, cursor = PIPELINE(scales, shape, cursor, piece, corner, group, V)
+        if V.frame.favours_widest and shape.width == V.widths[-1]:
+            sums, cursor = PIPELINE(scales, shape, cursor, piece, corner, group, V.widest)
+        else:
+            sums, cursor = PIPELINE(scales, shape, cursor, piece, corner, group, V)
         if V.stages_aux:
             ptx.barrier_wait(staged, index // TURNS & 1)
         live, complete = live_chunks(region, V), True

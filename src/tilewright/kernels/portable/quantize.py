@@ -9,6 +9,7 @@ from tilewright.kernels.codes import encode, nearest_even, widen_scale
 from tilewright.kernels.dependent import await_inputs
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.interpreter import bound, widen
+from tilewright.kernels.partition import divide
 from tilewright.kernels.portable.pairs import Factors, multiplied
 
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
@@ -16,7 +17,7 @@ FLOAT32_TINY = tl.constexpr(1.1754943508222875e-38)
 
 
 class Plane(NamedTuple):
-    """Rows and columns: of the tensor, of a block, or of a program's patch."""
+    """Rows and columns: of elements, or of patches, or of the parts that a patch is read in."""
 
     rows: tl.tensor
     cols: tl.tensor
@@ -86,6 +87,8 @@ def tilewright_quantize(
     size: Plane,
     block: Plane,
     patch: Plane,
+    patches: Plane,
+    parts: Plane,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     ROWWISE: tl.constexpr,
@@ -98,21 +101,19 @@ def tilewright_quantize(
     With `given` scales it is any rectangle, and `scales` starts as their copy. Where a format has
     no code for NaN, the block's scale becomes NaN. `CONVERTS` leaves fp8's rounding to the card.
     """
-    across, down = tl.cdiv(size.cols, patch.cols), tl.cdiv(size.rows, patch.rows)
-    program = tl.program_id(0)
-    batch = (program // (across * down)).to(tl.int64)
-    top, left = program // across % down * patch.rows, program % across * patch.cols
+    line, across = divide(tl.program_id(0), tl.cast(patches.cols, tl.int32))
+    matrix, down = divide(line, patches.rows)
+    batch, top, left = matrix.to(tl.int64), down * patch.rows, across * patch.cols
     end = Plane(tl.minimum(top + patch.rows, size.rows), tl.minimum(left + patch.cols, size.cols))
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     t += batch * strides.batch
-    first_pair = batch.to(tl.int32) * size.rows
-    blocks_across = tl.cdiv(size.cols, block.cols).to(tl.int64)
-    first_block = batch * tl.cdiv(size.rows, block.rows) * blocks_across
+    first_pair = matrix * size.rows
     await_inputs(DEPENDENT)
     if given is None:
         above, below, spoiled = (tl.zeros([ROWS, COLS], tl.float32),) * 3
-        for row in range(bound(top), bound(end.rows), ROWS):
-            for col in range(bound(left), bound(end.cols), COLS):
+        for i in range(bound(tl.cast(parts.rows, tl.int32))):
+            for j in range(bound(tl.cast(parts.cols, tl.int32))):
+                row, col = top + i * ROWS, left + j * COLS
                 values, _ = load_part(
                     Source(t, strides, factors, first_pair), row + rows, col + cols, end
                 )
@@ -126,26 +127,24 @@ def tilewright_quantize(
         if not ROWWISE:
             found = [tl.broadcast_to(tl.max(x, 0, keep_dims=True), (ROWS, 1)) for x in found]
         scale, zero = choose_scales(found[0], None if zeros is None else found[1], FORMAT)
-        index = first_block + (top + rows) // block.rows * blocks_across + left // block.cols
+        index = (batch * size.rows + top + rows if ROWWISE else line + rows) * patches.cols + across
         writes = top + rows < end.rows if ROWWISE else rows == 0
         shown = scale if FORMAT.has_nan else tl.where(found[2] > 0, float("nan"), scale)
         store_scales(scales + index, shown, writes)
         if zeros is not None:
             tl.store(zeros + index, zero.to(tl.int32), writes)
     PER_BYTE: tl.constexpr = 8 // FORMAT.bits
-    for row in range(bound(top), bound(end.rows), ROWS):
-        for col in range(bound(left), bound(end.cols), COLS):
+    for i in range(bound(tl.cast(parts.rows, tl.int32))):
+        for j in range(bound(tl.cast(parts.cols, tl.int32))):
+            row, col = top + i * ROWS, left + j * COLS
             values, inside = load_part(
                 Source(t, strides, factors, first_pair), row + rows, col + cols, end
             )
             if given is None:
                 divisor, offset = tl.broadcast_to(scale, (ROWS, COLS)), zero
             else:
-                at = (
-                    first_block
-                    + (row + rows) // block.rows * blocks_across
-                    + (col + cols) // block.cols
-                )
+                at = batch * tl.cdiv(size.rows, block.rows) + (row + rows) // block.rows
+                at = at * tl.cdiv(size.cols, block.cols) + (col + cols) // block.cols
                 divisor, offset = widen_scale(tl.load(given + at, inside, 1), None), FORMAT.zero
                 if not FORMAT.has_nan:
                     store_scales(scales + at, values, values != values)
@@ -161,6 +160,6 @@ def tilewright_quantize(
                 even, odd = tl.split(codes.reshape(ROWS, COLS // 2, 2))
                 codes = even | odd << 4
             places = col // PER_BYTE + tl.arange(0, COLS // PER_BYTE)[None, :]
-            line = (batch * size.rows + row + rows) * (size.cols // PER_BYTE)
+            start = (batch * size.rows + row + rows) * (size.cols // PER_BYTE)
             kept = (row + rows < end.rows) & (places < end.cols // PER_BYTE)
-            tl.store(data + line + places, codes.to(data.dtype.element_ty), kept)
+            tl.store(data + start + places, codes.to(data.dtype.element_ty), kept)

@@ -25,7 +25,6 @@ class Tiling(NamedTuple):
     per_sm: int = 1  # programs
     least_keys: int = 64  # that a worker takes, when decoding
     registers: int = 0  # the most for a thread, if the compiler is to be held to that
-    lag: int = 0  # steps by which a prompt's values follow its keys
 
 
 def stages_of(tiling: Tiling, problem: Problem, target: Target) -> int:
@@ -97,12 +96,13 @@ def decode_tiling(problem: Problem, target: Target) -> Tiling:
 def prompt_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 128)
     tiling = Tiling(rows, 32 if problem.dtype.itemsize == 4 else 64, 8 if rows == 128 else 4, 3)
-    if target.arch == 90 and rows == 128 and _key_bytes(problem) <= 512 and not problem.format:
-        # Rotated queries stay in registers, and with 128 keys too few would be left.
-        keys = 64 if problem.pairs else 128
-        # A lag costs one more step, and registers that a page table needs for 128 keys.
-        lag = problem.capacity >= 16 * keys and not (problem.views.table and keys == 128)
-        tiling = tiling._replace(keys=keys, lag=int(lag))
+    if target.arch == 90 and rows == 128 and _key_bytes(problem) == 512 and not problem.format:
+        # One program's softmax hides behind another's products, if two fit an SM. Rotated queries
+        # stay in registers, and leave too few for that.
+        if problem.pairs:
+            tiling = tiling._replace(keys=128)
+        elif not (problem.options.softcap or problem.views.slopes or problem.value_size > 128):
+            tiling = tiling._replace(buffers=2, per_sm=2, registers=128)
     return _fitted(tiling, problem, target)
 
 

@@ -46,10 +46,11 @@ GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 
 # With fp8, each block's sums take their registers twice.
-FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TRIPLE, FP8_TALL = FP8_FRAMES = (
+FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_FRAMES = (
     Frame(1, 1, _up_to(32), k=64, chunk=16, slots=0, resident=2, gathers=True, itemsize=1),
     Frame(1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True, itemsize=1),
     Frame(2, 1, _up_to(160), k=64, chunk=32, slots=4, gathers=True, itemsize=1),
+    Frame(2, 1, range(192, 193, 8), k=64, chunk=64, slots=1, itemsize=1),
     Frame(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     Frame(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
@@ -66,11 +67,13 @@ MIXED_FRAMES = (
     Frame(1, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 2, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, gathers=True),
     Frame(1, 1, range(32, 49, 16), k=256, chunk=16, slots=0, resident=2, gathers=True),
-    Frame(1, 1, _up_to(128), k=128, chunk=32, slots=2, resident=2, gathers=True),
+    Frame(1, 1, _up_to(96), k=128, chunk=32, slots=2, resident=2, gathers=True),
+    Frame(1, 1, range(128, 129, 8), k=128, chunk=32, slots=2, resident=2, gathers=True),
     Frame(2, 1, _up_to(128), k=128, chunk=32, slots=2, gathers=True),
     Frame(2, 1, _up_to(256), k=64, chunk=64, slots=2),
+    Frame(2, 2, range(128, 129, 8), k=128, chunk=64, slots=1),
 )
-MIXED_SHARING_FRAMES = MIXED_FRAMES[4:5]
+MIXED_SHARING_FRAMES = MIXED_FRAMES[5:6]
 
 
 def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
@@ -124,6 +127,7 @@ class Columns(NamedTuple):
     promotes: Array  # whether each step is added outside the tensor cores
     code_bits: Array
     widest: Array
+    jumps: Array
     along_p: Array
     along_q: Array
     along_k: Array
@@ -141,7 +145,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
         frame = tiling.frame
         shape = (tiling.swap, frame.rows, tiling.width, frame.k, frame.groups, frame.blocks)
         launch = (*tiling.cluster, tiling.resident, tiling.stages)
-        pipeline = (frame.itemsize == 1, frame.code_bits, frame.widths[-1])
+        pipeline = (frame.itemsize == 1, frame.code_bits, frame.widths[-1], tiling.jumps)
         return *shape, frame.alternate, frame.chunk, not frame.slots, *pipeline, *launch
 
     kept = tuple(tilings)

@@ -117,22 +117,27 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
     # With fp8, a group's products and additions take turns. Only another group fills the gaps.
-    in_turn = c.promotion_step + c.promotion_column * t.width
+    in_turn = c.promotion_step + c.promotion_column * t.width + c.promotion_jump * t.jumps
     in_turn = (
         t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
     )
     one_block = (t.blocks == 1) * (
         c.promotion_one_block + c.promotion_one_block_scales * job.step_scales
     )
-    tensor = tensor * (1 + t.promotes * (c.promotion_tensor + one_block))
+    gaps = c.promotion_tensor + c.promotion_tensor_scales * job.step_scales + one_block
+    tensor = tensor * (1 + t.promotes * (gaps + c.promotion_tensor_jump * t.jumps))
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
     tensor = tensor * (1 + decodes * c.decoding_tensor)
     each = c.decoding + c.decoding_scales * job.scales_values + c.decoding_column * t.width
+    each = each + c.decoding_jump * t.jumps
     decoding = decodes * (each + c.decoding_groups * (t.groups > 1)) * t.rows / 64
     alone = t.blocks * (each + c.decoding_alone) + c.decoding_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)
-    busy = _slowest(tensor, decoding)
+    # CTAs that share loads also wait for each other's decoding.
+    busy = _slowest(tensor, decoding) * (
+        1 + decodes * c.decoding_cluster * (t.along_p * t.along_q > 1)
+    )
     slab = _slowest(in_turn, busy, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)

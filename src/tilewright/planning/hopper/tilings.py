@@ -59,6 +59,15 @@ class Frame:
     def sum_registers(self) -> int:
         return self.blocks * self.chunks * self.chunk // 2
 
+    @property
+    def favours_widest(self) -> bool:
+        """Whether that width has a loop of its own, which spares a jump that no products hide.
+
+        `ptxas` would serialize two loops that keep decoded values in flight, as one group's do.
+        """
+        exposed = self.itemsize == 1 or (self.code_bits > 0 and self.k == 128 and self.groups > 1)
+        return exposed and len(self.widths) > 1 and self.widths[-1] >= 128
+
     def row_bytes(self, side: str) -> int:
         """Of "p" or "q", in a stage."""
         return self.k * ((side == "p" and self.code_bits) or 16) // 8
@@ -132,6 +141,12 @@ class Tiling:
         frame, cluster = self.frame, "x".join(map(str, self.cluster))
         way = "_swapped" * self.swap + "_pingpong" * frame.alternate
         return f"groups{frame.groups}{way}_cluster{cluster}_stages{self.stages}"
+
+    @property
+    def jumps(self) -> bool:
+        """Whether its main loop serves several widths."""
+        widths = self.frame.widths
+        return len(widths) > 1 and not (self.frame.favours_widest and self.width == widths[-1])
 
     @property
     def threads(self) -> int:

@@ -82,6 +82,10 @@ class Variant:
         return self.p_along_k if side == "p" else self.q_along_k
 
     @property
+    def scales_steps(self) -> bool:
+        return any(use != "sum" for use in self.scales)
+
+    @property
     def chunk_scales(self) -> tuple[int, ...]:
         """The numbers of Q's scales in a step, if a chunk has one, or one for gate and up each."""
         return tuple(range(self.frame.chunks * (1 + (self.gated == "q"))))

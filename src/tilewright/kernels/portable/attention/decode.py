@@ -122,7 +122,7 @@ def _run_piece(at: Tensors, call: Call, split: Split, tile: Tile, blocks: tl.tup
         _append(at, call, tile, begin, stop, split.appended)
     bad_page = lists_bad_page(at, call, sequence, tl.maximum(begin, sequence.begin), stop)
     q = narrow(turn(unturned, call.rotary), at.q.dtype.element_ty)
-    return attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys, 0)
+    return attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys)
 
 
 @triton.jit

@@ -21,16 +21,14 @@ from tilewright.planning.attention.problem import Tensors
 
 
 @triton.jit
-def _run_tile(
-    at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr, KEYS: tl.constexpr, LAG: tl.constexpr
-) -> None:
+def _run_tile(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr, KEYS: tl.constexpr) -> None:
     sequence, unturned = tile.sequence, fetch_queries(at, call, tile, ROWS)
     spoiled = sequence.faulty | lists_bad_page(at, call, sequence, sequence.begin, sequence.stop)
     q = narrow(turn(unturned, call.rotary), at.q.dtype.element_ty)
     first, last = tokens_of(call, tile, ROWS)
     begin, stop = seen_by(call, tile, first)[0], seen_by(call, tile, last)[1]
     blocks = (begin // KEYS, tl.cdiv(tl.maximum(stop, 0), KEYS))
-    finish(at, call, tile, attend(at, call, tile, q, blocks, spoiled, KEYS, LAG))
+    finish(at, call, tile, attend(at, call, tile, q, blocks, spoiled, KEYS))
 
 
 @triton.jit
@@ -40,7 +38,6 @@ def tilewright_prompt(
     call: Call,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
-    LAG: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Sequences run one after another, so that their keys stay in L2.
@@ -52,9 +49,9 @@ def tilewright_prompt(
     if at.starts is None:
         index, number = divide(number, tl.cdiv(call.queries * call.group, ROWS))
         tile = Tile(sequence_of(at, length, call, index), kv_head, number * ROWS)
-        _run_tile(at, call, tile, ROWS, KEYS, LAG)
+        _run_tile(at, call, tile, ROWS, KEYS)
     elif settle_packing(at, call):
         sequence = sequence_of(at, length, call, owner_of(at, call, number, call.group, ROWS))
         first_row = (number - first_tile(sequence.first, sequence.number, call.group, ROWS)) * ROWS
         if (first_row >= 0) & (first_row < sequence.queries * call.group):
-            _run_tile(at, call, Tile(sequence, kv_head, first_row), ROWS, KEYS, LAG)
+            _run_tile(at, call, Tile(sequence, kv_head, first_row), ROWS, KEYS)

@@ -93,13 +93,8 @@ def attend(
     blocks: tl.tuple,
     spoiled: tl.tensor,
     KEYS: tl.constexpr,
-    LAG: tl.constexpr,
 ) -> Sums:
-    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`.
-
-    With a `LAG` of 1, a block's values are added a step late, so that asynchronous tensor cores do
-    that during the next block's softmax. The tile must see nothing of the block after its last.
-    """
+    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`."""
     ROWS: tl.constexpr = q.shape[0]
     PRECISION: tl.constexpr = call.scoring.precision
     # With few rows the warps lie along the keys, and a sum over those would cost a barrier a step.
@@ -109,17 +104,14 @@ def attend(
     )
     to_base_2 = scale * LOG2_E if call.scoring.plain else LOG2_E
     slopes = None if at.slopes is None else _slopes_of(at, call, tile, ROWS)
-    peak, fade = tl.full([ROWS], NO_PEAK, tl.float32), tl.zeros([ROWS], tl.float32)
+    peak = tl.full([ROWS], NO_PEAK, tl.float32)
     weight = tl.zeros([ROWS, KEYS] if SUM_LAST else [ROWS], tl.float32)
-    shares, mix = tl.zeros([ROWS, KEYS], tl.float32), tl.zeros([ROWS, call.value.width], tl.float32)
+    mix = tl.zeros([ROWS, call.value.width], tl.float32)
     # In a `while`, Triton 3.9 knows no alignment inside a loop that does not count from a constant.
-    for step in range(bound(blocks[1] - blocks[0] + LAG)):
+    for step in range(bound(blocks[1] - blocks[0])):
         block = blocks[0] + step
         k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS)
         scores = dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
-        if LAG:
-            v = read(at, call, tile.sequence, tile.kv_head, block - 1, KEYS)[1]
-            mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
         if not call.scoring.plain:
             scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
         scores = _masked(call, tile, scores, block * KEYS)
@@ -127,8 +119,7 @@ def attend(
         shares, fade = tl.exp2(scores * to_base_2 - higher[:, None]), tl.exp2(peak - higher)
         peak = higher
         weight = weight * fade[:, None] + shares if SUM_LAST else weight * fade + tl.sum(shares, 1)
-        if not LAG:
-            mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
+        mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
     if SUM_LAST:
         weight = tl.sum(weight, 1)
     return Sums(peak, weight + tl.where(spoiled, float("nan"), 0.0), mix)
