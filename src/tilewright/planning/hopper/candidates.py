@@ -54,13 +54,15 @@ FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_FRAMES = (
     Frame(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     Frame(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
-FP8_KERNELS: tuple[Kernel, ...] = tuple(combinations(FP8_FRAMES, (False, True)))
+FP8_KERNELS: tuple[Kernel, ...] = (
+    *combinations((FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
+    (FP8_WIDEST, False),
+)
 # The others would spill registers, or are never the best.
 FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
     (FP8_TINY, True),
     *combinations((FP8_SMALL, FP8_WIDE, FP8_TRIPLE), (False,)),
 )
-FP8_SHARING_KERNELS: tuple[Kernel, ...] = ((FP8_TALL, False),)
 
 # For a quantized P and a plain Q.
 MIXED_FRAMES = (
@@ -79,7 +81,7 @@ MIXED_SHARING_FRAMES = MIXED_FRAMES[5:6]
 def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
     """Those for whole tiles, and those for shared ones."""
     if all(product.codings):
-        return FP8_GROUPED_KERNELS if product.grouping else FP8_KERNELS, FP8_SHARING_KERNELS
+        return FP8_GROUPED_KERNELS if product.grouping else FP8_KERNELS, ()
     swap, bits = bool(product.codings[1]), code_bits(product)
     return tuple(
         tuple((replace(frame, code_bits=bits), swap) for frame in frames)
@@ -174,7 +176,9 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
             widest = frame.widths[-1]
             least = widest if frame.chunk == 64 else frame.chunk
             frame = replace(frame, widths=range(least, widest + 1, frame.chunk))
-        for launch in combinations(frame.widths, CLUSTERS, range(1, frame.resident + 1)):
+        # A thin tile of codes gains nothing from an SM's whole shared memory.
+        fewest = frame.resident if frame.code_bits and not frame.slots else 1
+        for launch in combinations(frame.widths, CLUSTERS, range(fewest, frame.resident + 1)):
             tiling = Tiling(frame, swap, *launch)
             if fits(tiling, q_along_k, gated):
                 yield tiling

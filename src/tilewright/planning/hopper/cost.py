@@ -117,22 +117,23 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
     # With fp8, a group's products and additions take turns. Only another group fills the gaps.
-    in_turn = c.promotion_step + c.promotion_column * t.width + c.promotion_jump * t.jumps
+    in_turn = c.promotion_step + c.promotion_column * t.width
     in_turn = (
         t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
     )
-    one_block = (t.blocks == 1) * (
-        c.promotion_one_block + c.promotion_one_block_scales * job.step_scales
+    gaps = c.promotion_tensor + c.promotion_tensor_scales * job.step_scales
+    gaps = (
+        gaps
+        + c.promotion_one_block * (t.blocks == 1)
+        + c.promotion_shared * (t.groups - 1) * 64 / t.width
     )
-    gaps = c.promotion_tensor + c.promotion_tensor_scales * job.step_scales + one_block
     tensor = tensor * (1 + t.promotes * (gaps + c.promotion_tensor_jump * t.jumps))
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
-    tensor = tensor * (1 + decodes * c.decoding_tensor)
     each = c.decoding + c.decoding_scales * job.scales_values + c.decoding_column * t.width
     each = each + c.decoding_jump * t.jumps
     decoding = decodes * (each + c.decoding_groups * (t.groups > 1)) * t.rows / 64
-    alone = t.blocks * (each + c.decoding_alone) + c.decoding_step * 64 / t.k
+    alone = t.blocks * each * c.decoding_alone + c.decoding_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)
     # CTAs that share loads also wait for each other's decoding.
     busy = _slowest(tensor, decoding) * (
@@ -172,6 +173,7 @@ def _finish_us(job: Job, c: Constants) -> Array:
     short = np.where(t.swap, 64, t.chunk) / job.sums < 64  # less than a cache line at a time
     weight = 1 + c.write_odd * odd + c.write_short * short + c.write_direct * t.direct
     results = job.batch * job.p.size * job.q.size / job.sums / np.ceil(job.waves.rounds)
+    issuing = issuing * (1 + t.promotes * c.promotion_finish)
     return _slowest(c.finish + issuing, c.write * weight * results / 2**21)
 
 
@@ -181,7 +183,10 @@ def _start_us(job: Job, c: Constants) -> Array:
     beside = np.where(2 * job.tiles <= job.seats, c.late_beside, 1)
     late = np.where(t.resident > 1, c.late_doubled * job.doubled, beside)
     clustered = t.along_p * t.along_q * t.along_k > 1
-    return c.start + late * (c.late + c.late_group * t.groups + c.late_cluster * clustered)
+    set_up = c.late + c.late_group * t.groups + c.late_cluster * clustered
+    # Quantized kernels have more code to fetch, and their scales.
+    more = t.promotes * c.promotion_late + (t.code_bits > 0) * c.decoding_late
+    return c.start + late * set_up + more * (t.resident == 1) * t.groups
 
 
 def _meeting_us(job: Job, c: Constants) -> Array:
