@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from tilewright.cli import bench_attention, bench_linear, bench_moe
+from tilewright.cli import bench_attention, bench_linear, bench_model, bench_moe
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
 
@@ -16,6 +16,7 @@ SUBJECTS: dict[str, Callable[..., None]] = {
     "linear": bench_linear.bench,
     "moe": bench_moe.bench,
     "attention": bench_attention.bench,
+    "model": bench_model.bench,
 }
 
 app = typer.Typer(

@@ -1,21 +1,61 @@
 """`tilewright generate`."""
 
+import math
 import time
 from typing import Annotated, Any
 
 import torch
 import typer
+from torch import Tensor
 
 from tilewright.cli.options import Activations, DType, Weights, best_device
+from tilewright.models.generation import Generator
 from tilewright.models.patch import patch
 from tilewright.runtime.devices import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> dict[str, Any]:
+    """The arguments of `model.generate`. They override the checkpoint's own."""
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise ValueError(f"--temperature is {temperature}: want a finite number, 0 or more")
+    if top_k is not None and top_k < 1:
+        raise ValueError(f"--top-k is {top_k}: want 1 or more")
+    if top_p is not None and not 0 < top_p <= 1:
+        raise ValueError(f"--top-p is {top_p}: want more than 0, and at most 1")
+    if temperature == 0 or (temperature, top_k, top_p) == (None, None, None):
+        return {"do_sample": False}
+    cuts = {"top_k": top_k or 0, "top_p": top_p or 1.0}
+    return {"do_sample": True, "temperature": temperature or 1.0, **cuts}
+
+
+def _encode(tokenizer: Any, prompt: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return tokenizer(prompt)["input_ids"]
+    chat = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
+    return inputs["input_ids"]
+
+
+def _left_padded(rows: list[list[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The ids and their mask. Many tokenizers have no padding token of their own."""
+    longest = max(map(len, rows))
+    ids = [[pad] * (longest - len(row)) + row for row in rows]
+    mask = [[0] * (longest - len(row)) + [1] * len(row) for row in rows]
+    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
+
+
+def _through_first(ends: list[int], row: list[int]) -> list[int]:
+    return row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)]
+
+
 def generate(
-    prompt: Annotated[
-        str, typer.Argument(help="A message for a chat model, or text to go on from.")
+    prompts: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PROMPT...", help="Messages for a chat model, or texts to go on from."
+        ),
     ],
     model: Annotated[
         str, typer.Option(metavar="NAME_OR_FOLDER", help="A name on Hugging Face, or a folder.")
@@ -26,12 +66,23 @@ def generate(
     ] = None,
     weights: Weights = None,
     activations: Activations = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sample at this temperature. By default it is greedy.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from so many likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="Sample from the likeliest tokens that add up to this.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
+    ] = None,
 ) -> None:
-    """Stream a model's answer, with its linear and expert layers on tilewright."""
+    """Answer each prompt with a model on tilewright. A single answer is streamed."""
     import transformers
 
-    if not prompt.strip():
+    if not all(prompt.strip() for prompt in prompts):
         raise ValueError("the prompt is empty: want some text")
+    options = _sampling(temperature, top_k, top_p)
     transformers.logging.set_verbosity_error()
     device = best_device()
     wanted = dtype.torch if dtype else torch.float32 if device.type == "cpu" else "auto"
@@ -39,26 +90,30 @@ def generate(
         model, dtype=wanted, use_safetensors=True, trust_remote_code=False
     )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    if tokenizer.chat_template:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    length = inputs["input_ids"].shape[1]
+    eos = network.generation_config.eos_token_id
+    ends = [eos] if isinstance(eos, int) else list(eos or ())
+    pad = ends[0] if ends else 0
+    ids, mask = _left_padded([_encode(tokenizer, prompt) for prompt in prompts], pad, device)
+    length = ids.shape[1]
     context = getattr(network.config, "max_position_embeddings", length + max_new_tokens)
     if length >= context:
         raise ValueError(f"the prompt has {length} tokens: want fewer than the model's {context}")
-    patch(network.to(device), weights=weights, activations=activations)
-    inputs = {name: inputs[name].to(device) for name in ("input_ids", "attention_mask")}
+    patch(network.to(device), weights=weights, activations=activations, merge=True)
     room = min(max_new_tokens, context - length)
-    if device.type == "cuda":  # Kernels compile on first use, which is no part of the speed.
-        network.generate(**inputs, max_new_tokens=min(2, room), do_sample=False)
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    run = Generator(network, len(prompts), length + room)
+    options["pad_token_id"] = pad
+    if device.type == "cuda":  # Compiling and capturing are no part of the speed.
+        if run.obstacle:
+            typer.echo(f"Decoding without a CUDA graph, as {run.obstacle}.", err=True)
+        run(ids, mask, max_new_tokens=min(3, room), **options)
+    if len(prompts) == 1:
+        options["streamer"] = transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
+    torch.seed() if seed is None else torch.manual_seed(seed)
     start = time.perf_counter()
-    ids = network.generate(**inputs, max_new_tokens=room, do_sample=False, streamer=streamer)
-    count = ids.shape[1] - length
-    rate = count / (time.perf_counter() - start)
-    where = describe(device, network.dtype, weights)
-    typer.echo(f"\n{count} tokens, {rate:.1f} tokens/s, on {where}")
+    rows = run(ids, mask, max_new_tokens=room, **options).tolist()
+    seconds = time.perf_counter() - start
+    answers = [_through_first(ends, row) for row in rows]
+    for number, answer in enumerate(answers if len(answers) > 1 else (), 1):
+        typer.echo(f"[{number}] {tokenizer.decode(answer, skip_special_tokens=True)}")
+    count, where = sum(map(len, answers)), describe(device, network.dtype, weights)
+    typer.echo(f"\n{count} tokens, {count / seconds:.1f} tokens/s, on {where}")

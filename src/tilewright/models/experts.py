@@ -36,27 +36,34 @@ def _has_hook(module: torch.nn.Module) -> bool:
     return wrapped and all(hasattr(module, mark) for mark in marks)
 
 
-def _can_fuse(layer: Any) -> bool:
+def _obstacle(layer: Any) -> str | None:
     own = dict(layer.named_parameters(recurse=False))
     weights: list[Any] = [own.get(name) for name in weight_names(layer)]
-    if getattr(layer, "has_post_expert_norm", False) or not all(
-        type(w) in (torch.nn.Parameter, Quantized)
-        and w.dtype in VALUE_DTYPES
-        and w.dim() == 3
-        and w.numel()
-        and len(w) <= MAX_EXPERTS
+    if getattr(layer, "has_post_expert_norm", False):
+        return "a norm follows each expert"
+    if not all(
+        type(w) in (torch.nn.Parameter, Quantized) and w.dtype in VALUE_DTYPES and w.dim() == 3
         for w in weights
     ):
-        return False
+        return "its weights are sharded, or in a dtype or format that the kernels lack"
+    if not all(w.numel() and len(w) <= MAX_EXPERTS for w in weights):
+        return f"it is empty, or has more than {MAX_EXPERTS} experts"
     try:
         gates.name_of(layer)
     except (AttributeError, TypeError, ValueError):  # It did something that stand-ins cannot.
-        return False
-    return True
+        return "its activation is not pointwise"
+    return None
 
 
 def fusable_layers(model: torch.nn.Module) -> dict[str, Any]:
-    return {name: m for name, m in model.named_modules() if _has_hook(m) and _can_fuse(m)}
+    return {name: m for name, m in model.named_modules() if _has_hook(m) and not _obstacle(m)}
+
+
+def unfusable_layers(model: torch.nn.Module) -> dict[str, str]:
+    """Each with the reason."""
+    return {
+        name: why for name, m in model.named_modules() if _has_hook(m) and (why := _obstacle(m))
+    }
 
 
 def _lay_along_k(layer: Any) -> None:

@@ -1,13 +1,17 @@
-"""Moves a model's linear and expert layers onto our kernels."""
+"""Moves a model's linear, expert and attention layers onto our kernels."""
 
+import logging
+import re
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized, check_block
+from tilewright.models.merge import merge_projections
 from tilewright.models.routers import ROUTERS, patch_routers
 from tilewright.nn import Linear, MoE
 from tilewright.ops.quantize import prepack, quantize
@@ -68,6 +72,14 @@ def _linear_classes() -> dict[type, type]:
     return classes
 
 
+def _report(left: Iterable[tuple[str, str]]) -> None:
+    """One line for all the modules that share a reason, and a name but for its numbers."""
+    counts = Counter((re.sub(r"\b\d+\b", "*", path), reason) for path, reason in left)
+    for (path, reason), count in counts.items():
+        modules = f"{path or 'the model'} ({count} of them)" if count > 1 else path or "the model"
+        logging.getLogger("tilewright").warning("tw.patch left %s as it was: %s", modules, reason)
+
+
 def patch(
     model: Model,
     *,
@@ -75,11 +87,12 @@ def patch(
     activations: str | None = None,
     block: Block | None = None,
     skip: Sequence[str] = ("lm_head",),
+    merge: bool = False,
 ) -> Model:
-    """Run each linear layer of `model` on `tw.linear`, and its experts on `tw.fused_moe`, in place.
+    """Run the linear layers, experts and attention of `model` on our kernels, in place.
 
-    Names, hooks and unquantized parameters stay. A subclass of `torch.nn.Linear` is left alone,
-    since its `forward` may do more than multiply, and so are experts that cannot be fused.
+    Names, hooks and unquantized parameters stay. The "tilewright" logger warns of each layer that
+    is left as it was, with the reason.
 
     Args:
         weights: The format to quantize weights to. "int4" gets zero points.
@@ -87,6 +100,8 @@ def patch(
         block: The `(rows, cols)` of a weight that share a scale. By default that is 128 of a row
             for int4, 32 for mxfp4, and otherwise a whole row.
         skip: Modules, by any run of their dotted names, whose layers stay unquantized.
+        merge: Run the Q, K and V projections as one product, and gate and up as one, wherever no
+            gradient is needed. Their parameters become views of one tensor.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -94,16 +109,22 @@ def patch(
         raise ValueError("activations and block need a format in weights, got weights=None")
     if activations is not None:
         named_format("activations", activations, INPUT_FORMATS)
+    if not isinstance(merge, bool):
+        raise TypeError(f"merge must be True or False, got {merge!r}")
     classes, found, mixtures = _linear_classes(), {}, {}
+    left: list[tuple[str, str]] = []
     for name, module in model.named_modules():
         if type(module) in classes:
             found[name] = Weights(module, ["weight"], not isinstance(module, torch.nn.Linear))
         elif type(module) is MoE:
             found[name] = Weights(module, ["gate_up", "down"])
+        elif isinstance(module, torch.nn.Linear):
+            left.append((name, f"a {type(module).__name__} may do more than multiply"))
     if "transformers.integrations.moe" in sys.modules:  # or else no model can hold its experts
         from tilewright.models import experts
 
         mixtures = experts.fusable_layers(model)
+        left += experts.unfusable_layers(model).items()
         for name, module in mixtures.items():
             found[name] = Weights(module, experts.weight_names(module), module.is_transposed)
     if weights is not None:
@@ -121,4 +142,11 @@ def patch(
     if mixtures:
         experts.fuse(model, mixtures.values())
         patch_routers(model, mixtures)
+    if "transformers.modeling_utils" in sys.modules:  # or else no model can hold its attention
+        from tilewright.models.attention import patch_attention
+
+        left += patch_attention(model).items()
+    if merge:
+        left += merge_projections(model).items()
+    _report(left)
     return model

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from tilewright.nn.joint import Joint
 from tilewright.ops.product import linear
 
 
@@ -8,6 +9,9 @@ class Linear(torch.nn.Linear):
     """A `torch.nn.Linear` whose product is `tw.linear`. Its weight may be `Quantized`."""
 
     input_dtype: str | None = None  # the format that its input is quantized to
+    joint: Joint | None = None  # the layers that it is merged with
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.joint is not None and (result := self.joint.result_for(self, input)) is not None:
+            return result
         return linear(input, self.weight, self.bias, input_dtype=self.input_dtype)

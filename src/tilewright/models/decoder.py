@@ -1,0 +1,132 @@
+"""A whole model's forward pass on our kernels alone, with its own cache and no wait for the host.
+
+A dense layer is seven launches: two norms, attention and four products, whose epilogues hold
+SwiGLU and both residual adds. The sum of a layer's experts is added by the norm that follows it.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tilewright.models.layers import Attention, Dense, Sparse, layers_of, obstacle
+from tilewright.models.replay import Replay
+from tilewright.nn.joint import Product
+from tilewright.ops.attention.calls import attention_with_kvcache
+from tilewright.ops.moe.route import route
+from tilewright.ops.norm import rms_norm
+
+
+def _side_by_side(products: list[Product], x: Tensor) -> Tensor:
+    if len(products) == 1:
+        return products[0](x)
+    sizes = [product.weight.shape[0] for product in products]
+    out = x.new_empty(len(x), sum(sizes))
+    for product, part in zip(products, out.split(sizes, 1), strict=True):
+        product(x, out=part)
+    return out
+
+
+def _swiglu(mlp: Dense, x: Tensor) -> Tensor:
+    if len(mlp.gate_up) == 1:
+        return mlp.gate_up[0](x, gate="silu")
+    gate, up = mlp.gate_up
+    return gate(x, epilogue=lambda total, other: F.silu(total) * other, aux=(up(x),))
+
+
+def _experts(mlp: Sparse, x: Tensor) -> Tensor:
+    weights, ids = route(mlp.router(x), mlp.top_k, renormalize=mlp.renormalize)
+    return mlp.experts(x, ids, weights)
+
+
+class Decoder:
+    """Decodes `batch` sequences of up to `capacity` tokens, on a patched model's own weights."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, batch: int, capacity: int) -> None:
+        if reason := obstacle(model):
+            raise ValueError(f"model cannot be decoded, as {reason}: want model.generate")
+        config, body, device = model.config, model.model, model.device
+        self.layers, self.head = layers_of(model), Product.of(model.lm_head)
+        self.embed, self.last_norm, self.eps = (
+            body.embed_tokens,
+            body.norm.weight,
+            config.rms_norm_eps,
+        )
+        self.heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
+        self.head_size, self.capacity = body.layers[0].self_attn.head_dim, capacity
+        shape = (len(self.layers), 2, batch, self.heads[1], capacity, self.head_size)
+        self.caches = torch.empty(shape, dtype=model.dtype, device=device).transpose(3, 4)
+        positions = torch.arange(capacity, device=device)[None]
+        tables = body.rotary_emb(positions.float(), positions)
+        self.rotary = [table[0, :, : table.shape[-1] // 2].contiguous() for table in tables]
+        self.tokens = torch.zeros(batch, dtype=torch.int64, device=device)
+        self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
+        self.longest, self.replay = 0, Replay(device)
+
+    def _norm(self, x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
+        addend = None if addend is None else addend[:, None]
+        return rms_norm(x[:, None], weight, self.eps, addend=addend)[:, 0]
+
+    def _attend(
+        self, layer: Attention, x: Tensor, cache: Tensor, packing: dict[str, Any]
+    ) -> Tensor:
+        heads = _side_by_side(layer.qkv, x).unflatten(1, (-1, self.head_size))
+        qk, v = heads.split([sum(self.heads[:2]), self.heads[2]], 1)
+        if layer.norms:
+            of_q, of_k = layer.norms
+            qk = rms_norm(qk, of_q, self.eps, later_weight=of_k, first_heads=self.heads[0])
+        q, k, v = (t if packing else t[:, None] for t in (*qk.split(self.heads[:2], 1), v))
+        return attention_with_kvcache(
+            *(q, cache[0], cache[1], k, v, *self.rotary),
+            cache_seqlens=self.lengths,
+            softmax_scale=layer.scale,
+            causal=True,
+            window_size=layer.window,
+            rotary_interleaved=False,
+            **packing,
+        ).view(len(x), -1)
+
+    def _hidden(self, tokens: Tensor, **packing: Any) -> Tensor:
+        """Without `packing`, each sequence has one of the tokens."""
+        stream, addend = self.embed(tokens), None
+        for layer, cache in zip(self.layers, self.caches, strict=True):
+            x = self._norm(stream, layer.first_norm, addend)
+            x = self._attend(layer.attention, x, cache, packing)
+            stream = layer.attention.out(x, epilogue=torch.add, aux=(stream,))
+            x, addend = self._norm(stream, layer.second_norm), None
+            if isinstance(layer.mlp, Sparse):
+                addend = _experts(layer.mlp, x)
+            else:
+                stream = layer.mlp.down(_swiglu(layer.mlp, x), epilogue=torch.add, aux=(stream,))
+        return self._norm(stream, self.last_norm, addend)
+
+    @torch.no_grad()
+    def start(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Reads prompts `[batch, tokens]`, without their padding. Returns their next logits."""
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        lengths = real.sum(1)
+        counts = lengths.tolist()
+        if len(counts) != len(self.lengths) or not 0 < min(counts) <= max(counts) <= self.capacity:
+            wanted = f"{len(self.lengths)} of 1 to {self.capacity}"
+            raise ValueError(f"ids has prompts of {counts} tokens: want {wanted}")
+        starts, self.longest = F.pad(lengths.cumsum(0), (1, 0)), max(counts)
+        self.lengths.zero_()
+        hidden = self._hidden(ids[real], cu_seqlens_q=starts, max_seqlen_q=self.longest)
+        self.lengths.copy_(lengths)
+        return self.head(hidden[starts[1:] - 1])
+
+    def _step(self) -> Tensor:
+        logits = self.head(self._hidden(self.tokens))
+        self.lengths += 1
+        return logits
+
+    @torch.no_grad()
+    def step(self, tokens: Tensor) -> Tensor:
+        """Reads `tokens [batch]`. The logits that it returns last until the next step."""
+        if self.longest >= self.capacity:
+            raise ValueError(f"a sequence has {self.longest} tokens: want a larger capacity")
+        self.tokens.copy_(tokens)
+        self.longest += 1
+        return self.replay(self._step)

@@ -1,0 +1,115 @@
+"""Linear layers that take the same input, and whose weights lie end to end in one tensor.
+
+Each keeps its own parameter, which is a view. Nothing else holds the whole, so whatever replaces
+a parameter, as `.to()` and `deepcopy` do, only makes the layers run one by one again.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.quantized import Quantized
+from tilewright.ops.product import linear
+
+
+def _end_to_end(pieces: Sequence[Any]) -> Tensor | None:
+    """The tensor that these were cut from along their first dimension, if there is one."""
+
+    def kind(t: Tensor) -> tuple[Any, ...]:
+        return t.untyped_storage().data_ptr(), t.dtype, t.stride(), t.shape[1:]
+
+    if any(type(piece) not in (Tensor, torch.nn.Parameter) for piece in pieces):
+        return None
+    first, rows = pieces[0], 0
+    start, step, alike = first.storage_offset(), first.stride(0), kind(first)
+    for piece in pieces:
+        if piece.storage_offset() != start + rows * step or kind(piece) != alike:
+            return None
+        rows += piece.shape[0]
+    return first.detach().as_strided((rows, *first.shape[1:]), first.stride())
+
+
+def _whole_weight(weights: Sequence[Any]) -> Tensor | None:
+    if not all(isinstance(weight, Quantized) for weight in weights):
+        return _end_to_end(weights)
+    first, parts = weights[0], [weight.parts for weight in weights]
+    kinds = {(w.dtype, w.block, w.format, w.parts.shuffled, id(w.perm)) for w in weights}
+    if len(kinds) > 1 or first.block[0] < 0 or any(w.transposed for w in weights):
+        return None
+    if any(weight.shape[0] % first.block[0] for weight in weights[:-1]):
+        return None
+    data, scale, zero = (_end_to_end([one[i] for one in parts]) for i in range(3))
+    if data is None or scale is None or (zero is None) != (first.zero is None):
+        return None
+    return Quantized.of(first.parts._replace(data=data, scale=scale, zero=zero), first.dtype)
+
+
+class Product(NamedTuple):
+    """What a linear layer does, or several at once."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    input_dtype: str | None = None
+
+    @staticmethod
+    def of(layer: Any) -> "Product":
+        return Product(layer.weight, layer.bias, layer.input_dtype)
+
+    @staticmethod
+    def of_all(layers: Sequence[Any]) -> "Product | None":
+        """One product, with no copy and no gradient, or None if they do not lie end to end."""
+        weights, biases, formats = zip(*map(Product.of, layers), strict=True)
+        weight, bias = _whole_weight(weights), _end_to_end(biases)
+        biases_apart = bias is None and any(one is not None for one in biases)
+        if weight is None or biases_apart or len(set(formats)) > 1:
+            return None
+        return Product(weight, bias, formats[0])
+
+    def __call__(self, x: Tensor, **options: Any) -> Tensor:
+        return linear(x, self.weight, self.bias, input_dtype=self.input_dtype, **options)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # For each joint whose parent is running: the layers' input, and results not yet taken.
+        self.open: dict[Joint, tuple[Tensor | None, dict[Any, Tensor]]] = {}
+
+
+_thread = _Thread()
+
+
+class Joint:
+    """Within one call of `parent`, the first of `layers` to be called computes for them all."""
+
+    def __init__(self, parent: torch.nn.Module, layers: Sequence[Any], contiguous: bool) -> None:
+        """`contiguous` is for a parent that may take any view of the results."""
+        self.layers, self.contiguous = tuple(layers), contiguous
+        parent.register_forward_pre_hook(self._open)
+        parent.register_forward_hook(self._close, always_call=True)
+        for layer in layers:
+            layer.joint = self
+
+    @torch._disable_dynamo
+    def _open(self, *_: object) -> None:
+        if not torch.is_grad_enabled():
+            _thread.open[self] = (None, {})
+
+    @torch._disable_dynamo
+    def _close(self, *_: object) -> None:
+        _thread.open.pop(self, None)
+
+    @torch._disable_dynamo
+    def result_for(self, layer: Any, x: Tensor) -> Tensor | None:
+        """None if the layer has to compute it alone."""
+        if self not in _thread.open:
+            return None
+        seen, results = _thread.open[self]
+        if seen is None and (product := Product.of_all(self.layers)):
+            sizes = [one.weight.shape[0] for one in self.layers]
+            seen, results = x, dict(zip(self.layers, product(x).split(sizes, -1), strict=True))
+            _thread.open[self] = (seen, results)
+        result = results.pop(layer, None) if seen is x else None
+        return result.contiguous() if result is not None and self.contiguous else result

@@ -1,0 +1,19 @@
+"""RMSNorm in plain PyTorch."""
+
+import torch
+from torch import Tensor
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    later_weight: Tensor | None,
+    addend: Tensor | None,
+    eps: float,
+    first_heads: int,
+) -> Tensor:
+    values = (x if addend is None else x.add_(addend)).float()
+    if later_weight is not None:
+        weight = weight.where(torch.arange(x.shape[1])[:, None] < first_heads, later_weight)
+    values = values * (values.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (values * weight.float()).to(x.dtype)
