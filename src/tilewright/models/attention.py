@@ -91,7 +91,7 @@ def _arguments(
         reach = {} if eager else _sdpa_reach(module, queries, keys, given.get("is_causal"))
     elif (
         mask.shape not in [(rows, 1, count, keys) for rows in (1, batch) for count in (1, queries)]
-        or mask.is_floating_point() != eager
+        or not (mask.is_floating_point() if eager else mask.dtype == torch.bool)
         or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.ops.attention.calls import append_kv
 from tilewright.planning.attention.problem import MAX_HEAD_SIZE
-from tilewright.planning.product import round_up
 
-STEP = 256  # positions by which the room grows
+LEAST_SPARE = 16  # positions
+
+_rooms = WeakIdKeyDictionary()  # for a layer's keys: the two whole tensors, and its values
 
 
 def _can_append(k: Tensor, v: Tensor, held: list[Tensor]) -> bool:
@@ -29,37 +31,38 @@ class AppendingLayer(DynamicLayer):
     """`keys` and `values` are views of tensors with room to spare.
 
     Nothing in a view is ever overwritten. Once the layer is cropped or reordered, or a shallow
-    copy of it has appended, its tensors are no longer the room's views, and it takes a new room.
+    copy of it has appended, its keys have no room, and it takes a new one.
     """
 
     keys: Any
     values: Any
-    room: dict[str, Any]
 
-    def _has_room(self, length: int) -> bool:
-        if not hasattr(self, "room"):
-            return False
-        (keys, values), whole = self.room["views"], self.room["whole"][0]
-        writable = whole.is_inference() == torch.is_inference_mode_enabled()
-        return keys is self.keys and values is self.values and length <= whole.shape[2] and writable
+    def _take_room(self, length: int) -> list[Tensor] | None:
+        room, values = _rooms.pop(self.keys, (None, None))
+        if values is not self.values or length > room[0].shape[2]:
+            return None
+        return room if room[0].is_inference() == torch.is_inference_mode_enabled() else None
 
-    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        past = self.get_seq_length()
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        k, v, past = key_states, value_states, self.get_seq_length()
         held = [self.keys, self.values] if past else []
         if not _can_append(k, v, held):
-            self.__dict__.pop("room", None)
             return DynamicLayer.update(self, k, v, *args, **kwargs)
         if not self.is_initialized:
             self.lazy_initialization(k, v)
         length = past + k.shape[2]
-        if not self._has_room(length):
-            size = round_up(length, STEP)
-            self.room = {"whole": [t.new_empty(*t.shape[:2], size, t.shape[3]) for t in (k, v)]}
-            for whole, old in zip(self.room["whole"], held, strict=False):
+        if (room := self._take_room(length)) is None:
+            # Many a cache is filled once and dropped, so the first call spares nothing.
+            size = length + max(length // 8, LEAST_SPARE) * (past > 0)
+            room = [t.new_empty(*t.shape[:2], size, t.shape[3]) for t in (k, v)]
+            for whole, old in zip(room, held, strict=False):
                 whole[:, :, :past] = old
-        k_cache, v_cache, k, v = (t.transpose(1, 2) for t in (*self.room["whole"], k, v))
+        k_cache, v_cache, k, v = (t.transpose(1, 2) for t in (*room, k, v))
         append_kv(k_cache, v_cache, k, v, past)
-        self.keys, self.values = self.room["views"] = [t[:, :, :length] for t in self.room["whole"]]
+        self.keys, self.values = (whole[:, :, :length] for whole in room)
+        _rooms[self.keys] = (room, self.values)
         return self.keys, self.values
 
 

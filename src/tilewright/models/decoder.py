@@ -60,7 +60,7 @@ class Decoder:
         self.caches = torch.empty(shape, dtype=model.dtype, device=device).transpose(3, 4)
         positions = torch.arange(capacity, device=device)[None]
         tables = body.rotary_emb(positions.float(), positions)
-        self.rotary = [table[0, :, : table.shape[-1] // 2].contiguous() for table in tables]
+        self.cos, self.sin = (table[0, :, : table.shape[-1] // 2].contiguous() for table in tables)
         self.tokens = torch.zeros(batch, dtype=torch.int64, device=device)
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         self.longest, self.replay = 0, Replay(device)
@@ -79,7 +79,7 @@ class Decoder:
             qk = rms_norm(qk, of_q, self.eps, later_weight=of_k, first_heads=self.heads[0])
         q, k, v = (t if packing else t[:, None] for t in (*qk.split(self.heads[:2], 1), v))
         return attention_with_kvcache(
-            *(q, cache[0], cache[1], k, v, *self.rotary),
+            *(q, cache[0], cache[1], k, v, self.cos, self.sin),
             cache_seqlens=self.lengths,
             softmax_scale=layer.scale,
             causal=True,

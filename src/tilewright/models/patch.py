@@ -3,7 +3,6 @@
 import logging
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -74,9 +73,11 @@ def _linear_classes() -> dict[type, type]:
 
 def _report(left: Iterable[tuple[str, str]]) -> None:
     """One line for all the modules that share a reason, and a name but for its numbers."""
-    counts = Counter((re.sub(r"\b\d+\b", "*", path), reason) for path, reason in left)
-    for (path, reason), count in counts.items():
-        modules = f"{path or 'the model'} ({count} of them)" if count > 1 else path or "the model"
+    groups: dict[tuple[str, str], list[str]] = {}
+    for path, reason in left:
+        groups.setdefault((re.sub(r"\b\d+\b", "*", path), reason), []).append(path)
+    for (pattern, reason), paths in groups.items():
+        modules = f"{pattern} ({len(paths)} of them)" if paths[1:] else paths[0] or "the model"
         logging.getLogger("tilewright").warning("tw.patch left %s as it was: %s", modules, reason)
 
 

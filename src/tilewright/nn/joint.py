@@ -104,7 +104,7 @@ class Joint:
     @torch._disable_dynamo
     def result_for(self, layer: Any, x: Tensor) -> Tensor | None:
         """None if the layer has to compute it alone."""
-        if self not in _thread.open:
+        if self not in _thread.open or layer not in self.layers:  # A replica is not among them.
             return None
         seen, results = _thread.open[self]
         if seen is None and (product := Product.of_all(self.layers)):

@@ -1,0 +1,99 @@
+"""`tilewright generate` and `bench model`, on small random models."""
+
+import json
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from conftest import GPU
+from tiny_models import tiny
+from typer.testing import CliRunner
+
+from tilewright.cli import app, bench_model
+
+PROMPTS = ["w5 w9", "w7 w1 w3 w60 w2 w8 w11"]
+
+
+@pytest.fixture
+def run(reference_only):
+    return lambda *words: CliRunner().invoke(app, [str(word) for word in words])
+
+
+def saved(model, folder):
+    """With a tokenizer that has no padding token."""
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w0")
+    (
+        tokenizer := tokenizers.Tokenizer(words)
+    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return "--model", folder, "--max-new-tokens", 6
+
+
+@pytest.mark.skipif(GPU, reason="float32 would compile every kernel once more")
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_each_prompt_gets_the_answer_that_stock_gives_it_alone(run, tmp_path, family):
+    model, answers = tiny(family), []
+    for prompt in PROMPTS:
+        ids = torch.tensor([[int(word[1:]) for word in prompt.split()]])
+        answers.append([f"w{i}" for i in model.generate(ids, max_new_tokens=6)[0, -6:].tolist()])
+    model.generation_config.eos_token_id = int((end := answers[0][2])[1:])
+    answers = [words[: words.index(end) + 1] if end in words else words for words in answers]
+    options = saved(model, tmp_path)
+    *lines, _, last = run("generate", *PROMPTS, *options).stdout.splitlines()
+    assert lines == [f"[{i}] {' '.join(words)}" for i, words in enumerate(answers, 1)]
+    assert last.startswith(f"{sum(map(len, answers))} tokens, ")
+    assert run("generate", PROMPTS[1], *options).stdout.startswith(" ".join(answers[1]) + "\n")
+
+
+def test_sampling_follows_the_seed(run, tmp_path):
+    options = saved(tiny("qwen3_moe", dtype=torch.float16, num_experts=2), tmp_path)
+
+    def answers(*words):
+        result = run("generate", *PROMPTS, *options, *words)
+        assert result.exit_code == 0, result.exception
+        return result.stdout.splitlines()[:2]
+
+    hot, greedy = ("--temperature", 2, "--top-p", 0.99), answers()
+    assert answers(*hot, "--seed", 1) == answers(*hot, "--seed", 1) != answers(*hot, "--seed", 2)
+    assert answers(*hot, "--top-k", 1) == answers("--temperature", 0) == greedy != answers(*hot)
+
+
+@pytest.mark.skipif(GPU, reason="the stock contenders would take minutes to compile")
+@pytest.mark.parametrize("name", ["tiny", "tiny-moe"])
+def test_every_contender_decodes_the_same_model(run, name):
+    contenders = ["stock", "stock-whole-grouped", "stock-tuned-eager", "tilewright"]
+    words = [word for contender in contenders for word in ("--contender", contender)]
+    words += ["--prompt-tokens", 5, "--new-tokens", 4, "--dtype", "float32", "--weights", "int8"]
+    lines = run("bench", "model", name, *words, "--layers", 3, "--jsonl").stdout.splitlines()
+    *rows, quantized = map(json.loads, lines)
+    assert [row["contender"] for row in rows] == contenders and rows[0]["layers"] == 3
+    assert all(row["error"] < 1e-5 for row in rows) and 1e-3 < quantized["error"] < 0.05
+    fastest = min(row["ms"] for row in rows[:3])
+    assert quantized["speedup"] == pytest.approx(fastest / quantized["ms"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "name, parameters", [("llama-3-8b", 8_030_261_248), ("qwen3-30b-a3b", 30_532_122_624)]
+)
+def test_the_benchmarks_models_have_their_real_sizes(name, parameters):
+    model = bench_model.build(name, None, torch.bfloat16, torch.device("meta"))
+    assert model.num_parameters() == parameters
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        (["generate", "Hi", ""], "the prompt is empty"),
+        (["generate", "Hi", "--temperature", "nan"], "--temperature is nan"),
+        (["generate", "Hi", "--top-k", 0], "--top-k is 0"),
+        (["generate", "Hi", "--top-p", 1.5], "--top-p is 1.5"),
+        (["bench", "model", "gpt-5"], "the model must be one of llama-3-8b"),
+        (["bench", "model", "--contender", "stock-fast"], "--contender must be tilewright, or"),
+        (["bench", "model", "--weights", "int3"], "weights must be one of"),
+    ],
+)
+def test_bad_input_ends_with_a_message(run, words, message):
+    result = run(*words)
+    assert result.exit_code == 1 and message in result.stderr

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from conftest import assert_rounded
+
+from tilewright.ops import norm
+
+
+@pytest.fixture
+def rms_norm(portable):
+    """It proves that the kernel ran, or else the reference."""
+
+    def call(*args, **options):
+        norm._normalizer.cache_clear()
+        result = norm.rms_norm(*args, **options)
+        assert norm._normalizer.cache_info().misses == (portable.name == "portable")
+        return result
+
+    return call
+
+
+def exact(x, weight):
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + 0.25).sqrt() * weight.double()
+
+
+@pytest.mark.parametrize(
+    "width, dtype", [(1, torch.float32), (100, torch.float16), (4096, torch.bfloat16)]
+)
+def test_an_addend_joins_the_stream_before_the_norm(portable, rms_norm, width, dtype):
+    x, addend = (portable.normal(3, 1, width, dtype=dtype) for _ in range(2))
+    weight, total = portable.normal(width, dtype=dtype), x + addend
+    assert_rounded(rms_norm(x, weight, 0.25, addend=addend), exact(total, weight))
+    assert torch.equal(x, total)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, start):
+    row = torch.full((3, 7 * 24 + 8), torch.nan, dtype=torch.bfloat16, device=portable.device)
+    x = row[:, start : start + 5 * 24].unflatten(1, (5, 24)).copy_(portable.normal(3, 5, 24))
+    of_q, of_k = portable.normal(24), portable.normal(24)
+    expected = torch.cat([exact(x[:, :3], of_q), exact(x[:, 3:], of_k)], 1)
+    assert_rounded(rms_norm(x, of_q, 0.25, later_weight=of_k, first_heads=3), expected)
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"x": torch.ones(2, 8)}, r"x is \[2, 8\].*want \[tokens, heads"),
+        ({"x": torch.ones(2, 1, 16)[..., ::2]}, "each token contiguous"),
+        ({"weight": torch.ones(7)}, r"weight is \[7\].*want a contiguous \[8\]"),
+        ({"addend": torch.ones(1, 1, 8)}, r"addend is \[1, 1, 8\].*\[2, 1, 8\]"),
+        ({"weight": torch.ones(8, requires_grad=True)}, "weight requires grad"),
+    ],
+)
+def test_what_the_kernel_cannot_read_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        norm.rms_norm(**{"x": torch.ones(2, 1, 8), "weight": torch.ones(8), "eps": 0.1} | changes)
