@@ -1,6 +1,8 @@
 import pytest
 import torch
-from conftest import assert_rounded
+from conftest import assert_rounded, needs_triton
+from offline_norm import compile_norm
+from test_compile import elsewhere  # noqa: F401
 
 from tilewright.ops import norm
 
@@ -55,3 +57,10 @@ def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, s
 def test_what_the_kernel_cannot_read_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
         norm.rms_norm(**{"x": torch.ones(2, 1, 8), "weight": torch.ones(8), "eps": 0.1} | changes)
+
+
+@needs_triton
+@pytest.mark.parametrize("target, load", [("h100", "ld.global.v4"), ("mi300x", "load_dwordx4")])
+def test_it_compiles_to_loads_of_16_bytes_that_follow_the_wait(elsewhere, target, load):  # noqa: F811
+    before, found, _ = elsewhere(compile_norm, target).partition(load)
+    assert found and ("griddepcontrol.wait" in before) == (target == "h100")
