@@ -1,0 +1,91 @@
+"""transformers' default cache, which copies itself for each token, appended to in place instead."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.ops.attention.calls import append_kv
+from tilewright.planning.attention.problem import MAX_HEAD_SIZE
+
+LEAST_SPARE = 16  # positions
+
+_rooms = WeakIdKeyDictionary()  # for a layer's keys: the two whole tensors, and its values
+
+
+def _can_append(k: Tensor, v: Tensor, held: list[Tensor]) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return (
+        k.dtype in VALUE_DTYPES
+        and k.shape[:-1] == v.shape[:-1]
+        and all(t.dim() == 4 and t.numel() and t.shape[3] <= MAX_HEAD_SIZE for t in (k, v))
+        and all(t.dtype == k.dtype and t.shape[:2] == k.shape[:2] for t in (v, *held))
+    )
+
+
+class AppendingLayer(DynamicLayer):
+    """`keys` and `values` are views of tensors with room to spare.
+
+    Nothing in a view is ever overwritten. Once the layer is cropped or reordered, or a shallow
+    copy of it has appended, its keys have no room, and it takes a new one.
+    """
+
+    keys: Any
+    values: Any
+
+    def _take_room(self, length: int) -> list[Tensor] | None:
+        room, values = _rooms.pop(self.keys, (None, None))
+        if values is not self.values or length > room[0].shape[2]:
+            return None
+        return room if room[0].is_inference() == torch.is_inference_mode_enabled() else None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        k, v, past = key_states, value_states, self.get_seq_length()
+        held = [self.keys, self.values] if past else []
+        if not _can_append(k, v, held):
+            return DynamicLayer.update(self, k, v, *args, **kwargs)
+        if not self.is_initialized:
+            self.lazy_initialization(k, v)
+        length = past + k.shape[2]
+        if (room := self._take_room(length)) is None:
+            # Many a cache is filled once and dropped, so the first call spares nothing.
+            size = length + max(length // 8, LEAST_SPARE) * (past > 0)
+            room = [t.new_empty(*t.shape[:2], size, t.shape[3]) for t in (k, v)]
+            for whole, old in zip(room, held, strict=False):
+                whole[:, :, :past] = old
+        k_cache, v_cache, k, v = (t.transpose(1, 2) for t in (*room, k, v))
+        append_kv(k_cache, v_cache, k, v, past)
+        self.keys, self.values = (whole[:, :, :length] for whole in room)
+        _rooms[self.keys] = (room, self.values)
+        return self.keys, self.values
+
+
+def _recast(module: Any, kwargs: dict[str, Any], old: type, new: type) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for cache in kwargs.values():
+        if type(cache) is DynamicCache and not cache.offloading:
+            for layer in cache.layers[module.layer_idx : module.layer_idx + 1]:
+                if type(layer) is old:
+                    layer.__class__ = new
+
+
+def _enter(module: Any, args: object, kwargs: dict[str, Any]) -> None:
+    _recast(module, kwargs, DynamicLayer, AppendingLayer)
+
+
+def _leave(module: Any, args: object, kwargs: dict[str, Any], result: object) -> None:
+    _recast(module, kwargs, AppendingLayer, DynamicLayer)
+
+
+def append_in_place(attention: torch.nn.Module) -> None:
+    """Outside a call the cache's layer is stock again, since some code checks its type."""
+    if isinstance(getattr(attention, "layer_idx", None), int):
+        attention.register_forward_pre_hook(_enter, with_kwargs=True)
+        attention.register_forward_hook(_leave, with_kwargs=True, always_call=True)
