@@ -37,9 +37,11 @@ def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):  # noqa: F8
 
 
 @needs_gluon
-@pytest.mark.parametrize("paged", [False, True])
-def test_a_prompt_keeps_its_products_in_flight(elsewhere, paged):  # noqa: F811
-    code = elsewhere(offline.compile_call, ATTEND, PROMPT._replace(paged=paged), "h100").code
+def test_a_prompt_hides_its_softmax(elsewhere):  # noqa: F811
+    """Behind another program's products, or with small heads behind its own."""
+    compiled = elsewhere(offline.compile_call, ATTEND, PROMPT, "h100")
+    assert "REG:128 " in compiled.code and 2 * compiled.smem_bytes < TARGETS["h100"].smem_bytes
+    code = elsewhere(offline.compile_call, ATTEND, PROMPT._replace(size=64), "h100").code
     # One wait in the loop and one after it. With more, ptxas has serialized the products.
     assert code.count("WARPGROUP.DEPBAR") == 2
 
