@@ -1,6 +1,8 @@
 """Fast, readable GPU kernels for the hot layers of language models."""
 
 from tilewright import nn
+from tilewright.checkpoints.load import load
+from tilewright.checkpoints.save import save
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
 from tilewright.ops.attention.calls import append_kv, attention_with_kvcache
@@ -23,10 +25,12 @@ __all__ = [
     "fused_moe",
     "gemm",
     "linear",
+    "load",
     "nn",
     "patch",
     "plan",
     "prepack",
     "quantize",
     "route",
+    "save",
 ]

@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 from tilewright.cli import bench_attention, bench_linear, bench_moe
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
+from tilewright.cli.quantize import quantize
 
 # The subjects of `tilewright bench`. The first is the default.
 SUBJECTS: dict[str, Callable[..., None]] = {
@@ -49,6 +50,6 @@ class _Subjects(TyperGroup):
 _bench = typer.Typer(cls=_Subjects, help="Time an operation beside PyTorch: linear, unless named.")
 for _name, _command in SUBJECTS.items():
     _bench.command(_name)(_reporting(_command))
-for _command in (generate, plan):
+for _command in (generate, quantize, plan):
     app.command()(_reporting(_command))
 app.add_typer(_bench, name="bench")

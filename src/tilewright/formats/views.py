@@ -91,6 +91,11 @@ def _select(t: Quantized, dim: int, index: int) -> Quantized:
     return _like(t, t.parts.each(lambda part: part.select(dim, index)))
 
 
+@handles(aten.squeeze)
+def _squeeze(t: Quantized, *dims: Any) -> Quantized:
+    return _rebatched(torch.reshape)(t, torch.empty(t.shape, device="meta").squeeze(*dims).shape)
+
+
 @handles(aten.slice)
 def _slice(
     t: Quantized, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1

@@ -1,0 +1,1 @@
+"""Checkpoints on disk: `load` and `save`."""

@@ -1,0 +1,141 @@
+"""Quantized matrices as compressed-tensors stores and describes them."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoints import words
+from tilewright.checkpoints.pieces import regridded
+from tilewright.checkpoints.readers.compressed import MXFP4, PACKED
+from tilewright.formats.numbers import FORMATS
+from tilewright.formats.quantized import Block, Quantized
+
+SMALLEST_GROUP = 16
+
+
+class Scheme(NamedTuple):
+    format: str
+    block: Block
+    symmetric: bool
+    activations: str | None
+
+    @property
+    def layout(self) -> str:
+        if self.format == self.activations == "int8":
+            return "int-quantized"
+        return {"fp8": "float-quantized", "mxfp4": MXFP4}.get(self.format, PACKED)
+
+
+def _check(weight: Quantized) -> None:
+    format, zero = weight.parts.format, weight.zero
+    if weight.format == "bf8":
+        raise ValueError("it is bf8: want int4, int8, fp8 or mxfp4")
+    if weight.perm is not None:
+        raise ValueError("it has a perm (act-order): want columns in their own order")
+    if weight.transposed:
+        raise ValueError("it is stored as [K, N]: want the weight of a torch.nn.Linear")
+    if weight.format == "mxfp4" and (
+        (weight.block, weight.scale.dtype, weight.shape[1] % 32)
+        != ((1, 32), torch.float8_e8m0fnu, 0)
+    ):
+        came = f"it is {weight!r}, with scales of {weight.scale.dtype}"
+        raise ValueError(f"{came}: want whole blocks of (1, 32), with e8m0 scales")
+    if zero is not None and format.lowest is None:
+        raise ValueError(f"it is {format.name} with zero points: want them only for integers")
+    if zero is not None and format.lowest is not None:
+        lowest, highest = format.lowest, format.lowest + 2**format.bits - 1
+        if not torch.equal(zero.float(), zero.float().round().clamp(lowest, highest)):
+            raise ValueError(f"its zero points are not all integers from {lowest} to {highest}")
+
+
+def scheme_of(weight: Quantized, activations: str | None) -> Scheme:
+    """Engines read 2-D blocks only of fp8, so other scales are repeated for each row."""
+    _check(weight)
+    (rows, cols), length = weight.block, weight.shape[1]
+    if weight.format == "fp8" and cols == -1 and weight.scale.numel() == 1:
+        block = (-1, -1)
+    elif weight.format == "fp8" and rows > 1 and cols != -1:
+        block = (rows, cols)
+    else:
+        block = (1, cols if cols == -1 else math.gcd(cols, length))
+        if block[1] != cols and block[1] < SMALLEST_GROUP:
+            came = f"it has {length} columns in groups of {cols}"
+            raise ValueError(f"{came}: want both to be multiples of {SMALLEST_GROUP}")
+    return Scheme(weight.format, block, weight.zero is None, activations)
+
+
+def harmonized(schemes: dict[str, Scheme], weights: dict[str, Any]) -> dict[str, Scheme]:
+    """Groups must divide a row. Those that had one size get one again, for engines that fuse."""
+    sizes: dict[Block, int] = {}
+    grouped = {name: s for name, s in schemes.items() if s.block[0] == 1 and s.block[1] != -1}
+    for name, scheme in grouped.items():
+        sizes[weights[name].block] = math.gcd(sizes.get(weights[name].block, 0), scheme.block[1])
+    return schemes | {
+        name: scheme._replace(block=(1, sizes[weights[name].block]))
+        for name, scheme in grouped.items()
+        if sizes[weights[name].block] >= SMALLEST_GROUP
+    }
+
+
+def tensors_of(name: str, weight: Quantized, scheme: Scheme) -> dict[str, Tensor]:
+    if scheme.format == "mxfp4":
+        return {f"{name}_packed": weight.qdata, f"{name}_scale": weight.scale.view(torch.uint8)}
+    format, scale = FORMATS[scheme.format], weight.scale
+    scale = scale if scale.dtype.itemsize in (2, 4) else scale.float()
+    weight = regridded(Quantized.of(weight.parts._replace(scale=scale), weight.dtype), scheme.block)
+    zero = None if weight.zero is None else weight.zero.to(format.storage)
+    parts = {"_scale": weight.scale.flatten() if scheme.block == (-1, -1) else weight.scale}
+    if scheme.layout == PACKED:
+        parts["_packed"] = words.words_of(words.to_unsigned(weight.qdata, format.bits))
+        parts["_shape"] = torch.tensor(weight.shape)
+        if zero is not None:
+            zero = words.words_of(words.join(words.to_unsigned(zero, format.bits).T, format.bits)).T
+    else:
+        parts[""] = weight.qdata
+    if zero is not None:
+        parts["_zero_point"] = zero
+    return {name + suffix: part for suffix, part in parts.items()}
+
+
+def _numbers(format: str, symmetric: bool, dynamic: bool) -> dict[str, Any]:
+    kind = "float" if FORMATS[format].lowest is None else "int"
+    fields = {"num_bits": FORMATS[format].bits, "type": kind}
+    return fields | {"symmetric": symmetric, "dynamic": dynamic}
+
+
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    rows, cols = scheme.block
+    by_group = {"strategy": "group", "group_size": cols}
+    weights, inputs = _numbers(scheme.format, scheme.symmetric, False), None
+    if cols == -1:
+        weights["strategy"] = "tensor" if rows == -1 else "channel"
+    else:
+        weights |= by_group if rows == 1 else {"strategy": "block", "block_structure": [rows, cols]}
+    if scheme.format == "mxfp4":
+        weights["scale_dtype"] = str(torch.uint8)
+    if scheme.activations is not None:
+        inputs = _numbers(scheme.activations, True, True)
+        inputs |= {"strategy": "token"} if cols == -1 else by_group
+    described = {"weights": weights, "input_activations": inputs, "format": scheme.layout}
+    return {"targets": targets} | described
+
+
+def config_of(layers: dict[str, Scheme], ignored: Iterable[str]) -> dict[str, Any]:
+    """The `quantization_config`. transformers takes the first group for the experts'."""
+    targets: dict[Scheme, list[str]] = {}
+    for layer in sorted(layers, key=lambda layer: ".experts." not in layer):
+        targets.setdefault(layers[layer], []).append(layer)
+    layouts = {scheme.layout for scheme in targets}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "config_groups": {
+            f"group_{number}": _group(scheme, names if len(targets) > 1 else ["Linear"])
+            for number, (scheme, names) in enumerate(targets.items())
+        },
+        "ignore": sorted(ignored),
+    }

@@ -1,0 +1,137 @@
+"""compressed-tensors: `weight` or `weight_packed`, with `weight_scale`, under groups of schemes."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoints import words
+from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.files import Shards
+from tilewright.checkpoints.readers.settings import Settings
+from tilewright.checkpoints.readers.stored import Stored, as_scale, column_order, integers
+from tilewright.formats.quantized import Block, Quantized
+
+PACKED, MXFP4 = "pack-quantized", "mxfp4-pack-quantized"
+LAYOUTS = (PACKED, MXFP4, "int-quantized", "float-quantized", "naive-quantized")
+PARTS = ("", "_packed", "_scale", "_zero_point", "_shape", "_g_idx")
+
+
+class Scheme(NamedTuple):
+    layout: str
+    is_float: bool
+    bits: int
+    block: Block
+    symmetric: bool
+    activations: str | None
+
+
+def _block(weights: Settings) -> Block:
+    implied = "group" if "group_size" in weights.fields else "tensor"
+    match weights.choice("strategy", ("tensor", "channel", "group", "block"), implied):
+        case "tensor":
+            return -1, -1
+        case "channel":
+            return 1, -1
+        case "group":
+            return 1, weights.group_size("group_size")
+    return weights.block("block_structure")
+
+
+def _is_float(numbers: Settings) -> bool:
+    return numbers.choice("type", ("int", "float"), "int") == "float"
+
+
+def _scheme(settings: Settings, group: Settings) -> Scheme:
+    layout = (group if "format" in group.fields else settings).choice("format", LAYOUTS)
+    weights, inputs, activations = (
+        group.section("weights"),
+        group.section("input_activations"),
+        None,
+    )
+    if inputs.fields:
+        inputs.choice("num_bits", (8,), 8)
+        activations = "fp8" if _is_float(inputs) else "int8"
+    is_float, bits = _is_float(weights), weights.choice("num_bits", (4, 8), 8)
+    if (layout == MXFP4) != (is_float and bits == 4) or (layout == PACKED and is_float):
+        weights.refuse("type", f"one that {layout} holds in {bits} bits")
+    symmetric = weights.get("symmetric", bool, True)
+    return Scheme(layout, is_float, bits, _block(weights), symmetric, activations)
+
+
+def _schemes(settings: Settings) -> dict[str, Scheme]:
+    """By target: a layer's name, "re:" and a pattern for it, or the name of its class."""
+    settings.forbid("transform_config")
+    settings.section("sparsity_config").choice("format", ("dense",), "dense")
+    groups, schemes = settings.section("config_groups"), {}
+    for group in map(groups.section, groups.fields):
+        if "weights" in group.fields:
+            targets = map(str, group.get("targets", list))
+            schemes |= dict.fromkeys(targets, _scheme(settings, group))
+    return schemes
+
+
+def _scheme_of(layer: str, schemes: dict[str, Scheme]) -> Scheme:
+    """A name comes before a pattern, and that before a class."""
+    if layer in schemes:
+        return schemes[layer]
+    for target in sorted(target for target in schemes if target.startswith("re:")):
+        with naming(f"the target {target!r}", re.error):
+            if re.match(target.removeprefix("re:"), layer):
+                return schemes[target]
+    kind = "Embedding" if "embed_tokens" in layer else "Linear"
+    if kind not in schemes and len({*schemes.values()}) != 1:
+        came = f"{layer} has a weight_scale"
+        raise ValueError(f"{came}: want weights for it among the targets of config_groups")
+    return schemes.get(kind) or next(iter(schemes.values()))
+
+
+def _read_packed(shards: Shards, name: str, scheme: Scheme, order: Tensor | None) -> Tensor:
+    """Signed codes are stored plus 8, or plus 128. Zero points are packed along N."""
+    bits, zero = scheme.bits, None
+    data = words.bytes_of(shards.matrix(f"{name}_packed", torch.int32))
+    shape = shards.read(f"{name}_shape", torch.int64, torch.int32).tolist()
+    if (
+        not isinstance(shape, list)
+        or len(shape) != 2
+        or -(-shape[1] * bits // 32) * 4 != len(data.T)
+    ):
+        came = f"{name}_shape is {shape}"
+        raise ValueError(
+            f"{came}: want that of {len(data)} rows of {len(data.T) * 8 // bits} codes"
+        )
+    if not scheme.symmetric:
+        zero = shards.read(f"{name}_zero_point", torch.int32, torch.int8)
+        if zero.dtype == torch.int32:
+            zero = words.split(words.bytes_of(as_scale(zero).mT), bits).mT[: len(data)]
+        else:
+            zero = (as_scale(zero).int() + 2 ** (bits - 1)).to(torch.uint8)
+    scale = as_scale(shards.read(f"{name}_scale"))
+    return integers(data[:, : shape[1] * bits // 8], bits, scale, zero, scheme.block, order)
+
+
+def _read(shards: Shards, name: str, scheme: Scheme, order: Tensor | None) -> Tensor:
+    if scheme.layout == PACKED:
+        return _read_packed(shards, name, scheme, order)
+    scale = as_scale(shards.read(f"{name}_scale"))
+    if scheme.layout == MXFP4:
+        data = shards.matrix(f"{name}_packed", torch.uint8)
+        return Quantized(data, scale, block=scheme.block, format="mxfp4")
+    data = shards.matrix(name, torch.float8_e4m3fn if scheme.is_float else torch.int8)
+    zero = None if scheme.symmetric else as_scale(shards.read(f"{name}_zero_point"))
+    data = data if order is None else data.index_select(1, order)
+    return Quantized(data, scale, block=scheme.block, zero=zero, perm=order)
+
+
+def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
+    schemes = _schemes(settings)
+    for layer in shards.stems(".weight_scale"):
+        name, scheme, order = f"{layer}.weight", _scheme_of(layer, schemes), None
+        if f"{name}_g_idx" in shards.names and (groups := shards.read(f"{name}_g_idx")).max() >= 0:
+            with naming(layer):
+                order = column_order(groups, scheme.block[1])
+        read, keys = partial(_read, shards, name, scheme, order), [name + part for part in PARTS]
+        yield Stored(name, read, keys, scheme.activations, order is not None)

@@ -1,0 +1,76 @@
+"""GPTQ: `qweight [K/8, N]` packed along K, `qzeros [G, N/8]` along N, and `scales [G, N]`."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.checkpoints import words
+from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.files import Shards
+from tilewright.checkpoints.readers.settings import Settings
+from tilewright.checkpoints.readers.stored import Stored, column_order, integers
+
+ONES = {4: 0x11111111, 8: 0x01010101}  # a word of them, by their bits
+
+
+class Scheme(NamedTuple):
+    bits: int
+    group_size: int
+    symmetric: bool
+    act_order: bool
+    zeros_less_one: bool  # as the first version stores them
+    borrows: bool  # whether that one was taken from whole words, so that a 0 borrowed
+
+
+def _scheme(settings: Settings) -> Scheme:
+    settings.forbid("is_marlin_format", "rotation")
+    return Scheme(
+        settings.choice("bits w_bit wbits", tuple(ONES)),
+        settings.group_size("group_size q_group_size groupsize"),
+        settings.get("sym", bool, True),
+        settings.get("desc_act", bool, False),
+        settings.choice("checkpoint_format format", ("gptq", "gptq_v2"), "gptq") == "gptq",
+        "gptqmodel" in str(settings.section("meta").fields.get("quantizer")).lower(),
+    )
+
+
+def _for_layer(settings: Settings, layer: str) -> Settings:
+    """The first pattern in `dynamic` that matches the layer overrides fields."""
+    for pattern, fields in settings.get("dynamic", dict, {}).items():
+        with naming(where := f"{settings.where}.dynamic[{pattern!r}]", re.error):
+            matches = re.match(pattern.removeprefix("+:").removeprefix("-:"), layer)
+        if matches:
+            return Settings(settings.fields | Settings(fields, where).fields, where)
+    return settings
+
+
+def _zeros(packed: Tensor, scheme: Scheme) -> Tensor:
+    if scheme.zeros_less_one and scheme.borrows:
+        return words.split(words.bytes_of(packed + ONES[scheme.bits]), scheme.bits)
+    zeros = words.split(words.bytes_of(packed), scheme.bits)
+    return (zeros + 1) & (2**scheme.bits - 1) if scheme.zeros_less_one else zeros
+
+
+def _read(shards: Shards, layer: str, scheme: Scheme, order: Tensor | None) -> Tensor:
+    data = words.bytes_of(shards.matrix(f"{layer}.qweight", torch.int32).T)
+    scale = shards.matrix(f"{layer}.scales").T
+    zero = _zeros(shards.matrix(f"{layer}.qzeros", torch.int32), scheme).T[: len(data)]
+    centred = scheme.symmetric and bool((zero == 2 ** (scheme.bits - 1)).all())
+    block = (1, scheme.group_size)
+    return integers(data, scheme.bits, scale, None if centred else zero, block, order)
+
+
+def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
+    _scheme(settings)  # Another layout may have no `qweight` at all, and is to be named.
+    for layer in shards.stems(".qweight"):
+        scheme, order = _scheme(_for_layer(settings, layer)), None
+        if scheme.act_order or f"{layer}.g_idx" in shards.names:
+            with naming(layer):
+                order = column_order(shards.read(f"{layer}.g_idx"), scheme.group_size)
+        keys = [f"{layer}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx")]
+        read = partial(_read, shards, layer, scheme, order)
+        yield Stored(f"{layer}.weight", read, keys, permuted=order is not None)

@@ -1,0 +1,79 @@
+"""A transformers model with no weights yet, and what it needs once they are in."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassError
+
+from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.files import CONFIG, GENERATION, Source
+from tilewright.formats.quantized import Quantized
+
+# What transformers raises for a field of the wrong type or size.
+BAD_FIELD = (StrictDataclassError, ArithmeticError, AttributeError, KeyError, RuntimeError)
+
+
+def config_of(fields: dict[str, Any], source: Source) -> Any:
+    kind = fields.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        wanted = f"one that transformers {transformers.__version__} has"
+        came = f"model_type in {CONFIG} is {kind!r}"
+        raise ValueError(f"{came}: want {wanted}, since a checkpoint's own code is never run")
+    if kind == "mistral" and "layer_types" in fields:  # as `AutoConfig` reads it
+        kind = fields["model_type"] = "ministral"
+    for field in ("attn_implementation", "experts_implementation"):  # They may name code to fetch.
+        fields.pop(field, None), fields.pop(f"_{field}", None)
+    with naming(f"{source.folder / CONFIG}", *BAD_FIELD):
+        base = transformers.CONFIG_MAPPING[kind]
+        config = base.from_dict(base._decode_special_floats(fields))
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ValueError(f"model_type in {CONFIG} is {kind!r}: want a causal language model")
+    config.name_or_path = source.name
+    return config
+
+
+def on_meta(config: Any, dtype: torch.dtype) -> Any:
+    with naming(CONFIG, *BAD_FIELD), torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=False
+        )
+
+
+def empty_model(config: Any, dtype: torch.dtype, source: Source, device: torch.device) -> Any:
+    """Only what no checkpoint holds, such as rotary frequencies, is filled in."""
+    model = on_meta(config, dtype)
+    saved = model.state_dict(keep_vars=True)
+    wide = "|".join(name.replace("*", ".*") for name in model._get_dtype_plan(dtype))
+    for name, t in saved.items():
+        t._is_hf_initialized = True
+        if wide and re.search(wide, name) and t.is_floating_point():
+            t.data = t.data.float()
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in saved:
+            setattr(*owner_of(model, name), torch.empty_like(buffer, device=device))
+    model.initialize_weights()
+    if fields := source.json(GENERATION):
+        with naming(f"{source.folder / GENERATION}", *BAD_FIELD):
+            model.generation_config = transformers.GenerationConfig.from_dict(fields)
+    return model.eval()
+
+
+def owner_of(model: torch.nn.Module, name: str) -> tuple[Any, str]:
+    """The module that holds a tensor, and the tensor's name there."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def tie(model: Any) -> None:
+    """A checkpoint holds either of two tied weights, or both. If those differ, both stay."""
+    for names in list(model.all_tied_weights_keys.items()):
+        copied, kept = sorted(names, key=lambda name: not model.get_parameter(name).is_meta)
+        first, second = model.get_parameter(copied), model.get_parameter(kept)
+        plain = not isinstance(first, Quantized) and not isinstance(second, Quantized)
+        if first.is_meta or (plain and torch.equal(first, second)):
+            setattr(*owner_of(model, copied), second)
+        else:
+            del model.all_tied_weights_keys[names[0]]
