@@ -28,6 +28,12 @@ class Scheme(NamedTuple):
             return "int-quantized"
         return {"fp8": "float-quantized", "mxfp4": MXFP4}.get(self.format, PACKED)
 
+    @property
+    def suits_stock_experts(self) -> bool:
+        if self.format == "fp8":
+            return self.block[1] == -1
+        return self.symmetric and self.layout in (PACKED, MXFP4)
+
 
 def _check(weight: Quantized) -> None:
     format, zero = weight.parts.format, weight.zero

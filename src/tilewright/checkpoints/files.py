@@ -110,6 +110,6 @@ class Shards:
         return t.to(self.device)
 
     def matrix(self, name: str, *dtypes: torch.dtype) -> Tensor:
-        if (t := self.read(name, *dtypes)).dim() != 2:
-            raise ValueError(f"{name} is {list(t.shape)}: want two dimensions")
+        if (t := self.read(name, *dtypes)).dim() != 2 or not t.numel():
+            raise ValueError(f"{name} is {list(t.shape)}: want two dimensions, neither of them 0")
         return t

@@ -48,6 +48,7 @@ class Writer:
                 self.config.tie_word_embeddings = False
         self.schemes: dict[str, encoding.Scheme] = {}
         self._describe()
+        self._warn_of_experts()
 
     def _describe(self) -> None:
         matrices = {}
@@ -72,6 +73,16 @@ class Writer:
                 key.removesuffix(".weight") for key in self.ignored if key.endswith(".weight")
             ]
             self.config.quantization_config = encoding.config_of(layers, ignored)
+
+    def _warn_of_experts(self) -> None:
+        """The files are valid, but transformers joins experts by code that reads fewer schemes."""
+        joined = {name for name in (*self.schemes, *self.ignored) if ".experts." in name}
+        packed = any(scheme.format != "fp8" for scheme in self.schemes.values())
+        for name in sorted(joined - self.state.keys()):
+            if not self.schemes[name].suits_stock_experts if name in self.schemes else packed:
+                came = f"stock transformers will not open experts such as {name}"
+                wanted = "int4 with no zero points, int8 with plain inputs, fp8 by rows, or mxfp4"
+                return warnings.warn(f"{came}: it wants {wanted}", stacklevel=4)
 
     def _on_disk(self, tensors: dict[str, Any]) -> dict[str, Any]:
         return revert_weight_conversion(self.model, tensors)

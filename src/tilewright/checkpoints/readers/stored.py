@@ -27,7 +27,7 @@ def column_order(groups: Tensor, size: int) -> Tensor | None:
     if not torch.equal(ordered, columns // size if size > 0 else columns * 0):
         came = f"g_idx has groups {int(ordered[0])} to {int(ordered[-1])} in {len(order)} columns"
         raise ValueError(f"{came}: want a group_size of {size} columns in each")
-    return None if torch.equal(order, columns) else order.int()
+    return None if torch.equal(order, columns) else order
 
 
 def integers(
