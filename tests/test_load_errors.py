@@ -104,7 +104,7 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
 
 def test_tensors_with_no_place_are_reported(folder):
     edit_tensors(folder, {"vision.weight": torch.ones(2), f"{LAYER}.input_scale": torch.ones(1)})
-    with pytest.warns(UserWarning, match="no use for 1 of the checkpoint's tensors, .* vision"):
+    with pytest.warns(UserWarning, match=r"no use for 1 of the checkpoint's tensors, .* vision"):
         tw.load(folder)
 
 
@@ -122,13 +122,13 @@ def test_a_missing_shard_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=f"has no {shard.name}, which .*index.json lists"):
         tw.load(tmp_path)
     edit_json(tmp_path / "model.safetensors.index.json", weight_map={"a": "../b.safetensors"})
-    with pytest.raises(ValueError, match="weight_map .* want the name of a file beside it"):
+    with pytest.raises(ValueError, match=r"weight_map .* want the name of a file beside it"):
         tw.load(tmp_path)
 
 
 def test_pickles_are_not_read(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(FileNotFoundError, match="no safetensors file: .* pickled"):
+    with pytest.raises(FileNotFoundError, match=r"no safetensors file: .* pickled"):
         tw.load(folder)
 
 
@@ -138,7 +138,7 @@ def test_a_checkpoints_code_is_not_run(original, folder):
     edit_json(folder / "config.json", auto_map=classes)
     assert_same_values(tw.load(folder), original[1])
     edit_json(folder / "config.json", model_type="own")
-    with pytest.raises(ValueError, match="model_type in config.json is 'own'"):
+    with pytest.raises(ValueError, match=r"model_type in config.json is 'own'"):
         tw.load(folder)
 
 
@@ -170,7 +170,7 @@ def test_bad_arguments(folder, options, error, message):
 def test_a_path_that_holds_no_checkpoint(folder):
     with pytest.raises(FileNotFoundError, match="nowhere is no folder"):
         tw.load(folder / "nowhere")
-    with pytest.raises(FileNotFoundError, match="has no config.json"):
+    with pytest.raises(FileNotFoundError, match=r"has no config.json"):
         tw.load(folder.parent)
     with pytest.raises(ValueError, match="want a checkpoint's folder"):
         tw.load(folder / "model.safetensors")

@@ -1,7 +1,7 @@
 """Puts stored weights into an empty model, one parameter at a time."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,20 +12,13 @@ from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.places import Place
 from tilewright.checkpoints.progress import tracked
 from tilewright.checkpoints.readers.stored import Stored
+from tilewright.checkpoints.recipes import Recipe
 from tilewright.checkpoints.separate import SeparateExperts, linear_on
 from tilewright.checkpoints.skeleton import owner_of, tie
-from tilewright.formats.quantized import WIDE_FLOATS, Block, Quantized
+from tilewright.formats.quantized import WIDE_FLOATS, Quantized
 from tilewright.models.experts import fusable_layers, weight_names
 from tilewright.models.routers import patch_routers
 from tilewright.ops.quantize import prepack
-
-
-class Recipe(NamedTuple):
-    """How a plain weight `[..., N, K]` is to be quantized."""
-
-    format: str
-    block: Block
-    symmetric: bool
 
 
 def _is_transposed(layer: Any) -> bool:
@@ -136,14 +129,3 @@ class Filler:
                 experts.setdefault(index, []).extend(linear_on(t, activations) for t in matrices)
         self.model.set_submodule(path, SeparateExperts(stock, list(experts.values())).eval())
         patch_routers(self.model, [path])
-
-
-def recipes_of(patched: Any, symmetric_experts: bool) -> dict[str, Recipe]:
-    """What `patch` has made of each weight of a model on the meta device."""
-    return {
-        name: Recipe(
-            t.format, t.parts.block, t.zero is None or (symmetric_experts and t.dim() == 3)
-        )
-        for name, t in patched.state_dict().items()
-        if isinstance(t, Quantized)
-    }

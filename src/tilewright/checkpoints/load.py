@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.recipes import recipes_of
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models.patch import patch
@@ -80,8 +81,7 @@ def read_model(
         dtype = dtype or (config.dtype if config.dtype in VALUE_DTYPES else shards.float_dtype())
         recipes = {}
         if options.get("weights") is not None:
-            rehearsal = patch(skeleton.on_meta(config, dtype), **quantizing)
-            recipes = filling.recipes_of(rehearsal, symmetric_experts)
+            recipes = recipes_of(skeleton.on_meta(config, dtype), quantizing, symmetric_experts)
         elif activations is not None and not any(one.keys for one in stored):
             came = f"weights is None and {source.name} is not quantized"
             raise ValueError(f"{came}: activations need a format in weights")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from tilewright.formats.quantized import Block, Quantized, scale_shape
 from tilewright.ops.quantize import prepack, quantize
 
-PIECE_ELEMENTS = 2**18  # On the CPU, quantizing takes several float32 copies of its input.
+PIECE_ELEMENTS = 2**17  # On the CPU, quantizing takes several float32 copies of its input.
 
 
 def regridded(weight: Quantized, block: Block) -> Quantized:
@@ -60,8 +61,13 @@ def quantized(weight: Tensor, format: str, block: Block, symmetric: bool) -> Ten
     """`tw.quantize`, with the same bits."""
     if weight.dim() == 3:
         return stacked((quantized(one, format, block, symmetric) for one in weight), len(weight))
-    rows = len(weight)
-    if weight.is_cpu and block[0] > 0:
-        rows = max(PIECE_ELEMENTS // (weight.shape[1] * block[0]), 1) * block[0]
-    pieces = (quantize(t, format, block=block, symmetric=symmetric) for t in weight.split(rows))
-    return joined([prepack(piece) for piece in pieces])
+    round_off = partial(quantize, format=format, block=block, symmetric=symmetric)
+    if not weight.is_cpu or block[0] == -1:
+        return round_off(weight)
+    outline = prepack(round_off(weight.to("meta")))
+    parts = outline.parts.each(lambda part: torch.empty_like(part, device="cpu"))
+    whole = Quantized.of(parts, weight.dtype)
+    rows = max(PIECE_ELEMENTS // (weight.shape[1] * block[0]), 1) * block[0]
+    for target, piece in zip(whole.split(rows), weight.split(rows), strict=True):
+        target.copy_(round_off(piece))
+    return whole

@@ -24,8 +24,8 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
         raise ValueError(f"{came}: want {wanted}, since a checkpoint's own code is never run")
     if kind == "mistral" and "layer_types" in fields:  # as `AutoConfig` reads it
         kind = fields["model_type"] = "ministral"
-    for field in ("attn_implementation", "experts_implementation"):  # They may name code to fetch.
-        fields.pop(field, None), fields.pop(f"_{field}", None)
+    # An implementation may name a kernel on the hub, which is code.
+    fields = {name: one for name, one in fields.items() if not name.endswith("_implementation")}
     with naming(f"{source.folder / CONFIG}", *BAD_FIELD):
         base = transformers.CONFIG_MAPPING[kind]
         config = base.from_dict(base._decode_special_floats(fields))

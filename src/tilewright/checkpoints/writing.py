@@ -51,7 +51,7 @@ class Writer:
         self._warn_of_experts()
 
     def _describe(self) -> None:
-        matrices = {}
+        matrices: dict[str, Quantized] = {}
         for name, t in self.state.items():
             if not isinstance(t, Quantized):
                 if t.dim() in (2, 3):
@@ -91,7 +91,8 @@ class Writer:
         """Splitting plain experts copies them, so each stack of them waits for its turn."""
         stacks = [{name: t} for name, t in self.state.items() if t.dim() == 3]
         others = self._on_disk({name: t for name, t in self.state.items() if t.dim() != 3})
-        for step in tracked([*others, *stacks], "Saving"):
+        steps: list[Any] = [*others, *stacks]
+        for step in tracked(steps, "Saving"):
             found = {step: others.pop(step)} if isinstance(step, str) else self._on_disk(step)
             for name, t in found.items():
                 if isinstance(t, Quantized):

@@ -53,8 +53,9 @@ def quantize(
     if folder.exists() and folder.samefile(source.folder):
         raise ValueError(f"folder is {folder}, the model's own: want another, to keep its weights")
     with staged(folder) as stage:
-        # Other engines read int4 experts only without zero points.
-        network = read_model(model, device, dtype and dtype.torch, options, symmetric_experts=True)
+        # Stock transformers reads int4 experts only without zero points.
+        wanted = dtype.torch if dtype else None
+        network = read_model(model, device, wanted, options, symmetric_experts=True)
         Writer(network).write(stage)
         for path in source.matching(*COMPANIONS):
             shutil.copyfile(path, stage / path.name)

@@ -66,7 +66,7 @@ def _schemes(settings: Settings) -> dict[str, Scheme]:
     """By target: a layer's name, "re:" and a pattern for it, or the name of its class."""
     settings.forbid("transform_config")
     settings.section("sparsity_config").choice("format", ("dense",), "dense")
-    groups, schemes = settings.section("config_groups"), {}
+    groups, schemes = settings.section("config_groups"), dict[str, Scheme]()
     for group in map(groups.section, groups.fields):
         if "weights" in group.fields:
             targets = map(str, group.get("targets", list))
