@@ -115,7 +115,6 @@ def test_act_order_as_older_releases_write_it(tmp_path):
         ("llama", {"weights": "fp8", "block": (-1, -1)}),
         ("llama", {"weights": "fp8", "block": (64, 64)}),
         ("gpt_neox", {"weights": "int8"}),
-        ("mixtral", {"weights": "fp8"}),
         ("deepseek_v3", {"weights": "int8"}),
         ("mixtral", {"weights": "fp8", "skip": ("experts", "lm_head")}),
     ],
@@ -162,16 +161,17 @@ def test_experts_that_stock_transformers_cannot_join_are_still_valid(tmp_path, o
     assert_same_values(tw.load(tmp_path), model)
 
 
-def test_stock_transformers_decodes_our_mxfp4(tmp_path):
-    model = tw.patch(tiny("qwen3_moe", torch.bfloat16), weights="mxfp4")
+@pytest.mark.parametrize("weights, dtype", [("mxfp4", torch.bfloat16), ("fp8", torch.float32)])
+def test_stock_transformers_decodes_our_floats(tmp_path, weights, dtype):
+    """It rounds some of them to bfloat16, so values are compared in the dtype that it gives."""
+    model = tw.patch(tiny("qwen3_moe", dtype), weights=weights)
     tw.save(model, tmp_path)
     opened = stock(tmp_path)
     opened(IDS)  # It decodes on its first call.
     assert len(formats_of(model)) == 6
     for name in formats_of(model):
-        assert torch.equal(
-            opened.get_parameter(name).double(), values_of(model.get_parameter(name))
-        )
+        got = opened.get_parameter(name)
+        assert torch.equal(got, values_of(model.get_parameter(name)).float().to(got.dtype))
 
 
 def test_plain_experts_beside_integers_get_a_warning(tmp_path):

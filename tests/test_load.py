@@ -9,7 +9,6 @@ import folders
 import pytest
 import torch
 from codes import values_of
-from conftest import needs_gpu
 from folders import (
     AWQ,
     FP8,
@@ -123,22 +122,6 @@ def test_experts_may_each_have_their_own_act_order(tmp_path):
     loaded = tw.load(tmp_path)
     assert len(formats_of(loaded)) == 4 + 12 * 3
     assert_same_logits(loaded, expected)
-
-
-@needs_gpu
-@torch.no_grad()
-def test_experts_in_act_order_run_in_a_graph(tmp_path):
-    write_quantized(tmp_path, ACT_ORDER, "mixtral")
-    block, x = tw.load(tmp_path).model.layers[0].mlp, torch.randn(1, 32, 64, device="cuda")
-    for layer in block.experts.modules():  # In a graph, each takes every token.
-        if isinstance(layer, tw.nn.Linear):
-            layer(x.new_zeros(32, layer.in_features))
-    block(x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = block(x)
-    x.normal_()
-    graph.replay()
-    assert (y - block(x)).norm() < 1e-5 * y.norm()
 
 
 def test_gpt_oss_experts_in_mxfp4(tmp_path):

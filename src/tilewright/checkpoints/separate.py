@@ -31,14 +31,10 @@ class SeparateExperts(torch.nn.Module):
     @torch._disable_dynamo
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        # A graph cannot ask which tokens went where, so there every expert takes them all.
-        captured = hidden_states.is_cuda and torch.cuda.is_current_stream_capturing()
-        for expert in range(len(self.each)) if captured else top_k_index.unique().tolist():
-            chosen = top_k_index == expert
-            tokens = slice(None) if captured else chosen.any(1).nonzero()[:, 0]
+        for expert in top_k_index.unique().tolist():
+            tokens, slots = torch.where(top_k_index == expert)
             *first, down = self.each[expert]
-            x, chosen = hidden_states[tokens], chosen[tokens]
+            x = hidden_states[tokens]
             y = down(self.activation(torch.cat([layer(x) for layer in first], -1)))
-            share = (top_k_weights[tokens].float() * chosen).sum(1, keepdim=True)
-            total[tokens] += torch.where(chosen.any(1, keepdim=True), y * share, 0)
+            total[tokens] += y.float() * top_k_weights[tokens, slots, None]
         return total.to(hidden_states.dtype)
