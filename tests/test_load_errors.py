@@ -1,6 +1,5 @@
 """What `tw.load` cannot read, it refuses by name."""
 
-import json
 import shutil
 
 import pytest
@@ -142,10 +141,16 @@ def test_a_checkpoints_code_is_not_run(original, folder):
         tw.load(folder)
 
 
-@pytest.mark.parametrize("value, message", [("64", "hidden_size"), (32, "as config.json has it")])
-def test_a_wrong_size_in_the_config(folder, value, message):
-    fields = json.loads((folder / "config.json").read_text())
-    edit_json(folder / "config.json", **fields | {"hidden_size": value})
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"hidden_size": 32}, "as config.json has it"),
+        ({"hidden_act": "SILU"}, "config.json: 'SILU' is not a known name"),
+    ],
+)
+def test_a_wrong_field_of_the_model(folder, fields, message):
+    edit_json(folder / "config.json", **fields)
     with pytest.raises(ValueError, match=message):
         tw.load(folder)
 

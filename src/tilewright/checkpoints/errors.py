@@ -9,4 +9,5 @@ def naming(subject: str, *others: type[Exception]) -> Iterator[None]:
     try:
         yield
     except kinds as error:
-        raise ValueError(f"{subject}: {error}") from error
+        reason = f"{error} is not a known name" if isinstance(error, KeyError) else error
+        raise ValueError(f"{subject}: {reason}") from error
