@@ -8,6 +8,7 @@ import torch
 import typer
 from torch import Tensor
 
+from tilewright.checkpoints.load import load
 from tilewright.cli.options import Activations, DType, Weights, best_device
 from tilewright.models.generation import Generator
 from tilewright.models.patch import patch
@@ -28,6 +29,24 @@ def _sampling(temperature: float | None, top_k: int | None, top_p: float | None)
         return {"do_sample": False}
     cuts = {"top_k": top_k or 0, "top_p": top_p or 1.0}
     return {"do_sample": True, "temperature": temperature or 1.0, **cuts}
+
+
+def _opened(name: str, device: torch.device, dtype: torch.dtype | None, **options: Any) -> Any:
+    """A scheme that `load` does not read is left to transformers and that scheme's own package."""
+    import transformers.quantizers.auto
+
+    from tilewright.checkpoints.files import CONFIG, Source
+    from tilewright.checkpoints.readers import READERS
+
+    scheme = Source(name).json(CONFIG).get("quantization_config")
+    method = str(scheme.get("quant_method")).lower() if isinstance(scheme, dict) else None
+    foreign = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING.keys() - READERS.keys()
+    if method not in {"bitsandbytes", *foreign}:
+        return load(name, device=device, dtype=dtype, **options)
+    network: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False
+    )
+    return patch(network.to(device), **options)
 
 
 def _encode(tokenizer: Any, prompt: str) -> list[int]:
@@ -85,10 +104,8 @@ def generate(
     options = _sampling(temperature, top_k, top_p)
     transformers.logging.set_verbosity_error()
     device = best_device()
-    wanted = dtype.torch if dtype else torch.float32 if device.type == "cpu" else "auto"
-    network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=wanted, use_safetensors=True, trust_remote_code=False
-    )
+    wanted = dtype.torch if dtype else torch.float32 if device.type == "cpu" else None
+    network = _opened(model, device, wanted, weights=weights, activations=activations, merge=True)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     eos = network.generation_config.eos_token_id
     ends = [eos] if isinstance(eos, int) else list(eos or ())
@@ -98,7 +115,6 @@ def generate(
     context = getattr(network.config, "max_position_embeddings", length + max_new_tokens)
     if length >= context:
         raise ValueError(f"the prompt has {length} tokens: want fewer than the model's {context}")
-    patch(network.to(device), weights=weights, activations=activations, merge=True)
     room = min(max_new_tokens, context - length)
     run = Generator(network, len(prompts), length + room)
     options["pad_token_id"] = pad
