@@ -7,7 +7,7 @@ import numpy as np
 from tilewright.planning.hopper.candidates import Columns
 from tilewright.planning.hopper.constants import FITTED, Constants
 from tilewright.planning.hopper.tilings import seats_for
-from tilewright.planning.hopper.variants import code_bits, in_words, writable
+from tilewright.planning.hopper.variants import code_bits, in_words, scales_units, writable
 from tilewright.planning.product import Product
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
@@ -70,8 +70,8 @@ def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Arra
 
 def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
     step_scales = sum(x.block_k < product.k for x in product.codings if x)
-    unit = min([x.block_k for x in product.codings if x] + [128])
-    scales_values = step_scales * ~((2 * t.widest <= unit) & (unit < t.k))
+    coded = product.codings[1] or product.codings[0]
+    scales_values = step_scales * ~scales_units(product, coded, t.widest, t.k) if coded else 0
     product = in_words(product)
     batch, m, n, k = product[:4]
     if not writable(product):

@@ -1,6 +1,7 @@
 """What the Hopper kernel is compiled for, beside its epilogue and the types of its arguments."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -169,12 +170,22 @@ def unit_of(product: Product, coding: Coding, frame: Frame) -> int:
     return min(step, coding.block_k) if coding.block_k < product.k else step
 
 
+def scales_units(product: Product, coding: Coding, widest: Any, k: Any) -> Any:
+    """Whether a unit has fewer sums than pairs of values, in one frame or in arrays of them.
+
+    A code less a fractional zero point would be rounded once more.
+    """
+    unit = min(coding.block_k, 128) if coding.block_k < product.k else 128
+    whole = not (coding.zero and coding.zero.dtype.is_floating_point)
+    return whole & (2 * widest <= unit) & (unit < k)
+
+
 def _decoding(product: Product, coding: Coding, frame: Frame) -> Decoding:
     bfloat16, scale = product.dtype == torch.bfloat16, coding.scale.dtype
     unit, run = unit_of(product, coding, frame), min(frame.k // 2, 64 // frame.blocks)
     if coding.block_k >= product.k and not coding.zero:
         scaling = "sum"
-    elif 2 * frame.widths[-1] <= unit < frame.k:  # A unit has fewer sums than pairs of values.
+    elif scales_units(product, coding, frame.widths[-1], frame.k):
         scaling, run = "unit", unit
     elif scale == product.dtype or (bfloat16 and scale.itemsize == 1):
         scaling = "one term"
