@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
+from tilewright.planning import grouped
+from tilewright.planning.hopper.variants import variant_of
 from tilewright.planning.targets import TARGETS
 
 seeded = settings(deadline=None, derandomize=True, max_examples=150, database=None)
@@ -141,6 +143,20 @@ def test_experts_have_a_plan_that_fits(target, pipeline, format, inputs, tokens)
     assert ("not sorted" in plan.note) == (tokens <= 1)
     assert plan.grid > 0 and 0 < plan.smem_bytes <= TARGETS[target].smem_bytes
     assert plan.workspace_bytes <= max(tokens, 1) * 8 * (2048 + 768) * 2 // 4
+
+
+@pytest.mark.parametrize("format, inputs", [(None, None), ("int4", None), ("fp8", "fp8")])
+def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, format, inputs):
+    found, options = [], grouped.hopper_options
+    monkeypatch.setattr(grouped, "hopper_options", lambda *a: found.extend(options(*a)) or found)
+    planned_experts(512, "h100", format, input_dtype=inputs)
+    assert found
+    for option in found:
+        frame, swap = option.tiling.frame, option.tiling.swap
+        variant = variant_of(option.product, frame, swap, False)
+        assert variant.lines(variant.grouped) % variant.strip == 0
+        widths = range(variant.widths.start, option.tiling.width + 1, 8)
+        assert not swap or set(widths) <= set(variant.widths)
 
 
 def test_a_plan_of_experts_stops_growing_at_32768_tokens():

@@ -12,7 +12,7 @@ from tilewright.planning import portable
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper import choice as hopper
 from tilewright.planning.hopper.cost import estimate, job_of
-from tilewright.planning.hopper.tilings import Tiling
+from tilewright.planning.hopper.tilings import Frame, Tiling
 from tilewright.planning.plan import Option
 from tilewright.planning.product import Product, round_up
 from tilewright.planning.schedules import DataParallel
@@ -49,6 +49,12 @@ def _veto(product: Product, target: Target) -> str:
     return hopper.veto(product, target)
 
 
+def _narrows(frame: Frame) -> bool:
+    """The kernel rounds an expert's rows up: to 8 for a width, to 32 for a wide tile's loads."""
+    widest = frame.widths[-1]
+    return frame.widths.step == 8 and (widest <= 32 or widest % 32 == 0)
+
+
 @lru_cache(maxsize=256)
 def _by_height(
     kernels: tuple[tables.Kernel, ...], layouts: tables.Layouts, single: bool
@@ -61,6 +67,7 @@ def _by_height(
     if single:
         thin = [frame for frame, swap in kernels if swap and not frame.slots]
         kernels = tuple(dict.fromkeys((replace(f, widths=range(8, 9, 8)), True) for f in thin))
+    kernels = tuple((frame, swap) for frame, swap in kernels if not swap or _narrows(frame))
     for tiling in tables.candidates(kernels, layouts, "any" if single else "whole", None).tilings:
         if tiling.width == tiling.frame.widths[-1] and tiling.cluster.size == tiling.cluster.k:
             found.setdefault(tiling.tile(layouts.sums).m, []).append(tiling)
