@@ -122,6 +122,14 @@ def test_importing_and_planning_need_no_triton():
     )
 
 
+@pytest.mark.parametrize("tile", [(256, 64, 128), (2048, 64, 128), (128, 192, 128)])
+def test_block_scales_allow_these_pinned_tiles(tile):
+    x = torch.empty(4096, 4096, device="meta")
+    a, b = (tw.quantize(x, "fp8", block=(rows, 128)) for rows in (1, 128))
+    plan = tw.plan(tw.linear, a, b, tile=tile, pipeline="hopper", target="h100")
+    assert plan.tile == tile
+
+
 def planned_experts(tokens, target="h100", format=None, inner=768, **options):
     x, gate_up, down = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta")

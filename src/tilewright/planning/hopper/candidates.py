@@ -58,6 +58,8 @@ FP8_KERNELS: tuple[Kernel, ...] = (
     *combinations((FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
     (FP8_WIDEST, False),
 )
+# For a pinned tile that none of those makes up.
+FP8_PINNED_KERNELS: tuple[Kernel, ...] = ((replace(FP8_TALL, widths=range(64, 65, 8)), False),)
 # The others would spill registers, or are never the best.
 FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
     (FP8_TINY, True),

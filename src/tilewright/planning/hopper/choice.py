@@ -79,6 +79,9 @@ def searches(
     whole, sharing = tables.WHOLE_TILE_KERNELS, tables.SHARING_KERNELS
     if not product.dense:
         whole, sharing = tables.quantized_kernels(product)
+        if tile and all(product.codings):
+            found = tables.candidates(whole, layouts, "any", tile).tilings
+            whole = whole if found else tables.FP8_PINNED_KERNELS
         sharing = whole if tile else sharing
     elif tile is not None:
         whole = sharing = tables.ALL_KERNELS

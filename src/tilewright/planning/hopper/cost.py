@@ -122,11 +122,8 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
         t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
     )
     gaps = c.promotion_tensor + c.promotion_tensor_scales * job.step_scales
-    gaps = (
-        gaps
-        + c.promotion_one_block * (t.blocks == 1)
-        + c.promotion_shared * (t.groups - 1) * 64 / t.width
-    )
+    gaps = gaps + c.promotion_one_block * (t.blocks == 1)
+    gaps = gaps + c.promotion_shared * (t.groups - 1) * 64 / t.width
     tensor = tensor * (1 + t.promotes * (gaps + c.promotion_tensor_jump * t.jumps))
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
@@ -136,9 +133,8 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     alone = t.blocks * each * c.decoding_alone + c.decoding_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)
     # CTAs that share loads also wait for each other's decoding.
-    busy = _slowest(tensor, decoding) * (
-        1 + decodes * c.decoding_cluster * (t.along_p * t.along_q > 1)
-    )
+    coupled = decodes * (t.along_p * t.along_q > 1)
+    busy = _slowest(tensor, decoding) * (1 + c.decoding_cluster * coupled)
     slab = _slowest(in_turn, busy, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
