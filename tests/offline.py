@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.moe import experts
-from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.moe.checks import Tensors, request_of
 from tilewright.planning import portable
-from tilewright.planning.choice import Pins, choose
+from tilewright.planning.choice import choose
 from tilewright.planning.hopper.candidates import Layouts, candidates
-from tilewright.planning.plan import Option, launch_of
+from tilewright.planning.plan import Option, Pins, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, Tile
 from tilewright.planning.routing import Routing
 from tilewright.planning.schedules import DataParallel, SplitK
@@ -121,7 +121,8 @@ def compile_experts(target, tokens, format):
         block = (128 if format == "fp8" else 1, 128)
         weights = [tw.prepack(tw.quantize(w, format, block=block)) for w in weights]
     options = experts.Options(input_dtype="fp8" if format == "fp8" else None)
-    request = experts._request(Tensors(x, *weights, ids.float(), ids), options)[1]
+    tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), options)
+    request = request_of(tensors, recipe, (None, None))
     call, logits = Prepared(request, TARGETS[target]), Matrix(torch.float32, 0, 256, 1)
     Router(logits, logits, tokens, Routing(256, 8, True, True, 8, 4), call.target, x.device)
     for name in ("counter", "sorter") * call.sorts + ("combiner",):

@@ -35,7 +35,7 @@ def force(monkeypatch):
             return [(schedule or tw.DataParallel(True), candidates.tabulate(picks[-1:]))]
 
         monkeypatch.setattr(choice, "searches", searches)
-        monkeypatch.setattr("tilewright.ops.product.prepare", prepare.__wrapped__)
+        monkeypatch.setattr("tilewright.ops.multiply.prepare", prepare.__wrapped__)
         return picks
 
     return only
@@ -168,9 +168,9 @@ def test_experts(hopper, monkeypatch, weights, tokens, turn):
     mixture, options, picks = Mixture.on(hopper, monkeypatch), grouped.hopper_options, []
     rng, (kind, input_dtype) = random.Random(turn), EXPERTS[weights]
 
-    def one_option(product, target):
+    def one_option(*problem):
         found = {}
-        for option in options(product, target):
+        for option in options(*problem):
             found.setdefault((option.tiling.frame, option.tiling.swap), []).append(option)
         if turn >= len(found):
             pytest.skip("every kernel has had its turn")

@@ -6,6 +6,7 @@ from tilewright.checkpoints.save import save
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
 from tilewright.ops.attention.calls import append_kv, attention_with_kvcache
+from tilewright.ops.invariance import batch_invariant
 from tilewright.ops.moe.experts import fused_moe
 from tilewright.ops.moe.route import route
 from tilewright.ops.plan import plan
@@ -22,6 +23,7 @@ __all__ = [
     "StreamK",
     "append_kv",
     "attention_with_kvcache",
+    "batch_invariant",
     "fused_moe",
     "gemm",
     "linear",

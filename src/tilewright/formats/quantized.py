@@ -12,6 +12,8 @@ VALUE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WIDE_FLOATS = (*VALUE_DTYPES, torch.float64)
 SCALE_DTYPES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 ZERO_DTYPES = (*WIDE_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+PUBLIC_NAMES = ("qdata", "scale", "zero", "perm")
+PRIVATE_NAMES = ("_codes", "_scale", "_zero", "perm")
 Block = tuple[int, int]
 
 
@@ -222,20 +224,19 @@ class Quantized(Tensor):
 
     # With these two, `Module.to` and `Parameter` treat it as a container of tensors.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = [
-            name
-            for name in ("_codes", "_scale", "_zero", "perm")
-            if getattr(self, name) is not None
-        ]
+        """By their public names where it can: of a graph's own tensors, only these can be read."""
         parts = self.parts
-        return names, (parts.block, self.format, parts.shuffled, self.dtype, self.transposed)
+        names = PRIVATE_NAMES if self.transposed or parts.shuffled else PUBLIC_NAMES
+        present = [name for name, t in zip(names, parts[:4], strict=True) if t is not None]
+        return present, (parts.block, self.format, parts.shuffled, self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(
         tensors: dict[str, Tensor], about: tuple[Any, ...], size: object, stride: object
     ) -> "Quantized":
         block, format, shuffled, dtype, transposed = about
-        stored = (tensors["_codes"], tensors["_scale"], tensors.get("_zero"), tensors.get("perm"))
+        data, scale, zero, perm = PRIVATE_NAMES if transposed or shuffled else PUBLIC_NAMES
+        stored = (tensors[data], tensors[scale], tensors.get(zero), tensors.get(perm))
         parts = Parts(*stored, block, FORMATS[format], shuffled=shuffled)
         return Quantized.of(parts, dtype, transposed)
 

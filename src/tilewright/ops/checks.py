@@ -1,7 +1,8 @@
 """A product's arguments, and the reasons to refuse them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,30 +10,29 @@ from torch import Tensor
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.ops.layouts import Key, Layout
 from tilewright.ops.operands import CodedKey
-from tilewright.planning.choice import PIPELINES, Pins
-from tilewright.planning.product import VECTOR_BYTES, Tile
-from tilewright.planning.schedules import Schedule
+from tilewright.ops.recipes import Recipe
+from tilewright.planning.product import VECTOR_BYTES
 from tilewright.pointwise.expression import Epilogue
 
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 AUX_DTYPES = (*VALUE_DTYPES, torch.float64, *INTEGERS)
-NO_PINS = Pins()
 
 
 class Request(NamedTuple):
     """All that decides what a call launches. Equal requests are prepared once."""
 
-    linear: bool  # whether `b` is a weight `[N, K]`, rather than `[..., K, N]`
+    recipe: Recipe
     a: Key
     b: Key
+    coded: tuple[CodedKey | None, CodedKey | None]
     bias: Key | None
     aux: tuple[Key, ...]
     out: Key | None
-    out_dtype: torch.dtype | None
-    epilogue: Epilogue
-    pins: Pins
     tf32: bool
-    coded: tuple[CodedKey | None, CodedKey | None] = (None, None)
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.recipe.epilogue
 
     @property
     def dtype(self) -> torch.dtype:
@@ -41,27 +41,12 @@ class Request(NamedTuple):
 
     @property
     def names(self) -> tuple[str, str]:
-        return ("x", "weight") if self.linear else ("a", "b")
+        return ("x", "weight") if self.recipe.linear else ("a", "b")
 
     def tensors(self) -> Iterator[tuple[str, Layout]]:
         named = [*zip(self.names, (self.a, self.b), strict=True), ("bias", self.bias)]
         named += [*((f"aux[{i}]", key) for i, key in enumerate(self.aux)), ("out", self.out)]
         return ((name, Layout(tuple(key[0]), *key[1:])) for name, key in named if key)
-
-
-def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
-    if schedule is None and tile is None and pipeline is None:
-        return NO_PINS
-    if not isinstance(schedule, Schedule | None):
-        wanted = "tw.StreamK(), tw.SplitK(splits), tw.DataParallel() or None"
-        raise TypeError(f"schedule must be {wanted}, got {schedule!r}")
-    if pipeline is not None and pipeline not in PIPELINES:
-        raise ValueError(f"pipeline must be 'portable', 'hopper' or None, got {pipeline!r}")
-    if tile is not None:
-        if not isinstance(tile, Sequence) or [type(side) for side in tile] != [int] * 3:
-            raise TypeError(f"tile must be three ints (M, N, K), got {tile!r}")
-        tile = Tile(*tile)
-    return Pins(schedule, tile, pipeline)
 
 
 def check_dtype(argument: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
@@ -70,37 +55,35 @@ def check_dtype(argument: str, dtype: object, allowed: tuple[torch.dtype, ...]) 
         raise TypeError(f"{argument} is {dtype}: want one of {wanted}")
 
 
-def _broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
-    rank = max(map(len, shapes))
-    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-    sizes = [set(column) - {1} or {1} for column in zip(*padded, strict=True)]
-    return tuple(min(size) for size in sizes) if all(len(size) == 1 for size in sizes) else None
+def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    pairs = list(zip_longest(reversed(first), reversed(second), fillvalue=1))[::-1]
+    fit = all(x == y or x == 1 or y == 1 for x, y in pairs)
+    return tuple(y if x == 1 else x for x, y in pairs) if fit else None
 
 
-def _result_shape(request: Request) -> tuple[int, ...]:
-    a, b = tuple(request.a[0]), tuple(request.b[0])
-    came = f"{request.names[0]} is {list(a)} and {request.names[1]} is {list(b)}"
-    if not request.linear:
+def result_shape(recipe: Recipe, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """The sizes may be symbols."""
+    if not recipe.linear:
         batch = _broadcast(a[:-2], b[:-2])
         if min(len(a), len(b)) < 2 or a[-1] != b[-2] or batch is None:
-            raise ValueError(
-                f"{came}: want [..., M, K] and [..., K, N], with batches that broadcast"
-            )
+            wanted = "[..., M, K] and [..., K, N], with batches that broadcast"
+            raise ValueError(f"a is {list(a)} and b is {list(b)}: want {wanted}")
         return (*batch, a[-2], b[-1])
     if not a or len(b) != 2 or a[-1] != b[1]:
-        raise ValueError(f"{came}: want [..., K] and [N, K]")
-    if b[0] % request.epilogue.sums:
+        raise ValueError(f"x is {list(a)} and weight is {list(b)}: want [..., K] and [N, K]")
+    if b[0] % recipe.epilogue.sums:
         raise ValueError(
             f"weight has {b[0]} rows: with a gate, want an even number, gate rows first"
         )
-    return (*a[:-1], b[0] // request.epilogue.sums)
+    return (*a[:-1], b[0] // recipe.epilogue.sums)
 
 
 def check(request: Request) -> Layout:
     """The result's layout, if the request can run."""
     tensors = dict(request.tensors())
     a_name, b_name = request.names
-    a, shape = tensors[a_name], _result_shape(request)
+    a, out_dtype = tensors[a_name], request.recipe.out_dtype
+    shape = result_shape(request.recipe, a.shape, tensors[b_name].shape)
     integer = request.a[2] == request.b[2] == torch.int8
     operands, results = (
         ((torch.int8,), (*VALUE_DTYPES, torch.int32)) if integer else (VALUE_DTYPES, VALUE_DTYPES)
@@ -120,10 +103,10 @@ def check(request: Request) -> Layout:
             raise ValueError(f"{came}: want a shape that broadcasts to the result's {list(shape)}")
     if tensors[b_name].dtype != a.dtype and not any(request.coded):
         raise TypeError(f"{b_name} is {tensors[b_name].dtype}: want {a.dtype}, as {a_name} is")
-    if request.out_dtype is not None:
-        check_dtype("out_dtype", request.out_dtype, results)
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, results)
     out = tensors.get("out")
-    dtype = request.out_dtype or (out.dtype if out else torch.int32 if integer else request.dtype)
+    dtype = out_dtype or (out.dtype if out else torch.int32 if integer else request.dtype)
     if dtype == torch.int32 and request.epilogue != Epilogue():
         wanted = "a float out_dtype for a bias, a gate, an epilogue or accumulate"
         raise TypeError(f"the result is torch.int32: want {wanted}")
@@ -133,8 +116,8 @@ def check(request: Request) -> Layout:
         return Layout.contiguous(shape, dtype, a.device)
     if out.shape != shape:
         raise ValueError(f"out is {list(out.shape)}: want the result's shape, {list(shape)}")
-    if request.out_dtype not in (None, out.dtype):
-        raise TypeError(f"out is {out.dtype}: want out_dtype, which is {request.out_dtype}")
+    if out_dtype not in (None, out.dtype):
+        raise TypeError(f"out is {out.dtype}: want out_dtype, which is {out_dtype}")
     if out.may_overlap_itself:
         came = f"out has shape {list(shape)} and strides {list(out.strides)}"
         raise ValueError(f"{came}: want strides that keep its dimensions apart in memory")

@@ -58,18 +58,20 @@ class Layout(NamedTuple):
 Key = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 
 
-def key_of(argument: str, tensor: Tensor) -> Key:
-    """The fields of its `Layout`. Each call makes these, and a plain tuple is quickest."""
+def check_dense(argument: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         came = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"{argument} must be a dense tensor, got {came}")
-    return (
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.data_ptr() % LINE_BYTES,
-    )
+
+
+def key_of(argument: str, tensor: Tensor) -> Key:
+    check_dense(argument, tensor)
+    return bare_key(tensor)
+
+
+def bare_key(t: Tensor) -> Key:
+    """The fields of its `Layout`. Each call makes these, and a plain tuple is quickest."""
+    return t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % LINE_BYTES
 
 
 def _one_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:

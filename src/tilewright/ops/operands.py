@@ -7,40 +7,56 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tilewright.formats.numbers import INPUT_FORMATS, Format, named_format
-from tilewright.formats.quantized import SCALE_DTYPES, VALUE_DTYPES, Block, Quantized, check_blocks
-from tilewright.ops.layouts import Key, key_of
-from tilewright.ops.quantize import quantize
+from tilewright.formats.numbers import FORMATS, INPUT_FORMATS, named_format
+from tilewright.formats.quantized import (
+    SCALE_DTYPES,
+    VALUE_DTYPES,
+    Block,
+    Quantized,
+    block_sides,
+    check_blocks,
+)
+from tilewright.ops.layouts import Key, bare_key, check_dense
+from tilewright.ops.quantize import quantize_checked
+from tilewright.ops.recipes import Recipe
 from tilewright.planning.product import Coding, Matrix
 
 
 class CodedKey(NamedTuple):
     """What describes a `Quantized` beside its value's shape and dtype, all as stored."""
 
-    format: Format
-    sides: Block
+    name: str  # of its format, which is quicker to hash
+    block: Block
     transposed: bool
     shuffled: bool
-    stored: tuple[Key | None, ...]  # the data, the scales and the zero points
+    stored: tuple[Key, Key, Key | None]  # the data, the scales and the zero points
+
+    @property
+    def sides(self) -> Block:
+        rows, cols = self.stored[0][0][-2:]
+        return block_sides(self.block, (rows, cols * 8 // FORMATS[self.name].bits))
 
     def coding(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> Coding:
         """`flipped` says that the parts are stored as `[K, rows]`."""
-        nibbles = "" if self.format.bits == 8 else "rows" if flipped else "k"
+        format = FORMATS[self.name]
+        nibbles = "" if format.bits == 8 else "rows" if flipped else "k"
         rows, k = self.sides[::-1] if flipped else self.sides
-        return Coding(self.format, nibbles, rows, k, scale, zero, self.shuffled)
+        return Coding(format, nibbles, rows, k, scale, zero, self.shuffled)
 
 
 def coded_key(operand: Tensor) -> CodedKey | None:
     if not isinstance(operand, Quantized):
         return None
-    parts = operand.parts
-    stored = tuple([None if t is None else key_of("part", t) for t in stored_tensors(operand)])
-    return CodedKey(parts.format, parts.sides, operand.transposed, parts.shuffled, stored)
+    data, scale, zero, _, block, format, _, shuffled = operand.parts
+    stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
+    return CodedKey(format.name, block, operand.transposed, shuffled, stored)
 
 
-def stored_tensors(operand: Tensor) -> tuple[Any, ...]:
-    """The data, the scales and the zero points. A plain tensor has only the first."""
-    return operand.parts[:3] if isinstance(operand, Quantized) else (operand, None, None)
+def in_kernel_order(a: Tensor, b: Tensor, others: list[Any]) -> list[Any]:
+    """The data of both operands, the others, and then the operands' scales and zero points."""
+    of_a = a.parts if isinstance(a, Quantized) else (a, None, None)
+    of_b = b.parts if isinstance(b, Quantized) else (b, None, None)
+    return [of_a[0], of_b[0], *others, of_a[1], of_a[2], of_b[1], of_b[2]]
 
 
 def autocast(operand: Tensor) -> Tensor:
@@ -71,36 +87,46 @@ def input_block(weight: Quantized, static_scale: object) -> Block:
     return 1, weight.block[1] if static_scale is None else -1
 
 
-def paired(
-    a: Tensor,
-    b: Tensor,
-    is_linear: bool,
-    input_dtype: str | None,
-    input_scale: Tensor | float | None,
-) -> tuple[Tensor, Tensor]:
-    """The operands, once `a` is in `b`'s column order and quantized as asked, a vector as a row."""
-    if isinstance(b, Quantized) and b.perm is not None and isinstance(a, Tensor):
-        if isinstance(a, Quantized) or b.transposed == is_linear:
-            wanted = "a plain first operand, and the perm along K"
-            raise ValueError(f"{'weight' if is_linear else 'b'} has a perm: want {wanted}")
-        if a.shape[-1:] == b.perm.shape:  # If not, the checks will say so.
-            a = a.index_select(-1, b.perm)
-            b = Quantized.of(b.parts._replace(perm=None), b.dtype, b.transposed)
-    if isinstance(a, Quantized) and a.perm is not None:
-        raise ValueError(f"{'x' if is_linear else 'a'} has a perm: only the second operand may")
+def check_input_dtype(x: Tensor, weight: Tensor, input_dtype: object, input_scale: object) -> None:
     if input_dtype is None:
-        if input_scale is not None:
-            raise ValueError("input_scale needs an input_dtype, 'fp8' or 'int8', got None")
-        return a, b
+        raise ValueError("input_scale needs an input_dtype, 'fp8' or 'int8', got None")
     named_format("input_dtype", input_dtype, INPUT_FORMATS)
-    if isinstance(a, Quantized) or not isinstance(b, Quantized):
-        came = f"x is a {type(a).__name__} and weight a {type(b).__name__}"
+    if isinstance(x, Quantized) or not isinstance(weight, Quantized):
+        came = f"x is a {type(x).__name__} and weight a {type(weight).__name__}"
         raise TypeError(f"{came}: with input_dtype, want a plain x and a Quantized weight")
-    key_of("x", a)
-    if torch.is_grad_enabled() and a.requires_grad:
-        raise ValueError("input_dtype has no gradient, and x requires one: want torch.no_grad()")
-    check_static_scale("input_scale", input_scale, a)
-    if not a.dim():
+    check_dense("x", x)
+    if x.dtype not in VALUE_DTYPES:
+        raise TypeError(f"x is {x.dtype}: with input_dtype, want float16, bfloat16 or float32")
+    if not x.dim():
         raise ValueError("x is []: want [..., K]")
-    a = a[None] if a.dim() == 1 else a
-    return quantize(a, input_dtype, block=input_block(b, input_scale), scale=input_scale), b
+    check_static_scale("input_scale", input_scale, x)
+
+
+def unpermuted(t: Quantized) -> Quantized:
+    """With its columns as they are stored."""
+    return Quantized.of(t.parts._replace(perm=None), t.dtype, t.transposed)
+
+
+def paired(
+    recipe: Recipe, a: Tensor, b: Tensor, input_scale: Tensor | float | None, out: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`a`, `b` and `out`, once `a` is in `b`'s column order and quantized as asked.
+
+    A `Quantized` has at least two dimensions, so a vector then becomes a row, and so does `out`.
+    """
+    if isinstance(a, Quantized) and a.parts.perm is not None:
+        raise ValueError(f"{'x' if recipe.linear else 'a'} has a perm: only the second operand may")
+    if not isinstance(b, Quantized):
+        return a, b, out
+    if (perm := b.parts.perm) is not None and isinstance(a, Tensor):
+        if isinstance(a, Quantized) or b.transposed == recipe.linear:
+            wanted = "a plain first operand, and the perm along K"
+            raise ValueError(f"{'weight' if recipe.linear else 'b'} has a perm: want {wanted}")
+        if a.shape[-1:] == perm.shape:  # If not, the checks will say so.
+            a, b = a.index_select(-1, perm), unpermuted(b)
+    if recipe.input_dtype is None:
+        return a, b, out
+    if a.dim() == 1:
+        a, out = a[None], out[None] if isinstance(out, Tensor) else out
+    format, block = FORMATS[recipe.input_dtype], input_block(b, input_scale)
+    return quantize_checked(a, format, block, True, input_scale), b, out

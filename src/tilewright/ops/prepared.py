@@ -7,18 +7,45 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.formats.numbers import for_kernel
+from tilewright.formats.quantized import Quantized
 from tilewright.ops.checks import Request, check
-from tilewright.ops.layouts import Layout, fold
-from tilewright.ops.operands import stored_tensors
+from tilewright.ops.layouts import Layout, bare_key, fold, key_of
+from tilewright.ops.operands import coded_key, in_kernel_order, uses_tf32
+from tilewright.ops.recipes import Recipe
 from tilewright.planning.choice import choose
 from tilewright.planning.product import LINE_BYTES, Coding, Matrix, Product
 from tilewright.planning.targets import Target
 from tilewright.reference import product as reference
+from tilewright.reference import rows
 from tilewright.runtime.devices import interpreting, target_of
 from tilewright.runtime.launcher import Launcher
 
 A, B, OUT = range(3)  # places among a kernel's tensors; those of the epilogue follow
+
+
+def request_of(
+    recipe: Recipe,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    aux: Sequence[Tensor],
+    out: Tensor | None,
+) -> Request:
+    if type(bias) is Quantized or type(out) is Quantized:
+        name = "bias" if type(bias) is Quantized else "out"
+        raise TypeError(f"{name} is Quantized: want a plain tensor")
+    a_key = key_of("x" if recipe.linear else "a", a)
+    b_key = key_of("weight" if recipe.linear else "b", b)
+    return Request(
+        recipe,
+        a_key,
+        b_key,
+        (coded_key(a), coded_key(b)),
+        None if bias is None else key_of("bias", bias),
+        tuple([bare_key(t) for t in aux]) if aux else (),
+        None if out is None else key_of("out", out),
+        uses_tf32(a_key[2], b_key[2]),
+    )
 
 
 def _epilogue_layouts(request: Request, out: Layout) -> list[Layout]:
@@ -47,7 +74,7 @@ class Prepared:
 
     def __init__(self, request: Request, target: Target | None = None) -> None:
         self.out = check(request)
-        self.linear, self.epilogue = request.linear, request.epilogue
+        self.linear, self.epilogue = request.recipe.linear, request.epilogue
         self.copies: dict[int, Layout] = {}
         self.flipped: set[int] = set()  # the places of tensors that come as `[..., K, rows]`
         self.shapes: dict[int, tuple[int, ...]] = {}
@@ -73,7 +100,8 @@ class Prepared:
             (a_coding, b_coding),
             request.dtype,
         )
-        self.launch, self.plan = choose(product, target or target_of(self.out.device), request.pins)
+        self.pins = request.recipe.pins
+        self.launch, self.plan = choose(product, target or target_of(self.out.device), self.pins)
         for place, old, new in ((A, a, self.launch.product.a), (B, b, self.launch.product.b)):
             if old != new:
                 self.copies[place] = self._padded(place, new)
@@ -139,17 +167,13 @@ class Prepared:
             tensors += bias.chunk(2) if self.epilogue.gate else (bias,)
         tensors += (*aux, out) if self.epilogue.accumulate else aux
         if self.on_cpu and not interpreting():
-            reference.product(
-                a, b.mT if self.linear else b, out, self.epilogue, tensors[3:], numbers
-            )
+            product = rows.product if self.pins.invariant else reference.product
+            product(a, b.mT if self.linear else b, out, self.epilogue, tensors[3:], numbers)
             return out
         if not self.dense:
-            (tensors[A], *of_a), (tensors[B], *of_b) = map(stored_tensors, (a, b))
-            tensors += of_a + of_b
+            tensors = in_kernel_order(a, b, tensors[OUT:])
         for place, layout in self.copies.items():
             tensors[place] = self._copy(place, tensors[place], layout)
-        if not self.dense:
-            tensors = list(map(for_kernel, tensors))
         self.launcher(tensors, numbers, workspace)
         return out if tensors[OUT] is out else out.copy_(tensors[OUT])
 

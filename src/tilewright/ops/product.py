@@ -1,4 +1,4 @@
-"""`gemm`, `linear` and `plan`."""
+"""`gemm`, `linear` and their `plan`."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,18 +9,19 @@ from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
 from tilewright.formats.views import handles
-from tilewright.ops.aliasing import apart_from, check_apart
-from tilewright.ops.checks import Request, check_workspace, pins_of
-from tilewright.ops.gradients import Differentiable
-from tilewright.ops.layouts import key_of
-from tilewright.ops.operands import autocast, coded_key, paired, uses_tf32
-from tilewright.ops.prepared import Prepared, prepare
+from tilewright.ops.checks import check_workspace
+from tilewright.ops.layouts import check_dense
+from tilewright.ops.multiply import multiply
+from tilewright.ops.operands import autocast, check_input_dtype, paired
+from tilewright.ops.prepared import Prepared, request_of
+from tilewright.ops.recipes import Recipe, pins_of
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import planned_target
 from tilewright.pointwise.activations import Pointwise, trace_epilogue, trace_gate
 from tilewright.pointwise.expression import Epilogue
 
+PLAIN = (Epilogue(), Epilogue(bias=True))
 UNTRACED = (None, ())
 
 
@@ -56,10 +57,11 @@ def gemm(
         pipeline: "portable" or "hopper".
         workspace: uint8, with at least the plan's `workspace_bytes` and any contents.
     """
-    result = (out, out_dtype, accumulate)
-    return _run(
-        False, a, b, bias, None, epilogue, aux, result, (schedule, tile, pipeline), workspace
-    )
+    if torch._C._is_any_autocast_enabled():
+        a, b = autocast(a), autocast(b)
+    fused, numbers = _epilogue(bias, None, epilogue, aux, accumulate)
+    recipe = Recipe(False, fused, out_dtype, pins_of(schedule, tile, pipeline))
+    return multiply(recipe, a, b, bias, aux, numbers, None, out, workspace)
 
 
 def linear(
@@ -89,129 +91,53 @@ def linear(
     `input_dtype`, "fp8" or "int8", quantizes a plain `x` first: row by row in the blocks of a
     `Quantized` weight, or with a static `input_scale`. The other arguments are those of `gemm`.
     """
-    result, pins = (out, out_dtype, accumulate), (schedule, tile, pipeline)
+    if torch._C._is_any_autocast_enabled():
+        x, weight = autocast(x), autocast(weight)
     if input_dtype is not None or input_scale is not None:
-        rows, weight = paired(autocast(x), weight, True, input_dtype, input_scale)
-        if rows.dim() > x.dim():
-            result = (_as_row(out), out_dtype, accumulate)
-            y = _run(True, rows, weight, bias, gate, epilogue, aux, result, pins, workspace)
-            return y[0] if out is None else out
-        x = rows
-    return _run(True, x, weight, bias, gate, epilogue, aux, result, pins, workspace)
+        check_input_dtype(x, weight, input_dtype, input_scale)
+    fused, numbers = _epilogue(bias, gate, epilogue, aux, accumulate)
+    recipe = Recipe(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)
+    return multiply(recipe, x, weight, bias, aux, numbers, input_scale, out, workspace)
 
 
 def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
-    """What `op(*args, **kwargs)` launches. It raises what that call would.
-
-    With a `target`, such as "h100", no GPU is needed, and meta tensors will do.
-    """
-    if op is not gemm and op is not linear:
-        raise TypeError(f"op must be tw.gemm or tw.linear, got {op!r}")
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
     a, b = (autocast(operand) for operand in bound.args[:2])
-    a, b = paired(a, b, op is linear, given.get("input_dtype"), given.get("input_scale"))
-    vector = given.get("input_dtype") is not None and given["x"].dim() == 1
-    out = _as_row(given["out"]) if vector else given["out"]
-    result = (out, given["out_dtype"], given["accumulate"])
-    pins = (given["schedule"], given["tile"], given["pipeline"])
-    pointwise = (given["bias"], given.get("gate"), given["epilogue"], given["aux"])
-    request, _ = _request(op is linear, a, b, *pointwise, result, pins)
-    call = Prepared(request, planned_target(target, a.device))
+    input_dtype, input_scale = given.get("input_dtype"), given.get("input_scale")
+    if input_dtype is not None or input_scale is not None:
+        check_input_dtype(a, b, input_dtype, input_scale)
+    bias, aux = given["bias"], given["aux"]
+    fused, _ = _epilogue(bias, given.get("gate"), given["epilogue"], aux, given["accumulate"])
+    pins = pins_of(given["schedule"], given["tile"], given["pipeline"])
+    recipe = Recipe(op is linear, fused, given["out_dtype"], pins, input_dtype)
+    a, b, out = paired(recipe, a, b, input_scale, given["out"])
+    call = Prepared(request_of(recipe, a, b, bias, aux, out), planned_target(target, a.device))
     if given["workspace"] is not None:
         check_workspace(given["workspace"], call.plan.workspace_bytes, a.device)
     return call.plan
 
 
-def _as_row(out: Any) -> Any:
-    """For a vector that is quantized first, since a `Quantized` has at least two dimensions."""
-    return out[None] if isinstance(out, Tensor) else out
-
-
-def _request(
-    is_linear: bool,
-    a: Tensor,
-    b: Tensor,
+def _epilogue(
     bias: Tensor | None,
     gate: Pointwise | None,
     epilogue: Pointwise | None,
     aux: Sequence[Tensor],
-    result: tuple[Tensor | None, torch.dtype | None, bool],
-    pins: tuple[Any, Any, Any],
-) -> tuple[Request, tuple[float, ...]]:
-    """The call without its data, and the numbers in its functions."""
-    out, out_dtype, accumulate = result
+    accumulate: bool,
+) -> tuple[Epilogue, tuple[float, ...]]:
+    """With the numbers in its functions."""
     if not isinstance(aux, (tuple, list)):
         raise TypeError(f"aux must be a tuple of tensors, as in aux=(r,), got {type(aux).__name__}")
-    aux_keys = tuple([key_of(f"aux[{i}]", t) for i, t in enumerate(aux)]) if aux else ()
-    if isinstance(bias, Quantized) or isinstance(out, Quantized) or Quantized in map(type, aux):
-        raise TypeError("bias, aux and out must be plain tensors, and one is Quantized")
+    if gate is None and epilogue is None and not aux and not accumulate:
+        return PLAIN[bias is not None], ()
+    for i, t in enumerate(aux):
+        check_dense(f"aux[{i}]", t)
+        if isinstance(t, Quantized):
+            raise TypeError(f"aux[{i}] is Quantized: want a plain tensor")
     gating, gate_numbers = UNTRACED if gate is None else trace_gate(gate)
     function, numbers = UNTRACED if epilogue is None and not aux else trace_epilogue(epilogue, aux)
-    request = Request(
-        is_linear,
-        key_of("x" if is_linear else "a", a),
-        key_of("weight" if is_linear else "b", b),
-        None if bias is None else key_of("bias", bias),
-        aux_keys,
-        None if out is None else key_of("out", out),
-        out_dtype,
-        Epilogue(bias is not None, gating, function, bool(accumulate)),
-        pins_of(*pins),
-        uses_tf32(a.dtype, b.dtype),
-        (coded_key(a), coded_key(b)),
-    )
-    return request, gate_numbers + numbers
-
-
-# torch.compile runs this as it is, between the graphs that it makes.
-@torch._disable_dynamo
-def _run_outside_graph(*arguments: Any) -> Tensor:
-    return _run(*arguments)
-
-
-def _run(
-    is_linear: bool,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    gate: Pointwise | None,
-    epilogue: Pointwise | None,
-    aux: Sequence[Tensor],
-    result: tuple[Tensor | None, torch.dtype | None, bool],
-    pins: tuple[Any, Any, Any],
-    workspace: Tensor | None,
-) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        return _run_outside_graph(
-            is_linear, a, b, bias, gate, epilogue, aux, result, pins, workspace
-        )
-    if torch._C._is_any_autocast_enabled():
-        a, b = autocast(a), autocast(b)
-    if isinstance(b, Quantized) or isinstance(a, Quantized):
-        a, b = paired(a, b, is_linear, None, None)
-    request, numbers = _request(is_linear, a, b, bias, gate, epilogue, aux, result, pins)
-    call, out = prepare(request), result[0]
-    inputs = (a, b, bias, *aux)
-    tracked = torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (out, *inputs)
-    )
-    if out is not None:
-        if tracked:
-            raise ValueError("out is given while a tensor requires grad: want out=None, or no_grad")
-        safe = apart_from(out, (a, b), (bias, *aux))
-        if any(copy is not tensor for copy, tensor in zip(safe, inputs, strict=True)):
-            a, b, bias, *aux = safe
-            return _run(is_linear, a, b, bias, gate, epilogue, aux, result, pins, workspace)
-    if workspace is not None:
-        check_workspace(workspace, call.plan.workspace_bytes, a.device)
-        check_apart(workspace, (out, *inputs))
-    if tracked:
-        return Differentiable.apply(call, gemm, numbers, workspace, *inputs)
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    return call(a, b, bias, aux, out, numbers, workspace)
+    return Epilogue(bias is not None, gating, function, bool(accumulate)), gate_numbers + numbers
 
 
 # PyTorch's own products, `F.linear` among them, come here when an operand is quantized.

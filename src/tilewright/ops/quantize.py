@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tilewright.formats.numbers import SHUFFLE, Format, named_format
+from tilewright.formats.numbers import FORMATS, SHUFFLE, Format, named_format
 from tilewright.formats.quantized import (
     SCALE_DTYPES,
     VALUE_DTYPES,
@@ -18,6 +18,7 @@ from tilewright.formats.quantized import (
     check_blocks,
     scale_shape,
 )
+from tilewright.ops import custom
 from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
 
@@ -28,9 +29,7 @@ def _static_scale(
     scale: Tensor | float, shape: tuple[int, ...], t: Tensor, format: Format
 ) -> Tensor:
     if isinstance(scale, Real):
-        if not 0 < scale < float("inf"):
-            raise ValueError(f"scale must be positive and finite, got {scale}")
-        scale = torch.full(shape, float(scale), device=t.device)
+        scale = torch.full(shape, float(scale), dtype=torch.float32, device=t.device)
     elif isinstance(scale, Tensor) and scale.numel() == 1:
         scale = scale.reshape(()).expand(shape)
     check_blocks("scale", scale, SCALE_DTYPES, shape, t)
@@ -70,7 +69,30 @@ def quantize(
     if not symmetric and (kind.lowest is None or scale is not None):
         came = f"format {format!r}" if scale is None else "a static scale"
         raise ValueError(f"symmetric=False needs 'int8' or 'int4' and scale=None, got {came}")
-    return quantize_checked(t, kind, block, symmetric, scale)
+    if isinstance(scale, Real) and not 0 < scale < float("inf"):
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    if not custom.tracing():
+        return quantize_checked(t, kind, block, symmetric, scale)
+    given = (list(block), bool(symmetric), custom.as_tensor(scale, t))
+    data, scales, zero = torch.ops.tilewright.quantize(t.detach(), format, *given)
+    zero = None if symmetric else zero
+    return Quantized(data, scales, block=block, format=format, zero=zero, dtype=t.dtype)
+
+
+def _unfilled(
+    t: Tensor, kind: Format, block: Block, symmetric: bool, scale: Tensor | float | None
+) -> tuple[Parts, Tensor | None]:
+    """The result's tensors, and the static scale of each block."""
+    shape = scale_shape(block, t.shape)
+    given = None if scale is None else _static_scale(scale, shape, t, kind)
+    if given is not None:
+        scales = given if kind.has_nan else given.clone()
+    else:
+        dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
+        scales = t.new_empty(shape, dtype=dtype) if t.numel() else t.new_ones(shape, dtype=dtype)
+    data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
+    zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
+    return Parts(data, scales, zero, None, block, kind), given
 
 
 def quantize_checked(
@@ -82,16 +104,8 @@ def quantize_checked(
     *factors: Any,
 ) -> Quantized:
     """`factors`, if any, are for the kernel."""
-    t, shape = t.detach(), scale_shape(block, t.shape)
-    given = None if scale is None else _static_scale(scale, shape, t, kind)
-    if given is not None:
-        scales = given if kind.has_nan else given.clone()
-    else:
-        dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
-        scales = t.new_empty(shape, dtype=dtype) if t.numel() else t.new_ones(shape, dtype=dtype)
-    data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
-    zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
-    parts = Parts(data, scales, zero, None, block, kind)
+    t = t.detach() if t.requires_grad else t
+    parts, given = _unfilled(t, kind, block, symmetric, scale)
     if t.is_meta or not t.numel():
         pass
     elif t.is_cpu and not interpreting():
@@ -121,7 +135,10 @@ def prepack(weight: Weight) -> Weight:
         raise ValueError(f"weight is {came}: want a tensor of at least two dimensions")
     if not isinstance(weight, Quantized):
         return weight.contiguous()  # type: ignore[return-value]
+    return torch.ops.tilewright.prepack(weight) if custom.tracing() else _prepack(weight)  # type: ignore[return-value]
 
+
+def _prepack(weight: Quantized) -> Quantized:
     def along(part: Tensor, rows: bool) -> Tensor:
         return part.mT.contiguous().mT if rows != weight.transposed else part.contiguous()
 
@@ -129,4 +146,31 @@ def prepack(weight: Weight) -> Weight:
     parts = weight.parts.each(lambda part: along(part, by_row and part is not weight.parts.data))
     whole_runs = parts.format.bits == 4 and parts.shape[-1] % SHUFFLE == 0 and not weight.transposed
     parts = parts.ordered(whole_runs and _may_run_on_hopper(weight.device))
-    return Quantized.of(parts, weight.dtype, weight.transposed)  # type: ignore[return-value]
+    return Quantized.of(parts, weight.dtype, weight.transposed)
+
+
+def _real(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
+    made = quantize_checked(t, FORMATS[format], tuple(block), symmetric, scale)
+    return _results(made.parts, scale)
+
+
+def _fake(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
+    return _results(_unfilled(t, FORMATS[format], tuple(block), symmetric, scale)[0], scale)
+
+
+def _results(parts: Parts, given: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """An op's results are tensors of their own, so absent zero points are an empty one."""
+    scale = parts.scale if given is None else parts.scale.clone()
+    return parts.data, scale, parts.data.new_empty(0) if parts.zero is None else parts.zero
+
+
+custom.define(
+    "quantize",
+    "Tensor t, str format, int[2] block, bool symmetric, Tensor? scale",
+    "(Tensor, Tensor, Tensor)",
+    _real,
+    _fake,
+)
+# It is made of PyTorch's own operations, and a graph holds those.
+torch.library.define("tilewright::prepack", "(Tensor weight) -> Tensor")
+torch.library.impl("tilewright::prepack", "CompositeImplicitAutograd", _prepack)

@@ -1,23 +1,15 @@
 """Picks the family, the tiling and the schedule that the caller has left open."""
 
-from typing import NamedTuple
-
 from tilewright.planning import grouped, portable
 from tilewright.planning.hopper import choice as hopper
-from tilewright.planning.plan import Launch, Option, Plan, launch_of, plan_of
-from tilewright.planning.product import Product, Tile
-from tilewright.planning.schedules import Schedule, StreamK
+from tilewright.planning.plan import Launch, Option, Pins, Plan, launch_of, plan_of
+from tilewright.planning.product import Product
+from tilewright.planning.schedules import DataParallel, StreamK
 from tilewright.planning.targets import Target
 
 PIPELINES = ("portable", "hopper")
 COPY_START_US = 2.5
 MAX_COUNT = 2**31 - 2**20  # of sizes and of steps, which the kernels count in 32 bits
-
-
-class Pins(NamedTuple):
-    schedule: Schedule | None = None
-    tile: Tile | None = None
-    pipeline: str | None = None
 
 
 def _copies(before: Product, after: Product) -> dict[str, int]:
@@ -38,12 +30,16 @@ def _hopper_options(product: Product, target: Target, pins: Pins) -> list[Option
     )
     # An empty product launches nothing, and is planned like the smallest real one.
     real = copied._replace(batch=copied.batch or 1, m=copied.m or 1, n=copied.n or 1)
-    found = hopper.options(real, target, pins.schedule, pins.tile)
+    found = hopper.options(real, target, pins)
     return [option._replace(us=option.us + us, product=copied) for option in found]
 
 
 def _best_option(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
     veto = hopper.veto(product, target)
+    if pins.invariant and product.m == 1 and (coding := product.codings[0]):
+        # One row of codes is aligned where several would not be, and must go the way that they do.
+        packed = product.a._replace(row_stride=product.k * coding.format.bits // 8)
+        veto = veto or hopper.veto(product._replace(a=packed), target)
     if veto and pins.pipeline == "hopper":
         raise ValueError(f"pipeline='hopper' cannot run: {veto}; use 'portable' or None")
     found: list[Option] = []
@@ -51,7 +47,10 @@ def _best_option(product: Product, target: Target, pins: Pins) -> tuple[Option, 
     if not veto and pins.pipeline != "portable":
         found += _hopper_options(product, target, pins)
         rules.append(f"for 'hopper', {hopper.TILES}")
-    if pins.pipeline != "hopper" and not (found and found[0].product == product):
+    if pins.invariant:
+        tile = portable.invariant_tile(product)
+        found = found or portable.options(product, target, DataParallel(), tile)
+    elif pins.pipeline != "hopper" and not (found and found[0].product == product):
         found += portable.options(product, target, pins.schedule, pins.tile)
         rules.append(f"for 'portable', {portable.TILES}")
     if not found:
@@ -63,7 +62,7 @@ def _best_option(product: Product, target: Target, pins: Pins) -> tuple[Option, 
 
 def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
     if product.grouping:
-        best, veto = grouped.best_option(product, target)
+        best, veto = grouped.best_option(product, target, pins.invariant)
     else:
         best, veto = _best_option(product, target, pins)
     # A caller's Stream-K numbers its tiles as ck_tile does.

@@ -74,8 +74,9 @@ def _by_height(
     return {height: tables.tabulate(tilings) for height, tilings in found.items()}
 
 
-def hopper_options(product: Product, target: Target) -> list[Option]:
+def hopper_options(product: Product, target: Target, invariant: bool) -> list[Option]:
     kernels = tables.GROUPED_KERNELS if product.dense else tables.quantized_kernels(product)[0]
+    kernels = (tables.invariant_kernel(product),) if invariant else kernels
     single = not (product.grouping and product.grouping.sorted)
     experts, found = _expected_tiles(product, product.m), []
     for height, table in _by_height(kernels, tables.Layouts.of(product), single).items():
@@ -96,15 +97,18 @@ def hopper_options(product: Product, target: Target) -> list[Option]:
     return found
 
 
-def portable_options(product: Product, target: Target) -> list[Option]:
+def portable_options(product: Product, target: Target, invariant: bool) -> list[Option]:
     found = []
-    for tile in portable.default_tiles(product):
+    for tile in (
+        [portable.invariant_tile(product)] if invariant else portable.default_tiles(product)
+    ):
         found += portable.options(_average(product, tile.m), target, DataParallel(), tile)
     return [option._replace(product=product) for option in found]
 
 
-def best_option(product: Product, target: Target) -> tuple[Option, str]:
+def best_option(product: Product, target: Target, invariant: bool) -> tuple[Option, str]:
     """With the reason why the Hopper family cannot run it, if there is one."""
     veto = _veto(product, target)
-    found = ([] if veto else hopper_options(product, target)) or portable_options(product, target)
+    found = [] if veto else hopper_options(product, target, invariant)
+    found = found or portable_options(product, target, invariant)
     return min(found, key=lambda option: option.us), veto

@@ -45,6 +45,15 @@ class AnyTiling(Protocol):
     def max_workers(self, target: Target) -> int: ...
 
 
+class Pins(NamedTuple):
+    """What the caller has decided."""
+
+    schedule: Schedule | None = None
+    tile: Tile | None = None
+    pipeline: str | None = None
+    invariant: bool = False  # whether a row's bits must not depend on the other rows
+
+
 class Option(NamedTuple):
     """One way to run a product, and how long it should take."""
 

@@ -76,6 +76,11 @@ def default_tiles(product: Product) -> list[Tile]:
     return [Tile(t.m, t.n // sums, step) for t in DEFAULT_TILES if t.m * t.n < MAX_SUMS]
 
 
+def invariant_tile(product: Product) -> Tile:
+    """The one that serves every M under `batch_invariant`."""
+    return next(tile for tile in default_tiles(product) if tile.m == 64)
+
+
 def tiling_of(tile: Tile, product: Product, target: Target) -> Tiling | None:
     """None if the tile is not legal."""
     sums, itemsize = product.epilogue.sums, _itemsize(product)

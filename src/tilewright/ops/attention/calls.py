@@ -4,11 +4,19 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tilewright.ops.attention.prepared import prepare
-from tilewright.ops.attention.requests import Request, append_request, attention_request, keys_of
+from tilewright.ops.attention.requests import (
+    APPEND_NAMES,
+    ATTENTION_NAMES,
+    OPTION_NAMES,
+    append_request,
+    attention_request,
+    keys_of,
+)
+from tilewright.ops.attention.running import run
+from tilewright.planning.attention.problem import Tensors
 from tilewright.planning.plan import Plan
 from tilewright.planning.targets import named_target
 
@@ -44,9 +52,11 @@ def append_kv(
 
     The other arguments are those of `attention_with_kvcache`.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return _outside_graph(append_kv, locals())
-    out, _ = _run(append_request(**locals()))
+    given = Tensors(
+        *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
+        *(cache_batch_idx, cu_seqlens, k_scale, v_scale, slot_mapping, positions),
+    )
+    out, _ = run(append_request(given, causal, rotary_interleaved))
     return q if out is None else out
 
 
@@ -110,29 +120,26 @@ def attention_with_kvcache(
         k_scale: An fp8 cache's value is `stored * scale`. A number, or one for each KV head.
         v_scale: Likewise.
     """
-    if torch.compiler.is_dynamo_compiling():
-        return _outside_graph(attention_with_kvcache, locals())
-    out, lse = _run(attention_request(**locals()))
+    given = Tensors(
+        *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
+        *(cache_batch_idx, cu_seqlens_q, k_scale, v_scale, None, None),
+        *(cache_leftpad, alibi_slopes, sinks),
+    )
+    options = (softmax_scale, window_size, softcap, num_splits, return_softmax_lse, max_seqlen_q)
+    out, lse = run(attention_request(given, causal, rotary_interleaved, *options))
     return (out, lse) if return_softmax_lse else out
 
 
 def plan(op: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
-    request = (append_request if op is append_kv else attention_request)(**bound.arguments)
-    call = prepare(keys_of(request), request.options, request.length is not None)
+    given, appends = bound.arguments, op is append_kv
+    request = (append_request if appends else attention_request)(
+        Tensors._make(map(given.get, APPEND_NAMES if appends else ATTENTION_NAMES)),
+        *(given[name] for name in OPTION_NAMES if name in given),
+    )
+    call = prepare(keys_of(request.tensors), request.options, request.length is not None)
     call.length_of(request.length)
     if target is None and call.device.type == "meta":
         raise ValueError("target is None and the tensors are on meta: want a name, such as 'h100'")
     return call.plan(None if target is None else named_target(target))
-
-
-# torch.compile runs this as it is, between the graphs that it makes.
-@torch._disable_dynamo
-def _outside_graph(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    return op(**arguments)
-
-
-def _run(request: Request) -> tuple[Tensor | None, Tensor | None]:
-    tensors, options, length = request
-    return prepare(keys_of(request), options, length is not None)(tensors, length)

@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.formats.numbers import Format
-from tilewright.formats.quantized import VALUE_DTYPES, Block
+from tilewright.formats.numbers import FORMATS, Format
+from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized
 from tilewright.ops.checks import check_dtype
-from tilewright.ops.layouts import Layout
-from tilewright.ops.operands import CodedKey
+from tilewright.ops.layouts import Layout, key_of
+from tilewright.ops.operands import CodedKey, coded_key, input_block, uses_tf32
 from tilewright.planning.routing import MAX_EXPERTS
 from tilewright.pointwise.expression import Epilogue
 
 INDICES = (torch.int32, torch.int64)
+Scales = tuple[torch.Tensor | float | None, ...]  # the static ones of both products' inputs
 
 
 class Tensors(NamedTuple):
@@ -31,6 +32,16 @@ class Tensors(NamedTuple):
     out: Any = None
 
 
+class Recipe(NamedTuple):
+    """What a call does, apart from its tensors."""
+
+    epilogue: Epilogue
+    input_dtype: str | None
+    weight_on_input: bool
+    interleaved: bool
+    invariant: bool
+
+
 class Request(NamedTuple):
     """All that decides what a call launches. Equal requests are prepared once."""
 
@@ -41,11 +52,28 @@ class Request(NamedTuple):
     blocks: tuple[Block | None, ...]  # likewise, for each
     weight_on_input: bool
     interleaved: bool  # whether gate rows and up rows alternate
+    invariant: bool
     tf32: bool
 
     @property
     def layouts(self) -> Tensors:
         return Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in self.keys))
+
+
+def request_of(t: Tensors, recipe: Recipe, scales: Scales) -> Request:
+    keys = []
+    for place, (name, tensor) in enumerate(zip(t._fields, t, strict=True)):
+        keys.append(None if tensor is None and place >= 5 else key_of(name, tensor))
+        if isinstance(tensor, Quantized) and (
+            place not in (1, 2) or (tensor.transposed and tensor.perm is not None)
+        ):
+            raise TypeError(
+                f"{name} is {tensor!r}: only gate_up and down may be, with no perm but along K"
+            )
+    format = FORMATS[recipe.input_dtype] if recipe.input_dtype else None
+    blocks = tuple(map(input_block, t[1:3], scales)) if format else (None, None)
+    coded, tf32 = (coded_key(t.gate_up), coded_key(t.down)), uses_tf32(t.x.dtype)
+    return Request(Tensors(*keys), coded, recipe.epilogue, format, blocks, *recipe[2:], tf32)
 
 
 def check_count(argument: str, count: object, most: int, of: str = "") -> None:

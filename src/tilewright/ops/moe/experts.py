@@ -9,16 +9,19 @@ from torch import Tensor
 
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
+from tilewright.ops import custom
 from tilewright.ops.aliasing import apart_from
-from tilewright.ops.layouts import key_of
-from tilewright.ops.moe.checks import Request, Tensors, check
+from tilewright.ops.invariance import mode
+from tilewright.ops.moe.checks import Recipe, Scales, Tensors, check, request_of
 from tilewright.ops.moe.prepared import Prepared, prepare
-from tilewright.ops.operands import autocast, check_static_scale, coded_key, input_block, uses_tf32
-from tilewright.ops.quantize import quantize
+from tilewright.ops.operands import autocast, check_static_scale, unpermuted
+from tilewright.ops.quantize import quantize_checked
 from tilewright.planning.plan import Plan
+from tilewright.planning.product import VECTOR_BYTES
 from tilewright.planning.routing import MAX_TOKENS
 from tilewright.planning.targets import planned_target
 from tilewright.pointwise.activations import Pointwise, trace_hidden
+from tilewright.pointwise.expression import Epilogue
 from tilewright.reference import moe as reference
 from tilewright.runtime.devices import interpreting
 
@@ -83,56 +86,40 @@ def fused_moe(
 def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
     given = inspect.signature(op).bind(*args, **kwargs).arguments
     options = Options(**{name: given.pop(name) for name in Options._fields if name in given})
-    t, request, _ = _request(Tensors(**given), options)
-    check(request)
-    request = _request(_turns(t)[0], options)[1]
+    t, recipe, _ = _recipe(Tensors(**given), options)
+    scales = (options.input_scale, options.hidden_scale)
+    check(request_of(t, recipe, scales))
+    request = request_of(_turns(t, MAX_TOKENS)[0], recipe, scales)
     return Prepared(request, planned_target(target, t.x.device)).plan
 
 
-def _request(t: Tensors, options: Options) -> tuple[Tensors, Request, tuple[float, ...]]:
-    """The tensors after any autocast, the call without its data, and the activation's numbers."""
+def _recipe(t: Tensors, options: Options) -> tuple[Tensors, Recipe, tuple[float, ...]]:
+    """The tensors after any autocast, what is done with them, and the activation's numbers."""
     if torch._C._is_any_autocast_enabled():
-        t = Tensors._make((*map(autocast, t[:3]), *t[3:]))
-    keys = []
-    for place, (name, tensor) in enumerate(zip(t._fields, t, strict=True)):
-        keys.append(None if tensor is None and place >= 5 else key_of(name, tensor))
-        if isinstance(tensor, Quantized) and (
-            place not in (1, 2) or (tensor.transposed and tensor.perm is not None)
-        ):
-            raise TypeError(
-                f"{name} is {tensor!r}: only gate_up and down may be, with no perm but along K"
-            )
-    format, blocks = None, (None, None)
-    scales = {"input_scale": options.input_scale, "hidden_scale": options.hidden_scale}
-    for name, scale in scales.items():
+        t = Tensors(autocast(t.x), autocast(t.gate_up), autocast(t.down), *t[3:])
+    for name, scale in (
+        ("input_scale", options.input_scale),
+        ("hidden_scale", options.hidden_scale),
+    ):
         if scale is not None and options.input_dtype is None:
             raise ValueError(f"{name} needs an input_dtype, 'fp8' or 'int8', got None")
         check_static_scale(name, scale, t.x)
     if options.input_dtype is not None:
-        format = named_format("input_dtype", options.input_dtype, INPUT_FORMATS)
+        named_format("input_dtype", options.input_dtype, INPUT_FORMATS)
         if not (isinstance(t.gate_up, Quantized) and isinstance(t.down, Quantized)):
             came = f"gate_up is a {type(t.gate_up).__name__} and down a {type(t.down).__name__}"
             raise TypeError(f"{came}: with input_dtype, want both Quantized")
-        blocks = tuple(map(input_block, t[1:3], scales.values()))  # type: ignore[assignment]
     epilogue, numbers = trace_hidden(options.activation, options.gated, t.hidden_smooth is not None)
-    request = Request(
-        Tensors(*keys),
-        (coded_key(t.gate_up), coded_key(t.down)),
-        epilogue._replace(bias=t.gate_up_bias is not None),
-        format,
-        blocks,
-        bool(options.weight_on_input),
-        options.interleaved,
-        uses_tf32(t.x.dtype),
-    )
-    return t, request, numbers
+    epilogue = Epilogue(t.gate_up_bias is not None, epilogue.gate, epilogue.function)
+    flags = (bool(options.weight_on_input), bool(options.interleaved), mode.invariant)
+    return t, Recipe(epilogue, options.input_dtype, *flags), numbers
 
 
-def _turns(t: Tensors) -> list[Tensors]:
+def _turns(t: Tensors, most: int) -> list[Tensors]:
     names = [
         name for name in ("x", "topk_weights", "topk_ids", "out") if getattr(t, name) is not None
     ]
-    pieces = zip(*(getattr(t, name).split(MAX_TOKENS) for name in names), strict=True)
+    pieces = zip(*(getattr(t, name).split(most) for name in names), strict=True)
     return [t._replace(**dict(zip(names, piece, strict=True))) for piece in pieces]
 
 
@@ -142,43 +129,81 @@ def _perm_of(weight: Tensor) -> Tensor | None:
 
 def _in_stored_order(t: Tensors) -> Tensors:
     """The first product's inputs, in the order of the columns that `gate_up` stores."""
-    perm, stored = (
-        t.gate_up.perm,
-        Quantized.of(t.gate_up.parts._replace(perm=None), t.gate_up.dtype),
-    )
+    perm, stored = t.gate_up.perm, unpermuted(t.gate_up)
     smooth = None if t.input_smooth is None else t.input_smooth.index_select(1, perm)
     return t._replace(x=t.x.index_select(1, perm), gate_up=stored, input_smooth=smooth)
 
 
-@torch._disable_dynamo
 def run(tensors: Tensors, options: Options) -> Tensor:
-    t, request, numbers = _request(tensors, options)
-    call = prepare(request)
-    for name, tensor in zip(t._fields, t, strict=True) if torch.is_grad_enabled() else ():
-        if tensor is not None and tensor.requires_grad:
+    t, recipe, numbers = _recipe(tensors, options)
+    for name, tensor in zip(Tensors._fields, t, strict=True) if torch.is_grad_enabled() else ():
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
             raise ValueError(
                 f"fused_moe has no gradient, and {name} requires one: want torch.no_grad()"
             )
-    if len(t.x) > MAX_TOKENS:
+    scales = (options.input_scale, options.hidden_scale)
+    if not custom.tracing():
+        return _launch(t, recipe, numbers, scales)
+    text = repr((custom.flat_epilogue(recipe.epilogue), *recipe[1:]))
+    rest = (
+        *[custom.as_tensor(scale, t.x) for scale in scales],
+        list(numbers),
+        text,
+        *custom.UNSPLIT,
+    )
+    if t.out is None:
+        return torch.ops.tilewright.fused_moe(*t[:-1], *rest)
+    torch.ops.tilewright.fused_moe_into(*t, *rest)
+    return t.out
+
+
+def _launch(t: Tensors, recipe: Recipe, numbers: tuple[float, ...], scales: Scales) -> Tensor:
+    request = request_of(t, recipe, scales)
+    call, on_reference = prepare(request), t.x.is_cpu and not interpreting()
+    if recipe.invariant and (not t.x.is_contiguous() or t.x.data_ptr() % VECTOR_BYTES):
+        x = t.x.clone(memory_format=torch.contiguous_format)  # Its layout would pick the kernel.
+        return _launch(t._replace(x=x), recipe, numbers, scales)
+    most = 1 if on_reference and recipe.invariant else MAX_TOKENS
+    if len(t.x) > most:
         out = call.output.empty() if t.out is None else t.out
-        for turn in _turns(Tensors(*apart_from(out, (), t[:-1]), out)):  # type: ignore[call-arg]
-            run(turn, options)
+        for turn in _turns(Tensors(*apart_from(out, (), t[:-1]), out), most):  # type: ignore[call-arg]
+            _launch(turn, recipe, numbers, scales)
         return out
     if _perm_of(t.gate_up) is not None:
-        return run(_in_stored_order(t), options)
+        return _launch(_in_stored_order(t), recipe, numbers, scales)
     if not len(t.x):
         return call.output.empty() if t.out is None else t.out
-    scales, perm = (options.input_scale, options.hidden_scale), _perm_of(t.down)
-    if t.x.is_cpu and not interpreting():
+    if on_reference:
 
         def rounded(which: int, rows: Tensor) -> Tensor:
-            if options.input_dtype is None:
-                return rows.to(t.x.dtype)
-            block: Any = request.blocks[which]
-            return quantize(rows, options.input_dtype, block=block, scale=scales[which])
+            format, block = request.format, request.blocks[which]
+            if format and block:
+                return quantize_checked(rows, format, block, True, scales[which])
+            return rows.to(t.x.dtype)
 
         result = reference.experts(t, request, numbers, rounded)
         return result if t.out is None else t.out.copy_(result)
     if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
         torch.autograd.graph.increment_version(t.out)
-    return call(t, numbers, scales, perm)
+    return call(t, numbers, scales, _perm_of(t.down))
+
+
+def _real(*arguments: Any) -> Tensor:
+    *tensors, input_scale, hidden_scale, numbers, text = arguments
+    epilogue, *rest = custom.parsed(text)
+    recipe = Recipe(custom.epilogue_from(epilogue), *rest)
+    return _launch(Tensors(*tensors), recipe, tuple(numbers), (input_scale, hidden_scale))
+
+
+def _real_into(*arguments: Any) -> None:
+    _real(*arguments)
+
+
+_INPUTS = ", ".join(f"Tensor{'?' * (i >= 5)} {x}" for i, x in enumerate(Tensors._fields[:-1]))
+_REST = "Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str recipe"
+custom.define_quantized(
+    "fused_moe", f"{_INPUTS}, {_REST}", "Tensor", _real, lambda x, *_: x.new_empty(x.shape)
+)
+custom.define_quantized(
+    "fused_moe_into", f"{_INPUTS}, Tensor(a!) out, {_REST}", "()", _real_into, lambda *_: None
+)

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tilewright.formats.numbers import for_kernel
 from tilewright.formats.quantized import block_sides
 from tilewright.ops.layouts import Layout, fold
-from tilewright.ops.moe.checks import Request, Tensors, check
-from tilewright.ops.operands import stored_tensors
+from tilewright.ops.moe.checks import Request, Scales, Tensors, check
+from tilewright.ops.operands import in_kernel_order
 from tilewright.ops.quantize import quantize_checked
-from tilewright.planning.choice import Pins, choose
-from tilewright.planning.plan import Plan
+from tilewright.planning.choice import choose
+from tilewright.planning.plan import Pins, Plan
 from tilewright.planning.product import LINE_BYTES, Coding, Grouping, Matrix, Product, cdiv
 from tilewright.planning.routing import Layer, worth_sorting
 from tilewright.planning.targets import Target
@@ -50,8 +49,10 @@ class Prepared:
         self.pairs, self.sizes = max(tokens, 1) * top_k, (hidden, inner)
         self.spreads = request.weight_on_input or layouts.input_smooth is not None
         listed = all(x.strides == (top_k, 1) for x in (layouts.topk_ids, layouts.topk_weights))
-        self.sorts = worth_sorting(tokens, top_k, experts) or not listed or bool(layouts.expert_map)
-        self.chosen = [choose(self._product(i), self.target, Pins()) for i in (FIRST, SECOND)]
+        may_skip = listed and not layouts.expert_map and not request.invariant
+        self.sorts = not may_skip or worth_sorting(tokens, top_k, experts)
+        pins = Pins(invariant=request.invariant)
+        self.chosen = [choose(self._product(i), self.target, pins) for i in (FIRST, SECOND)]
 
     def _weight(self, which: int) -> tuple[Any, Coding | None]:
         coded = self.request.coded[which]
@@ -157,13 +158,12 @@ class Prepared:
         out = torch.empty((self.pairs, self.sizes[1 - which]), dtype=self.dtype, device=self.device)
         tensors: list[Any] = [a, weight, out, *rest]
         if self.request.coded[which]:
-            (tensors[0], *of_a), (tensors[1], *of_b) = map(stored_tensors, (a, weight))
-            tensors = list(map(for_kernel, tensors + of_a + of_b))
+            tensors = in_kernel_order(a, weight, tensors[2:])
         self.launchers[which](tensors, numbers, None)
         return out
 
     def __call__(
-        self, t: Tensors, numbers: tuple[float, ...], scales: tuple[Any, Any], perm: Tensor | None
+        self, t: Tensors, numbers: tuple[float, ...], scales: Scales, perm: Tensor | None
     ) -> Tensor:
         """`perm` is the order of `down`'s columns. Each step's input is freed before the next."""
         places, tokens, weights, tables = t.topk_ids, None, t.topk_weights, (t.topk_ids,) * 2

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
+from tilewright.ops import custom
 from tilewright.ops.checks import check_dtype
-from tilewright.ops.layouts import Key, Layout, fold, key_of
+from tilewright.ops.layouts import Key, Layout, bare_key, check_dense, fold
 from tilewright.ops.moe.checks import check_count
 from tilewright.planning.routing import MAX_EXPERTS, Routing
 from tilewright.reference import moe as reference
@@ -20,6 +21,7 @@ SCORINGS = ("softmax", "sigmoid")
 
 def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int) -> None:
     for name, t in (("logits", logits), ("bias", logits if bias is None else bias)):
+        check_dense(name, t)
         check_dtype(name, Quantized if isinstance(t, Quantized) else t.dtype, VALUE_DTYPES)
         if torch.is_grad_enabled() and t.requires_grad:
             raise ValueError(
@@ -47,7 +49,6 @@ def _router(logits: Key, bias: Key | None, routing: Routing) -> Any:
     return Router(*matrices, logits[0][0], routing, target_of(logits[3]), logits[3])  # type: ignore
 
 
-@torch._disable_dynamo
 def route(
     logits: Tensor,
     top_k: int,
@@ -72,19 +73,38 @@ def route(
             A group scores the sum of its best two with a `bias`, and otherwise its best.
         scale: Multiplies the weights.
     """
-    keys = key_of("logits", logits), None if bias is None else key_of("bias", bias)
     _check(logits, bias, top_k, groups, top_groups)
     if scoring not in SCORINGS:
         raise ValueError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
     if not isinstance(scale, Real):
         raise TypeError(f"scale must be a number, got {scale!r}")
-    tokens, experts = logits.shape
-    routing = Routing(experts, top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
+    how = (top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
+    run = torch.ops.tilewright.route if custom.tracing() else _real
+    return run(logits, bias, float(scale), *how)
+
+
+def _unfilled(logits: Tensor, bias: object, scale: float, top_k: int, *_: Any) -> Any:
+    shape = (logits.shape[0], top_k)
+    return tuple(logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32))
+
+
+def _real(logits: Tensor, bias: Tensor | None, scale: float, *how: Any) -> tuple[Tensor, Tensor]:
+    routing = Routing(logits.shape[1], *how)
+    weights, ids = _unfilled(logits, bias, scale, routing.top_k)
     if logits.is_cpu and not interpreting():
-        return reference.route(logits, bias, routing, float(scale))
-    weights, ids = (
-        logits.new_empty((tokens, top_k), dtype=t) for t in (torch.float32, torch.int32)
-    )
-    if tokens:
-        _router(*keys, routing)(logits, bias, weights, ids, float(scale))
+        found = reference.route(logits, bias, routing, scale)
+        return weights.copy_(found[0]), ids.copy_(found[1])
+    if len(logits):
+        router = _router(bare_key(logits), None if bias is None else bare_key(bias), routing)
+        router(logits, bias, weights, ids, scale)
     return weights, ids
+
+
+custom.define(
+    "route",
+    "Tensor logits, Tensor? bias, float scale, int top_k, bool sigmoid, bool renormalize, "
+    "int groups, int top_groups",
+    "(Tensor, Tensor)",
+    _real,
+    _unfilled,
+)

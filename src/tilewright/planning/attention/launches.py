@@ -103,7 +103,8 @@ def _attention(problem: Problem, target: Target) -> Prompt | Decode:
     # A short prompt after a long past has too few tiles to fill the card.
     starved = 2 * prompt.grid <= target.sms and problem.capacity >= 8 * problem.queries
     shares_keys = problem.queries <= FEW_TOKENS or starved
-    return _decode(problem, target) if shares_keys and splits != 1 else prompt
+    may_share = splits != 1 and not problem.options.invariant
+    return _decode(problem, target) if shares_keys and may_share else prompt
 
 
 def launches_of(problem: Problem, target: Target) -> Launches:

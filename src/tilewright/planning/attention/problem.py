@@ -56,6 +56,7 @@ class Options(NamedTuple):
     splits: int = 0
     wants_lse: bool = False
     max_queries: int | None = None
+    invariant: bool = False  # whether a sequence's bits must not depend on the others
 
     @property
     def reach(self) -> tuple[int, int]:

@@ -91,6 +91,16 @@ def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
     )
 
 
+def invariant_kernel(product: Product) -> Kernel:
+    """It serves every M under `batch_invariant`. By the cost model, it loses little."""
+    weights = product.codings[1]
+    if product.dense:
+        return MEDIUM, True
+    if weights and product.codings[0]:
+        return (FP8_TINY, True) if scale_use(product, weights) == "row" else (FP8_SMALL, False)
+    return replace(MIXED_FRAMES[3], code_bits=code_bits(product)), bool(weights)
+
+
 CLUSTERS = tuple(
     Cluster(p, q, k)
     for p, q, k in combinations((1, 2, 4, 8), repeat=3)

@@ -5,7 +5,7 @@ import numpy as np
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper.cost import estimate, job_of
 from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
-from tilewright.planning.plan import Option
+from tilewright.planning.plan import Option, Pins
 from tilewright.planning.product import Coding, Matrix, Product, Tile, cdiv, round_up
 from tilewright.planning.schedules import DataParallel, Schedule, StreamK
 from tilewright.planning.targets import Target
@@ -94,12 +94,17 @@ def searches(
     return [(schedule, tables.candidates(whole, layouts, use, tile))]
 
 
-def options(
-    product: Product, target: Target, schedule: Schedule | None, tile: Tile | None
-) -> list[Option]:
+def _invariant_search(product: Product) -> tuple[Schedule, tables.Table]:
+    """Widths and clusters may vary, since they leave the order of each sum as it is."""
+    kernels, layouts = (tables.invariant_kernel(product),), tables.Layouts.of(product)
+    return DataParallel(persistent=True), tables.candidates(kernels, layouts, "whole", None)
+
+
+def options(product: Product, target: Target, pins: Pins) -> list[Option]:
     """The best tiling under each schedule that has one."""
-    found = []
-    for tried, table in searches(product, schedule, tile):
+    found, (schedule, tile, _, invariant) = [], pins
+    open_to = [_invariant_search(product)] if invariant else searches(product, schedule, tile)
+    for tried, table in open_to:
         job = job_of(product, table.columns, tried, target)
         us = estimate(job)
         if tried is not schedule and isinstance(tried, StreamK):

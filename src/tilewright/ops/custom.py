@@ -1,0 +1,94 @@
+"""The operations as PyTorch's custom ops, for `torch.compile` and all else that traces.
+
+A plain eager call goes around them, since the dispatcher would cost more than the call itself.
+"""
+
+import re
+from ast import literal_eval
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.formats.numbers import FORMATS
+from tilewright.formats.quantized import VALUE_DTYPES, Parts, Quantized
+from tilewright.formats.views import handles
+from tilewright.pointwise.expression import Epilogue, Expression
+
+UNSPLIT: tuple[Any, str] = ((), "()")
+parsed = lru_cache(maxsize=4096)(literal_eval)
+
+
+def tracing() -> bool:
+    """Whether `torch.compile` or a dispatch mode must see this call as one operation."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def flat_epilogue(epilogue: Epilogue) -> tuple[Any, ...]:
+    """As plain tuples, whose `repr` an op can take."""
+    bias, gate, function, accumulate = epilogue
+    return bias, gate and tuple(gate), function and tuple(function), accumulate
+
+
+def epilogue_from(flat: tuple[Any, ...]) -> Epilogue:
+    bias, gate, function, accumulate = flat
+    return Epilogue(
+        bias, gate and Expression(*gate), function and Expression(*function), accumulate
+    )
+
+
+def as_tensor(scale: Any, like: Tensor) -> Tensor | None:
+    """A static scale, which may have come as a number."""
+    if scale is None or isinstance(scale, Tensor):
+        return scale if scale is None else scale.detach()
+    return torch.full((), float(scale), dtype=torch.float32, device=like.device)
+
+
+def define(name: str, arguments: str, returns: str, real: Any, fake: Any) -> Any:
+    """Registers `torch.ops.tilewright.<name>`. `fake` only shapes the results: `real` checks."""
+    op = torch.library.custom_op(
+        f"tilewright::{name}",
+        real,
+        mutates_args=re.findall(r"!\) (\w+)", arguments),
+        schema=f"({arguments}) -> {returns}",
+    )
+    op.register_fake(fake)
+    return op
+
+
+def define_quantized(name: str, arguments: str, returns: str, real: Any, fake: Any) -> Any:
+    """Likewise, for an op whose tensors may be `Quantized`. Its callers append `UNSPLIT`.
+
+    Graphs hold plain tensors only. So each `Quantized` leaves its codes in its place, and puts its
+    other tensors and a description into those two arguments.
+    """
+    arguments += ", Tensor?[] parts, str codings"
+    op = define(name, arguments, returns, _joining(real), _joining(fake))
+    packet = getattr(torch.ops.tilewright, name)
+    handles(packet)(lambda *given: packet(*_split(*given[:-2])))
+    return op
+
+
+def _split(*arguments: Any) -> list[Any]:
+    plain, others, codings = list(arguments), [], []
+    for place, t in enumerate(arguments):
+        if isinstance(t, Quantized):
+            plain[place], scale, zero, perm, block, _, _, shuffled = t.parts
+            others += [scale, zero, perm]
+            dtype = VALUE_DTYPES.index(t.dtype)
+            codings.append((place, block, t.format, shuffled, dtype, t.transposed))
+    return [*plain, others, repr(tuple(codings))]
+
+
+def _joining(function: Callable[..., Any]) -> Callable[..., Any]:
+    def joined(*arguments: Any) -> Any:
+        *whole, others, codings = arguments
+        for i, (place, block, format, shuffled, dtype, transposed) in enumerate(parsed(codings)):
+            scale, zero, perm = others[3 * i : 3 * i + 3]
+            parts = Parts(whole[place], scale, zero, perm, block, FORMATS[format], False, shuffled)
+            whole[place] = Quantized.of(parts, VALUE_DTYPES[dtype], transposed)
+        return function(*whole)
+
+    return joined

@@ -1,0 +1,27 @@
+"""`batch_invariant`."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class _Mode(threading.local):
+    def __init__(self) -> None:
+        self.invariant = False
+
+
+mode = _Mode()
+
+
+@contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Within it, a row's or a sequence's bits do not depend on the rest of its batch.
+
+    It covers `gemm`, `linear`, `fused_moe` and `attention_with_kvcache`, on this thread. Each then
+    keeps to one kernel and never splits a sum, which is slower, most of all for small batches.
+    """
+    before, mode.invariant = mode.invariant, True
+    try:
+        yield
+    finally:
+        mode.invariant = before
