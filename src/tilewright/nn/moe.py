@@ -1,7 +1,10 @@
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tilewright.nn.linear import Linear
+from tilewright.nn.ranks import Ranks, Shared, Summed
 from tilewright.ops.moe import unfused
 from tilewright.ops.moe.checks import Tensors, check_count
 from tilewright.ops.moe.experts import Options, run
@@ -19,9 +22,14 @@ class MoE(torch.nn.Module):
 
     `fused_moe` has no gradient. Where one is needed, the experts run one at a time on `linear`,
     which is slower and waits for the device, so infer under `torch.no_grad()`.
+
+    With `group`, a process group, each rank holds the router and an equal run of the experts. All
+    make the layer together and give it the same input, and all get the whole result.
     """
 
     input_dtype: str | None = None  # the format that the experts' inputs are quantized to
+    ranks: Ranks | None = None
+    expert_map: Tensor  # if it is sharded
 
     def __init__(
         self,
@@ -31,6 +39,7 @@ class MoE(torch.nn.Module):
         top_k: int,
         *,
         activation: Pointwise = "silu",
+        group: "torch.distributed.ProcessGroup | None" = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -42,18 +51,44 @@ class MoE(torch.nn.Module):
         trace_hidden(activation, True, False)
         self.hidden, self.intermediate, self.experts = hidden, intermediate, experts
         self.top_k, self.activation = top_k, activation
+        self.own = range(experts)
+        if group is not None:
+            self.ranks = Ranks(group)
+            self.own = self.ranks.share("the layer", experts, "experts")
         self.router = Linear(hidden, experts, bias=False, device=device, dtype=dtype)
         self.gate_up, self.down = (
-            torch.nn.Parameter(torch.empty(experts, *shape, device=device, dtype=dtype))
+            torch.nn.Parameter(torch.empty(len(self.own), *shape, device=device, dtype=dtype))
             for shape in ((2 * intermediate, hidden), (hidden, intermediate))
         )
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Each expert starts as a `torch.nn.Linear` does."""
+        """Each expert starts as a `torch.nn.Linear` does. All ranks take the first one's router."""
         for weight in (self.gate_up, self.down):
             bound = weight.shape[-1] ** -0.5
-            torch.nn.init.uniform_(weight, -bound, bound)
+            # Other ranks' experts are drawn too, or ranks with one seed would hold the same ones.
+            for expert in range(self.experts):
+                own = expert in self.own
+                matrix = weight[expert - self.own.start] if own else torch.empty_like(weight[0])
+                torch.nn.init.uniform_(matrix, -bound, bound)
+        if self.ranks is not None and not self.router.weight.is_meta:
+            self.router.weight.copy_(self.ranks.of_first(self.router.weight))
+        self._map_experts()
+
+    def _map_experts(self) -> None:
+        if self.ranks is not None:
+            places = torch.arange(self.experts, device=self.down.device) - self.own.start
+            places = places.where((places >= 0) & (places < len(self.own)), -1)
+            self.register_buffer("expert_map", places.int(), persistent=False)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """A rank takes its own experts from the state of a whole layer."""
+        for name in (f"{prefix}gate_up", f"{prefix}down") if self.ranks else ():
+            if isinstance(t := state.get(name), Tensor) and t.shape[:1] == (self.experts,):
+                state[name] = t[self.own.start : self.own.stop].clone()
+        super()._load_from_state_dict(state, prefix, *others)
+        self._map_experts()  # The layer may have been made on the meta device.
 
     def extra_repr(self) -> str:
         names = ("hidden", "intermediate", "experts", "top_k")
@@ -71,5 +106,14 @@ class MoE(torch.nn.Module):
             weights = logits.gather(1, ids.long()).float().softmax(1)
         tensors = Tensors(rows, self.gate_up, self.down, weights, ids)
         options = Options(self.activation, input_dtype=self.input_dtype)
+        if self.ranks is not None:
+            return self._sum_of_ranks(self.ranks, tensors, options).view(x.shape)
         experts = unfused.run if unfused.needs_gradient(tensors) else run
         return experts(tensors, options).view(x.shape)
+
+    def _sum_of_ranks(self, ranks: Ranks, t: Tensors, options: Options) -> Tensor:
+        if not unfused.needs_gradient(t):
+            return ranks.sum(run(t._replace(expert_map=self.expert_map), options))
+        x, weights = (Shared.apply(one, ranks) for one in (t.x, t.topk_weights))
+        t = t._replace(x=x, topk_weights=weights, topk_ids=self.expert_map[t.topk_ids])
+        return Summed.apply(unfused.run(t, options), ranks)
