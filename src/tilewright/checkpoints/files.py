@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.ranges import Ranges
+from tilewright.models.cuts import WHOLE, Cut
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -83,10 +86,12 @@ class Shards:
 
     def __init__(self, paths: Sequence[Path], device: torch.device, opened: ExitStack) -> None:
         self.device, self._files = device, dict[str, Any]()
+        self._ranges: dict[str, Ranges] = {}
         for path in paths:
             with naming(f"{path} is damaged", SafetensorError):
                 file = opened.enter_context(safe_open(path, "pt", backend="pread"))
             self._files |= dict.fromkeys(file.keys(), file)
+            self._ranges |= dict.fromkeys(file.keys(), Ranges(opened.enter_context(FileIO(path))))
         self.names = self._files.keys()
 
     def stems(self, suffix: str) -> list[str]:
@@ -99,17 +104,25 @@ class Shards:
         stored = (file.get_slice(name).get_dtype() for name, file in self._files.items())
         return next((halves[name] for name in stored if name in halves), torch.float32)
 
-    def read(self, name: str, *dtypes: torch.dtype) -> Tensor:
+    def shape(self, name: str) -> list[int]:
+        """It is empty if there is no such tensor."""
+        return self._files[name].get_slice(name).get_shape() if name in self.names else []
+
+    def read(self, name: str, *dtypes: torch.dtype, cut: Cut = WHOLE) -> Tensor:
         """If `dtypes` are given, it must have one of them."""
         if name not in self.names:
             raise ValueError(f"the checkpoint has no {name}")
+        if not cut.is_whole and (shape := self.shape(name))[cut.dim : cut.dim + 1] != [cut.size]:
+            wanted = f"{cut.size} in dimension {cut.dim}, as {CONFIG} has it"
+            raise ValueError(f"{name} is {shape}: want {wanted}")
         with naming(f"{name} is damaged", SafetensorError):
-            t = self._files[name].get_tensor(name)
+            t = None if cut.is_whole else self._ranges[name].read(name, cut)
+            t = cut.of(self._files[name].get_tensor(name)) if t is None else t
         if dtypes and t.dtype not in dtypes:
             raise ValueError(f"{name} is {t.dtype}: want {' or '.join(map(str, dtypes))}")
         return t.to(self.device)
 
-    def matrix(self, name: str, *dtypes: torch.dtype) -> Tensor:
-        if (t := self.read(name, *dtypes)).dim() != 2 or not t.numel():
+    def matrix(self, name: str, *dtypes: torch.dtype, cut: Cut = WHOLE) -> Tensor:
+        if (t := self.read(name, *dtypes, cut=cut)).dim() != 2 or not t.numel():
             raise ValueError(f"{name} is {list(t.shape)}: want two dimensions, neither of them 0")
         return t

@@ -9,6 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tilewright.checkpoints import pieces
 from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.parts import Part
 from tilewright.checkpoints.places import Place
 from tilewright.checkpoints.progress import tracked
 from tilewright.checkpoints.readers.stored import Stored
@@ -16,8 +17,10 @@ from tilewright.checkpoints.recipes import Recipe
 from tilewright.checkpoints.separate import SeparateExperts, linear_on
 from tilewright.checkpoints.skeleton import owner_of, tie
 from tilewright.formats.quantized import WIDE_FLOATS, Quantized
+from tilewright.models.cuts import WHOLE, Cut
 from tilewright.models.experts import fusable_layers, weight_names
 from tilewright.models.routers import patch_routers
+from tilewright.models.sharding import Sharding
 from tilewright.ops.quantize import prepack
 
 
@@ -37,23 +40,41 @@ def _checked(t: Tensor, like: Tensor, shape: Sequence[int]) -> Tensor:
     )
 
 
-def _cooked(t: Tensor, recipe: Recipe | None) -> Tensor:
+def _check_plain(t: Tensor, recipe: Recipe | None) -> None:
     if recipe is not None and isinstance(t, Quantized):
         raise ValueError(f"it is already {t.format}: want weights=None, or it in skip")
+
+
+def _cooked(t: Tensor, recipe: Recipe | None) -> Tensor:
+    _check_plain(t, recipe)
     return t if recipe is None else pieces.quantized(t, *recipe)
 
 
 class Filler:
     """`recipes` are by parameter. `activations`, if given, overrides the checkpoint's."""
 
-    def __init__(self, model: Any, recipes: dict[str, Recipe], activations: str | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        recipes: dict[str, Recipe],
+        activations: str | None,
+        sharding: Sharding | None,
+    ) -> None:
         self.model, self.recipes, self.activations = model, recipes, activations
         self.experts = fusable_layers(model)
+        self.cuts: dict[str, Cut] = {}  # of parameters that can be read just as they are cut
+        self.parts: dict[str, Part] = {}  # of linear layers' weights
+        self.columns: dict[str, Tensor] = {}  # the inputs that a part in act-order takes
+        self.shows_progress = sharding is None or sharding.ranks.rank == 0
+        if sharding is not None:
+            self.cuts = dict(sharding.cuts)
+            for name in (f"{path}.weight" for path in sharding.styles):
+                self.parts[name] = Part(self.cuts.pop(name), sharding.ranks, recipes.get(name))
 
     def fill(self, places: dict[str, Place]) -> None:
         places = dict(places)
         apart = [path for path in self.experts if self._is_permuted(path, places)]
-        for name in tracked([*apart, *places], "Loading"):
+        for name in tracked([*apart, *places], "Loading", self.shows_progress):
             with naming(f"{name} cannot be loaded"):
                 if name in apart:
                     self._separate(name, places)
@@ -73,18 +94,25 @@ class Filler:
         layer, attribute = owner_of(self.model, name)
         like, activations = getattr(layer, attribute), place.stored[0].activations
         if place.converter is None:
-            self._put(name, place.stored[0].read(), activations)
+            stored, part = place.stored[0], self.parts.get(name)
+            cover = part.cover(stored) if part else self.cuts.get(name, WHOLE)
+            self._put(name, stored.read(cut=cover), activations, cover)
         elif place.stacks_experts and like.dim() == 3 and not _is_transposed(layer):
+            groups = self._own_experts(name, place)
             matrices = (
                 _cooked(pieces.joined(self._read_expert(group, like)), self.recipes.get(name))
-                for group in place.by_expert(len(like))
+                for group in groups
             )
-            self._set(name, pieces.stacked(matrices, len(like)), activations)
+            self._set(name, pieces.stacked(matrices, len(groups)), activations)
         else:
             with naming("transformers could not convert it", RuntimeError):
                 made = place.converted(name, self.model)
             for key in list(made):
                 self._put(key, made.pop(key), activations)
+
+    def _own_experts(self, name: str, place: Place) -> list[tuple[Stored, ...]]:
+        groups = place.by_expert(len(self.model.get_parameter(name)))
+        return groups[cut.start : cut.stop] if (cut := self.cuts.get(name)) else groups
 
     def _read_expert(self, group: Sequence[Stored], like: Tensor) -> list[Tensor]:
         matrices, shape = [], (like.shape[1] // len(group), like.shape[2])
@@ -93,12 +121,23 @@ class Filler:
                 matrices.append(_checked(one.read(), like, shape))
         return matrices
 
-    def _put(self, name: str, t: Tensor, activations: str | None) -> None:
+    def _put(self, name: str, t: Tensor, activations: str | None, cover: Cut = WHOLE) -> None:
+        """`cover` says how much of the parameter `t` is."""
         layer, attribute = owner_of(self.model, name)
         like, recipe = getattr(layer, attribute), self.recipes.get(name)
         turned = _is_transposed(layer) and (recipe is not None or isinstance(t, Quantized))
-        t = _checked(t.mT if turned and isinstance(t, Quantized) else t, like, like.shape)
-        self._set(name, _cooked(t.mT if turned else t, recipe), activations)
+        t = _checked(
+            t.mT if turned and isinstance(t, Quantized) else t, like, cover.shape(like.shape)
+        )
+        if name in self.parts:
+            _check_plain(t, recipe)
+            t, columns = self.parts[name].trimmed(t, cover)
+            self.columns |= {} if columns is None else {name: columns}
+        else:
+            if name in self.cuts and cover.is_whole:  # It had to be converted as a whole.
+                t = self.cuts[name].of(t).clone()
+            t = _cooked(t.mT if turned else t, recipe)
+        self._set(name, t, activations)
 
     def _set(self, name: str, t: Tensor, activations: str | None) -> None:
         """A `Quantized` comes as `[..., N, K]`, and stays one if `patch` takes its layer."""
@@ -123,7 +162,8 @@ class Filler:
         stock, experts = self.experts[path], dict[int, list[Any]]()
         for name in weight_names(stock):
             like, recipe = getattr(stock, name), self.recipes.get(f"{path}.{name}")
-            for index, group in enumerate(places.pop(f"{path}.{name}").by_expert(len(like))):
+            groups = self._own_experts(f"{path}.{name}", places.pop(f"{path}.{name}"))
+            for index, group in enumerate(groups):
                 activations = self.activations or group[0].activations
                 matrices = [prepack(_cooked(t, recipe)) for t in self._read_expert(group, like)]
                 experts.setdefault(index, []).extend(linear_on(t, activations) for t in matrices)

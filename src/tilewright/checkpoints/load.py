@@ -12,6 +12,7 @@ from tilewright.checkpoints.recipes import recipes_of
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models.patch import patch
+from tilewright.nn.ranks import Ranks
 
 QUANTIZING = ("weights", "activations", "block", "skip")  # the options of `patch` that decide it
 
@@ -21,6 +22,7 @@ def load(
     *,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | None = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
     **options: Any,
 ) -> Any:
     """A causal language model of transformers, patched, from a plain or a quantized checkpoint.
@@ -32,9 +34,13 @@ def load(
         name_or_folder: A name on the Hugging Face hub, or a folder, with safetensors files.
         device: By default the GPU, if there is one.
         dtype: That of activations and plain weights. By default the checkpoint's.
+        group: A process group to shard experts and linear layers over, for inference. All its
+            ranks make this call, and each reads and holds its own part.
         options: Those of `patch`. `activations` alone applies to weights that come quantized.
     """
-    return read_model(name_or_folder, device, dtype, options)
+    return read_model(
+        name_or_folder, device, dtype, options, ranks=None if group is None else Ranks(group)
+    )
 
 
 def _usable(device: torch.device | str | int | None) -> torch.device:
@@ -54,9 +60,11 @@ def read_model(
     dtype: torch.dtype | None,
     options: dict[str, Any],
     symmetric_experts: bool = False,
+    ranks: Ranks | None = None,
 ) -> Any:
     """`symmetric_experts` gives int4 experts no zero points."""
     from tilewright.checkpoints import files, filling, places, readers, skeleton
+    from tilewright.models.sharding import Sharding
 
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name_or_folder must be a string or a path, got {type(name).__name__}")
@@ -87,8 +95,12 @@ def read_model(
             raise ValueError(f"{came}: activations need a format in weights")
         model = skeleton.empty_model(config, dtype, source, device)
         placed, spare = places.places_of(model, stored)
-        filling.Filler(model, recipes, activations).fill(placed)
+        sharding = None if ranks is None else Sharding(model, ranks)
+        filler = filling.Filler(model, recipes, activations, sharding)
+        filler.fill(placed)
         places.report_spare(model, spare)
+    if sharding is not None:
+        sharding.connect(filler.columns)
     if any(getattr(layer, "input_dtype", None) for layer in model.modules()):
         model.requires_grad_(False)  # Quantized inputs have no gradient.
     return patch(model, **{key: options[key] for key in options if key not in QUANTIZING})

@@ -7,6 +7,6 @@ from rich.progress import track
 Step = TypeVar("Step")
 
 
-def tracked(steps: Sequence[Step], description: str) -> Iterable[Step]:
+def tracked(steps: Sequence[Step], description: str, shown: bool = True) -> Iterable[Step]:
     """With a bar on standard error."""
-    return track(steps, description, console=Console(stderr=True))
+    return track(steps, description, console=Console(stderr=True), disable=not shown)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from tilewright.nn.ranks import is_sharded
+
 
 def save(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write a transformers model as a checkpoint, in compressed-tensors' format if it is quantized.
@@ -21,6 +23,9 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a string or a path, got {type(folder).__name__}")
+    if is_sharded(model):
+        came = f"model is a sharded {type(model).__name__}, and this rank has only its own part"
+        raise ValueError(f"{came}: want one that was loaded with group=None")
     writer = Writer(model)
     with staged(Path(folder).expanduser()) as stage:
         writer.write(stage)

@@ -32,6 +32,8 @@ class SeparateExperts(torch.nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         for expert in top_k_index.unique().tolist():
+            if not 0 <= expert < len(self.each):  # It is another rank's.
+                continue
             tokens, slots = torch.where(top_k_index == expert)
             *first, down = self.each[expert]
             x = hidden_states[tokens]

@@ -25,7 +25,9 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
     if kind == "mistral" and "layer_types" in fields:  # as `AutoConfig` reads it
         kind = fields["model_type"] = "ministral"
     # An implementation may name a kernel on the hub, which is code.
-    fields = {name: one for name, one in fields.items() if not name.endswith("_implementation")}
+    # A plan for sharding suits the code of the release that wrote it.
+    ignored = ("_implementation", "_tp_plan")
+    fields = {name: one for name, one in fields.items() if not name.endswith(ignored)}
     with naming(f"{source.folder / CONFIG}", *BAD_FIELD):
         base = transformers.CONFIG_MAPPING[kind]
         config = base.from_dict(base._decode_special_floats(fields))

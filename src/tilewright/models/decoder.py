@@ -2,6 +2,7 @@
 
 A dense layer is seven launches: two norms, attention and four products, whose epilogues hold
 SwiGLU and both residual adds. The sum of a layer's experts is added by the norm that follows it.
+A sharded model runs on the rank's own heads, and its layers add up what the ranks compute.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.models.layers import Attention, Dense, Sparse, layers_of, obstacle
+from tilewright.models.merge import QKV
 from tilewright.models.replay import Replay
 from tilewright.nn.joint import Product
 from tilewright.ops.attention.calls import attention_with_kvcache
@@ -54,8 +56,9 @@ class Decoder:
             body.norm.weight,
             config.rms_norm_eps,
         )
-        self.heads = [config.num_attention_heads, *[config.num_key_value_heads] * 2]
-        self.head_size, self.capacity = body.layers[0].self_attn.head_dim, capacity
+        attention, ranks = body.layers[0].self_attn, getattr(model, "ranks", None)
+        self.head_size, self.capacity = attention.head_dim, capacity
+        self.heads = [getattr(attention, name).weight.shape[0] // self.head_size for name in QKV]
         shape = (len(self.layers), 2, batch, self.heads[1], capacity, self.head_size)
         self.caches = torch.empty(shape, dtype=model.dtype, device=device).transpose(3, 4)
         positions = torch.arange(capacity, device=device)[None]
@@ -63,7 +66,7 @@ class Decoder:
         self.cos, self.sin = (table[0, :, : table.shape[-1] // 2].contiguous() for table in tables)
         self.tokens = torch.zeros(batch, dtype=torch.int64, device=device)
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
-        self.longest, self.replay = 0, Replay(device)
+        self.longest, self.replay = 0, Replay(device, ranks)
 
     def _norm(self, x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
         addend = None if addend is None else addend[:, None]
@@ -94,12 +97,12 @@ class Decoder:
         for layer, cache in zip(self.layers, self.caches, strict=True):
             x = self._norm(stream, layer.first_norm, addend)
             x = self._attend(layer.attention, x, cache, packing)
-            stream = layer.attention.out(x, epilogue=torch.add, aux=(stream,))
+            stream = layer.attention.out.added_to(stream, x)
             x, addend = self._norm(stream, layer.second_norm), None
             if isinstance(layer.mlp, Sparse):
                 addend = _experts(layer.mlp, x)
             else:
-                stream = layer.mlp.down(_swiglu(layer.mlp, x), epilogue=torch.add, aux=(stream,))
+                stream = layer.mlp.down.added_to(stream, _swiglu(layer.mlp, x))
         return self._norm(stream, self.last_norm, addend)
 
     @torch.no_grad()

@@ -53,23 +53,31 @@ class Product(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
     input_dtype: str | None = None
+    exchange: Any = None  # a sharded layer's
 
     @staticmethod
     def of(layer: Any) -> "Product":
-        return Product(layer.weight, layer.bias, layer.input_dtype)
+        return Product(layer.weight, layer.bias, layer.input_dtype, layer.exchange)
 
     @staticmethod
     def of_all(layers: Sequence[Any]) -> "Product | None":
         """One product, with no copy and no gradient, or None if they do not lie end to end."""
-        weights, biases, formats = zip(*map(Product.of, layers), strict=True)
+        weights, biases, formats, exchanges = zip(*map(Product.of, layers), strict=True)
         weight, bias = _whole_weight(weights), _end_to_end(biases)
         biases_apart = bias is None and any(one is not None for one in biases)
-        if weight is None or biases_apart or len(set(formats)) > 1:
+        if weight is None or biases_apart or len(set(formats)) > 1 or any(exchanges):
             return None
         return Product(weight, bias, formats[0])
 
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
+        if self.exchange is not None:
+            return self.exchange(self, x, **options)
         return linear(x, self.weight, self.bias, input_dtype=self.input_dtype, **options)
+
+    def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        if self.exchange is not None:
+            return self(x, residual=residual)
+        return self(x, epilogue=torch.add, aux=(residual,))
 
 
 class _Thread(threading.local):

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from tilewright.nn.exchanges import Gather, Sum
 from tilewright.nn.joint import Joint
 from tilewright.ops.product import linear
 
@@ -10,8 +11,11 @@ class Linear(torch.nn.Linear):
 
     input_dtype: str | None = None  # the format that its input is quantized to
     joint: Joint | None = None  # the layers that it is merged with
+    exchange: Gather | Sum | None = None  # if other ranks have a part in its result
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.exchange is not None:
+            return self.exchange(self, input)
         if self.joint is not None and (result := self.joint.result_for(self, input)) is not None:
             return result
         return linear(input, self.weight, self.bias, input_dtype=self.input_dtype)

@@ -14,6 +14,7 @@ from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Stored, as_scale, column_order, integers
 from tilewright.formats.quantized import Block, Quantized
+from tilewright.models.cuts import WHOLE, Cut
 
 PACKED, MXFP4 = "pack-quantized", "mxfp4-pack-quantized"
 LAYOUTS = (PACKED, MXFP4, "int-quantized", "float-quantized", "naive-quantized")
@@ -89,39 +90,43 @@ def _scheme_of(layer: str, schemes: dict[str, Scheme]) -> Scheme:
     return schemes.get(kind) or next(iter(schemes.values()))
 
 
-def _read_packed(shards: Shards, name: str, scheme: Scheme, order: Tensor | None) -> Tensor:
+def _read_packed(
+    shards: Shards, name: str, scheme: Scheme, order: Tensor | None, cut: Cut
+) -> Tensor:
     """Signed codes are stored plus 8, or plus 128. Zero points are packed along N."""
-    bits, zero = scheme.bits, None
-    data = words.bytes_of(shards.matrix(f"{name}_packed", torch.int32))
+    bits, zero, groups = scheme.bits, None, cut.per(*scheme.block)
+    data = words.bytes_of(shards.matrix(f"{name}_packed", torch.int32, cut=cut.per(1, 32 // bits)))
+    rows, row_words = shards.shape(f"{name}_packed")
     shape = shards.read(f"{name}_shape", torch.int64, torch.int32).tolist()
-    if (
-        not isinstance(shape, list)
-        or len(shape) != 2
-        or -(-shape[1] * bits // 32) * 4 != len(data.T)
-    ):
+    if not isinstance(shape, list) or len(shape) != 2 or -(-shape[1] * bits // 32) != row_words:
         came = f"{name}_shape is {shape}"
-        raise ValueError(
-            f"{came}: want that of {len(data)} rows of {len(data.T) * 8 // bits} codes"
-        )
+        raise ValueError(f"{came}: want that of {rows} rows of {row_words * 32 // bits} codes")
     if not scheme.symmetric:
         zero = shards.read(f"{name}_zero_point", torch.int32, torch.int8)
         if zero.dtype == torch.int32:
-            zero = words.split(words.bytes_of(as_scale(zero).mT), bits).mT[: len(data)]
+            zero = words.split(words.bytes_of(as_scale(zero).mT), bits).mT[:rows]
         else:
             zero = (as_scale(zero).int() + 2 ** (bits - 1)).to(torch.uint8)
-    scale = as_scale(shards.read(f"{name}_scale"))
-    return integers(data[:, : shape[1] * bits // 8], bits, scale, zero, scheme.block, order)
+        with naming(f"{name}_zero_point is too small", RuntimeError):
+            zero = groups.of(zero).clone()
+    scale = as_scale(shards.read(f"{name}_scale", cut=groups))
+    return integers(
+        data[:, : cut.shape(shape)[1] * bits // 8], bits, scale, zero, scheme.block, order
+    )
 
 
-def _read(shards: Shards, name: str, scheme: Scheme, order: Tensor | None) -> Tensor:
+def _read(
+    shards: Shards, name: str, scheme: Scheme, order: Tensor | None, cut: Cut = WHOLE
+) -> Tensor:
     if scheme.layout == PACKED:
-        return _read_packed(shards, name, scheme, order)
-    scale = as_scale(shards.read(f"{name}_scale"))
+        return _read_packed(shards, name, scheme, order, cut)
+    groups = cut.per(*scheme.block)
+    scale = as_scale(shards.read(f"{name}_scale", cut=groups))
     if scheme.layout == MXFP4:
-        data = shards.matrix(f"{name}_packed", torch.uint8)
+        data = shards.matrix(f"{name}_packed", torch.uint8, cut=cut.per(1, 2))
         return Quantized(data, scale, block=scheme.block, format="mxfp4")
-    data = shards.matrix(name, torch.float8_e4m3fn if scheme.is_float else torch.int8)
-    zero = None if scheme.symmetric else as_scale(shards.read(f"{name}_zero_point"))
+    data = shards.matrix(name, torch.float8_e4m3fn if scheme.is_float else torch.int8, cut=cut)
+    zero = None if scheme.symmetric else as_scale(shards.read(f"{name}_zero_point", cut=groups))
     data = data if order is None else data.index_select(1, order)
     return Quantized(data, scale, block=scheme.block, zero=zero, perm=order)
 
@@ -134,4 +139,4 @@ def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
             with naming(layer):
                 order = column_order(groups, scheme.block[1])
         read, keys = partial(_read, shards, name, scheme, order), [name + part for part in PARTS]
-        yield Stored(name, read, keys, scheme.activations, order is not None)
+        yield Stored(name, read, keys, scheme.activations, order is not None, scheme.block)

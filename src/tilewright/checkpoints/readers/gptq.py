@@ -13,6 +13,7 @@ from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Stored, column_order, integers
+from tilewright.models.cuts import WHOLE, Cut
 
 ONES = {4: 0x11111111, 8: 0x01010101}  # a word of them, by their bits
 
@@ -55,12 +56,16 @@ def _zeros(packed: Tensor, scheme: Scheme) -> Tensor:
     return (zeros + 1) & (2**scheme.bits - 1) if scheme.zeros_less_one else zeros
 
 
-def _read(shards: Shards, layer: str, scheme: Scheme, order: Tensor | None) -> Tensor:
-    data = words.bytes_of(shards.matrix(f"{layer}.qweight", torch.int32).T)
-    scale = shards.matrix(f"{layer}.scales").T
-    zero = _zeros(shards.matrix(f"{layer}.qzeros", torch.int32), scheme).T[: len(data)]
+def _read(
+    shards: Shards, layer: str, scheme: Scheme, order: Tensor | None, cut: Cut = WHOLE
+) -> Tensor:
+    block, word = (1, scheme.group_size), 32 // scheme.bits
+    codes = shards.matrix(f"{layer}.qweight", torch.int32, cut=cut.per(1, word).turned)
+    scale = shards.matrix(f"{layer}.scales", cut=cut.per(*block).turned).T
+    zeros = shards.matrix(f"{layer}.qzeros", torch.int32, cut=cut.per(word, block[1]).turned)
+    data = words.bytes_of(codes.T)
+    zero = _zeros(zeros, scheme).T[: len(data)]
     centred = scheme.symmetric and bool((zero == 2 ** (scheme.bits - 1)).all())
-    block = (1, scheme.group_size)
     return integers(data, scheme.bits, scale, None if centred else zero, block, order)
 
 
@@ -73,4 +78,4 @@ def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
                 order = column_order(shards.read(f"{layer}.g_idx"), scheme.group_size)
         keys = [f"{layer}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx")]
         read = partial(_read, shards, layer, scheme, order)
-        yield Stored(f"{layer}.weight", read, keys, permuted=order is not None)
+        yield Stored(f"{layer}.weight", read, keys, None, order is not None, (1, scheme.group_size))

@@ -10,15 +10,20 @@ from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Stored, as_scale
 from tilewright.formats.quantized import Quantized
+from tilewright.models.cuts import WHOLE, Cut
+
+BLOCK = (1, 32)
 
 
-def _read(shards: Shards, name: str) -> Tensor:
-    blocks, scale = (shards.read(f"{name}_{part}", torch.uint8) for part in ("blocks", "scales"))
+def _read(shards: Shards, name: str, cut: Cut = WHOLE) -> Tensor:
+    read = partial(shards.read, cut=cut.per(*BLOCK))
+    blocks, scale = (read(f"{name}_{part}", torch.uint8) for part in ("blocks", "scales"))
     if blocks.dim() < 3 or blocks.shape[-1] != 16:
         raise ValueError(f"{name}_blocks is {list(blocks.shape)}: want [..., N, K / 32, 16]")
-    return Quantized(blocks.flatten(-2), as_scale(scale), block=(1, 32), format="mxfp4")
+    return Quantized(blocks.flatten(-2), as_scale(scale), block=BLOCK, format="mxfp4")
 
 
 def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
     for name in shards.stems("_blocks"):
-        yield Stored(name, partial(_read, shards, name), [f"{name}_blocks", f"{name}_scales"])
+        keys = [f"{name}_blocks", f"{name}_scales"]
+        yield Stored(name, partial(_read, shards, name), keys, block=BLOCK)

@@ -1,23 +1,30 @@
 """What a reader finds in a checkpoint."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tilewright.checkpoints import words
 from tilewright.formats.quantized import Block, Quantized
+from tilewright.models.cuts import WHOLE, Cut
+
+
+class Read(Protocol):
+    def __call__(self, *, cut: Cut = WHOLE) -> Tensor:
+        """A cut of a quantized matrix is at the borders of its blocks and of its words."""
 
 
 class Stored(NamedTuple):
     """A weight that has not been read yet. A `Quantized` one is always `[..., N, K]`."""
 
     name: str  # that it would have in a plain checkpoint
-    read: Callable[[], Tensor]
+    read: Read
     keys: Sequence[str] = ()  # the tensors that a quantized one may be stored in
     activations: str | None = None  # the format that its layer's input is quantized to
     permuted: bool = False
+    block: Block = (1, 1)  # of a quantized one
 
 
 def column_order(groups: Tensor, size: int) -> Tensor | None:
