@@ -9,7 +9,8 @@ import typer
 from torch import Tensor
 
 from tilewright.checkpoints.load import load
-from tilewright.cli.options import Activations, DType, Weights, best_device
+from tilewright.cli.options import Activations, DType, Weights
+from tilewright.cli.torchrun import group_and_device, on_every_rank
 from tilewright.models.generation import Generator
 from tilewright.models.patch import patch
 from tilewright.runtime.devices import describe
@@ -31,7 +32,9 @@ def _sampling(temperature: float | None, top_k: int | None, top_p: float | None)
     return {"do_sample": True, "temperature": temperature or 1.0, **cuts}
 
 
-def _opened(name: str, device: torch.device, dtype: torch.dtype | None, **options: Any) -> Any:
+def _opened(
+    name: str, device: torch.device, dtype: torch.dtype | None, group: Any, **options: Any
+) -> Any:
     """A scheme that `load` does not read is left to transformers and that scheme's own package."""
     import transformers.quantizers.auto
 
@@ -42,7 +45,10 @@ def _opened(name: str, device: torch.device, dtype: torch.dtype | None, **option
     method = str(scheme.get("quant_method")).lower() if isinstance(scheme, dict) else None
     foreign = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING.keys() - READERS.keys()
     if method not in {"bitsandbytes", *foreign}:
-        return load(name, device=device, dtype=dtype, **options)
+        return load(name, device=device, dtype=dtype, group=group, **options)
+    if group is not None:
+        wanted = f"one of {', '.join(READERS)}, or a single process"
+        raise ValueError(f"quant_method is {method!r}, which cannot be sharded: want {wanted}")
     network: Any = transformers.AutoModelForCausalLM.from_pretrained(
         name, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False
     )
@@ -69,6 +75,7 @@ def _through_first(ends: list[int], row: list[int]) -> list[int]:
     return row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)]
 
 
+@on_every_rank
 def generate(
     prompts: Annotated[
         list[str],
@@ -96,16 +103,22 @@ def generate(
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
 ) -> None:
-    """Answer each prompt with a model on tilewright. A single answer is streamed."""
+    """Answer each prompt with a model on tilewright. A single answer is streamed.
+
+    Under torchrun, the processes share the model, and the first one prints.
+    """
     import transformers
 
     if not all(prompt.strip() for prompt in prompts):
         raise ValueError("the prompt is empty: want some text")
     options = _sampling(temperature, top_k, top_p)
     transformers.logging.set_verbosity_error()
-    device = best_device()
+    group, device = group_and_device()
+    prints = group is None or group.rank() == 0
     wanted = dtype.torch if dtype else torch.float32 if device.type == "cpu" else None
-    network = _opened(model, device, wanted, weights=weights, activations=activations, merge=True)
+    network = _opened(
+        model, device, wanted, group, weights=weights, activations=activations, merge=True
+    )
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     eos = network.generation_config.eos_token_id
     ends = [eos] if isinstance(eos, int) else list(eos or ())
@@ -119,17 +132,20 @@ def generate(
     run = Generator(network, len(prompts), length + room)
     options["pad_token_id"] = pad
     if device.type == "cuda":  # Compiling and capturing are no part of the speed.
-        if run.obstacle:
+        if run.obstacle and prints:
             typer.echo(f"Decoding without a CUDA graph, as {run.obstacle}.", err=True)
         run(ids, mask, max_new_tokens=min(3, room), **options)
-    if len(prompts) == 1:
+    if len(prompts) == 1 and prints:
         options["streamer"] = transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
     torch.seed() if seed is None else torch.manual_seed(seed)
     start = time.perf_counter()
     rows = run(ids, mask, max_new_tokens=room, **options).tolist()
     seconds = time.perf_counter() - start
+    if not prints:
+        return
     answers = [_through_first(ends, row) for row in rows]
     for number, answer in enumerate(answers if len(answers) > 1 else (), 1):
         typer.echo(f"[{number}] {tokenizer.decode(answer, skip_special_tokens=True)}")
     count, where = sum(map(len, answers)), describe(device, network.dtype, weights)
+    where += f", over {group.size()} ranks" if group else ""
     typer.echo(f"\n{count} tokens, {count / seconds:.1f} tokens/s, on {where}")
