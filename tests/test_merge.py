@@ -1,9 +1,11 @@
 """`tw.patch(merge=True)`."""
 
 import copy
+import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from codes import values_of
 from tiny_models import assert_near, in_float64, prompts, tiny
@@ -95,3 +97,39 @@ def test_what_cannot_be_merged_stays_apart_with_its_reason(reference_only, caplo
     ours = tw.patch(tiny("llama"), **format, merge=True)
     assert "self_attn (2 of them)" in caplog.messages[0] and reason in caplog.messages[0]
     assert_near(ours(IDS).logits, in_float64(tiny("llama"), ours)(IDS).logits)
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj = torch.nn.Linear(16, 8), torch.nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.gate_proj(x) * self.up_proj(x)
+
+
+@pytest.mark.parametrize(
+    "copied", [lambda m: m, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+@torch.no_grad()
+def test_a_dissolved_joint_leaves_nothing_behind(copied, reference_only, ran):
+    original, x = tw.patch(Gated(), merge=True), torch.randn(3, 16)
+    model, expected = copied(original), original(x)
+    model.up_proj.joint.dissolve()
+    assert model.gate_proj.joint is None and model.up_proj.joint is None
+    assert not (model._forward_pre_hooks or model._forward_hooks)
+    assert not model._forward_hooks_always_called
+    torch.testing.assert_close(model(x), expected)
+    assert len(ran) == 1 + 2
+    original(x)
+    assert len(ran) == 3 + (2 if model is original else 1)
+
+
+@torch.no_grad()
+def test_merged_layers_compile_as_one_graph(reference_only, monkeypatch):
+    model, x = tw.patch(Gated(), merge=True), torch.randn(3, 16)
+    expected = model(x)
+    # With PyTorch's product in place of ours, only the joint could break the graph.
+    monkeypatch.setattr("tilewright.nn.linear.linear", lambda *args, **_: F.linear(*args))
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), expected)

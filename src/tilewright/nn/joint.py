@@ -82,28 +82,40 @@ _thread = _Thread()
 
 
 class Joint:
-    """Within one call of `parent`, the first of `layers` to be called computes for them all."""
+    """Within one call of `parent`, the first of `layers` to be called computes for them all.
+
+    `torch.compile` cannot see where weights lie, so under it each layer computes for itself.
+    """
 
     def __init__(self, parent: torch.nn.Module, layers: Sequence[Any], contiguous: bool) -> None:
         """`contiguous` is for a parent that may take any view of the results."""
         self.layers, self.contiguous = tuple(layers), contiguous
-        parent.register_forward_pre_hook(self._open)
-        parent.register_forward_hook(self._close, always_call=True)
+        self.hooks = (
+            parent.register_forward_pre_hook(self._open),
+            parent.register_forward_hook(self._close, always_call=True),
+        )
         for layer in layers:
             layer.joint = self
 
-    @torch._disable_dynamo
+    def dissolve(self) -> None:
+        """From now on the layers run one by one. Their weights stay where they lie."""
+        for hook in self.hooks:
+            hook.remove()
+        for layer in self.layers:
+            vars(layer).pop("joint", None)
+
     def _open(self, *_: object) -> None:
-        if not torch.is_grad_enabled():
+        if not torch.compiler.is_compiling() and not torch.is_grad_enabled():
             _thread.open[self] = (None, {})
 
-    @torch._disable_dynamo
     def _close(self, *_: object) -> None:
-        _thread.open.pop(self, None)
+        if not torch.compiler.is_compiling():
+            _thread.open.pop(self, None)
 
-    @torch._disable_dynamo
     def result_for(self, layer: Any, x: Tensor) -> Tensor | None:
         """None if the layer has to compute it alone."""
+        if torch.compiler.is_compiling():
+            return None
         if self not in _thread.open or layer not in self.layers:  # A replica is not among them.
             return None
         seen, results = _thread.open[self]
