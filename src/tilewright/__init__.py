@@ -5,6 +5,7 @@ from tilewright.checkpoints.load import load
 from tilewright.checkpoints.save import save
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
+from tilewright.models.unpatch import unpatch
 from tilewright.ops.attention.calls import append_kv, attention_with_kvcache
 from tilewright.ops.moe.experts import fused_moe
 from tilewright.ops.moe.route import route
@@ -33,4 +34,5 @@ __all__ = [
     "quantize",
     "route",
     "save",
+    "unpatch",
 ]

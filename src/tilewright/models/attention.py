@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from tilewright.formats.quantized import VALUE_DTYPES
-from tilewright.models.cache import append_in_place
+from tilewright.models.cache import append_as_stock, append_in_place
 from tilewright.models.masks import Reach, reach_of
 from tilewright.ops.attention.calls import attention_with_kvcache
 from tilewright.ops.operands import autocast
@@ -157,3 +157,10 @@ def patch_attention(model: torch.nn.Module) -> dict[str, str]:
         if type(module).__name__.endswith("Attention") and set(known).isdisjoint(module.modules()):
             left[path] = "it does not use transformers' attention interface"
     return left
+
+
+def unpatch_attention(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(config := vars(module).get("config"), Routed):
+            module.config = config.stock
+            append_as_stock(module)

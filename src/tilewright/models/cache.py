@@ -87,5 +87,13 @@ def _leave(module: Any, args: object, kwargs: dict[str, Any], result: object) ->
 def append_in_place(attention: torch.nn.Module) -> None:
     """Outside a call the cache's layer is stock again, since some code checks its type."""
     if isinstance(getattr(attention, "layer_idx", None), int):
-        attention.register_forward_pre_hook(_enter, with_kwargs=True)
-        attention.register_forward_hook(_leave, with_kwargs=True, always_call=True)
+        vars(attention)["cache_hooks"] = (
+            attention.register_forward_pre_hook(_enter, with_kwargs=True),
+            attention.register_forward_hook(_leave, with_kwargs=True, always_call=True),
+        )
+
+
+def append_as_stock(attention: torch.nn.Module) -> None:
+    """Undoes `append_in_place`."""
+    for handle in vars(attention).pop("cache_hooks", ()):
+        handle.remove()

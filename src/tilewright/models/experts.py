@@ -73,25 +73,70 @@ def _lay_along_k(layer: Any) -> None:
             weight.data = weight.data.mT.contiguous().mT
 
 
+def _stock_implementation(layer: Any) -> str | None:
+    name = layer.config._experts_implementation
+    return name if name != NAME else layer.fused.stock if hasattr(layer, "fused") else None
+
+
+def _set_apart(layer: Any, implementation: str | None) -> None:
+    """Gives it a config of its own, and remembers the one that it shared."""
+    vars(layer).setdefault("shared_config", layer.config)
+    layer.config = copy.copy(layer.config)
+    layer.config._experts_implementation_internal = implementation
+
+
 def fuse(model: torch.nn.Module, layers: Collection[Any]) -> None:
     """The implementation is a setting of the config, so a layer that must differ gets its own."""
     for layer in layers:
         _lay_along_k(layer)
-        stock = layer.config._experts_implementation
-        if stock == NAME:
-            stock = layer.fused.stock if hasattr(layer, "fused") else None
-        layer.fused = Fused(gates.name_of(layer), stock)
+        layer.fused = Fused(gates.name_of(layer), _stock_implementation(layer))
     modules: list[Any] = list(model.modules())
     for module in modules:
         if _has_hook(module) and module not in layers:
-            module.config = copy.copy(module.config)
+            _set_apart(module, module.config._experts_implementation)
     for module in modules:
         if isinstance(module, PreTrainedModel) and any(x.config is module.config for x in layers):
             module.set_experts_implementation(NAME)
     for layer in layers:
         if layer.config._experts_implementation != NAME:  # It came without its model.
-            layer.config = copy.copy(layer.config)
-            layer.config._experts_implementation_internal = NAME
+            _set_apart(layer, NAME)
+
+
+def _restack(model: torch.nn.Module) -> None:
+    """Experts that `load` left as linear layers, unless they still have adapters to merge."""
+    modules: dict[str, Any] = dict(model.named_modules())
+    for path, module in modules.items():
+        stock = vars(module).get("replaced")
+        if not path or not isinstance(stock, torch.nn.Module) or not _has_hook(stock):
+            continue
+        if any(type(layer) is not torch.nn.Linear for each in module.each for layer in each):
+            continue
+        for name, part in zip(weight_names(stock), (slice(-1), slice(-1, None)), strict=True):
+            whole = torch.stack([torch.cat([x.weight for x in e[part]]) for e in module.each])
+            trains = module.each[0][-1].weight.requires_grad
+            setattr(stock, name, torch.nn.Parameter(whole.detach(), trains))
+        model.set_submodule(path, stock.train(module.training))
+
+
+def unfuse(model: torch.nn.Module) -> None:
+    """Undoes `fuse`, once the weights are plain."""
+    _restack(model)
+    modules: list[Any] = list(model.modules())
+    stock = {module: _stock_implementation(module) for module in modules if _has_hook(module)}
+    for layer in stock:
+        layer.config = vars(layer).pop("shared_config", layer.config)
+        vars(layer).pop("input_dtype", None)
+        if vars(layer).pop("fused", None) and layer.is_transposed:
+            for weight in (getattr(layer, name) for name in weight_names(layer)):
+                with torch.inference_mode(weight.is_inference()):
+                    weight.data = weight.data.contiguous()
+    models: list[Any] = [m for m in modules if isinstance(m, PreTrainedModel)]
+    for owner in [m for m in models if m.config._experts_implementation == NAME]:
+        if names := [stock[layer] for layer in stock if layer.config is owner.config]:
+            owner.set_experts_implementation(names[0])
+    for layer, name in stock.items():
+        if layer.config._experts_implementation == NAME:  # The rest of its model stays patched.
+            _set_apart(layer, name)
 
 
 def _run_stock(layer: Any, implementation: str | None, *inputs: Tensor) -> Tensor:

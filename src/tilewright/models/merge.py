@@ -72,3 +72,14 @@ def merge_projections(model: torch.nn.Module) -> dict[str, str]:
             if found and (reason := _join(parent, layers, names is QKV)):
                 left[path] = f"{', '.join(names)} are not merged: {reason}"
     return left
+
+
+def part_projections(model: torch.nn.Module) -> None:
+    """Each plain parameter that was merged gets memory of its own, and stays the same object."""
+    joints = {m.joint for m in model.modules() if isinstance(m, Linear) and m.joint is not None}
+    for joint in joints:
+        joint.dissolve()
+        for piece in (p for layer in joint.layers for p in layer.parameters()):
+            if not isinstance(piece, Quantized):
+                with torch.inference_mode(piece.is_inference()):
+                    piece.data = piece.data.clone()

@@ -61,7 +61,12 @@ def _skipped(name: str, skip: Sequence[str]) -> bool:
     return any(f".{part}." in f".{name}." for part in (*ROUTERS, *skip))
 
 
-def _linear_classes() -> dict[type, type]:
+def _adapters(model: torch.nn.Module) -> set[str]:
+    """The names under which peft's layers hold what is to be trained, such as "lora_A"."""
+    return {name for m in model.modules() for name in getattr(type(m), "adapter_layer_names", ())}
+
+
+def linear_classes() -> dict[type, type]:
     """Ours, for each that it replaces."""
     classes: dict[type, type] = {torch.nn.Linear: Linear, Linear: Linear}
     if "transformers.pytorch_utils" in sys.modules:  # or else no model can hold its Conv1D
@@ -100,7 +105,8 @@ def patch(
         activations: "fp8" or "int8", to quantize those layers' inputs on each call.
         block: The `(rows, cols)` of a weight that share a scale. By default that is 128 of a row
             for int4, 32 for mxfp4, and otherwise a whole row.
-        skip: Modules, by any run of their dotted names, whose layers stay unquantized.
+        skip: Modules, by any run of their dotted names, whose layers stay unquantized. Routers
+            and peft's adapters always do.
         merge: Run the Q, K and V projections as one product, and gate and up as one, wherever no
             gradient is needed. Their parameters become views of one tensor.
     """
@@ -112,7 +118,7 @@ def patch(
         named_format("activations", activations, INPUT_FORMATS)
     if not isinstance(merge, bool):
         raise TypeError(f"merge must be True or False, got {merge!r}")
-    classes, found, mixtures = _linear_classes(), {}, {}
+    classes, found, mixtures = linear_classes(), {}, {}
     left: list[tuple[str, str]] = []
     for name, module in model.named_modules():
         if type(module) in classes:
@@ -131,7 +137,7 @@ def patch(
     if weights is not None:
         named_format("weights", weights)
         block = check_block(block or DEFAULT_BLOCKS[weights])
-        skip = [skip] if isinstance(skip, str) else skip
+        skip = [*([skip] if isinstance(skip, str) else skip), *_adapters(model)]
         chosen = {name: one for name, one in found.items() if not _skipped(name, skip)}
         for name, one in chosen.items():
             one.check(name, weights, block)

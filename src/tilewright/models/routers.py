@@ -35,8 +35,12 @@ def _on_our_linear(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> An
         return forward(*args, **kwargs)
 
 
+def _is_ours(forward: object) -> bool:
+    return isinstance(forward, partial) and forward.func is _on_our_linear
+
+
 def _is_stock(router: torch.nn.Module) -> bool:
-    patched = type(router) is Linear or getattr(router.forward, "func", None) is _on_our_linear
+    patched = type(router) is Linear or _is_ours(router.forward)
     return not patched and type(getattr(router, "weight", None)) is torch.nn.Parameter
 
 
@@ -46,3 +50,11 @@ def patch_routers(model: torch.nn.Module, experts: Iterable[str]) -> None:
         for name, router in model.get_submodule(path.rpartition(".")[0]).named_children():
             if name in ROUTERS and _is_stock(router):
                 router.forward = partial(_on_our_linear, router.forward)
+
+
+def unpatch_routers(model: torch.nn.Module) -> None:
+    for router in model.modules():
+        if _is_ours(vars(router).get("forward")):
+            before = vars(router).pop("forward").args[0]
+            if before != router.forward:  # Something else had wrapped it first.
+                router.forward = before
