@@ -1,7 +1,7 @@
 """What a `Quantized` can do without decoding: move, transpose, and cut or join at block borders."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -49,6 +49,17 @@ def _copy(
     parts = t.parts.each(moved)
     parts = parts._replace(perm=None if t.perm is None else moved(t.perm), borrowed=False)
     return Quantized.of(parts, dtype or t.dtype, t.transposed)
+
+
+@handles(aten.empty_like)
+def _empty_like(
+    t: Quantized, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
+) -> Quantized:
+    """For `Module.to_empty`. Any codes mean something, but a `perm` has to be valid."""
+    device = device or t.device
+    parts = t.parts.each(lambda part: torch.empty_like(part, device=device))
+    perm = None if t.perm is None else torch.arange(len(t.perm), device=device).to(t.perm.dtype)
+    return Quantized.of(parts._replace(perm=perm, borrowed=False), dtype or t.dtype, t.transposed)
 
 
 @handles(aten.permute)
@@ -188,3 +199,21 @@ def _copy_into(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             old.copy_(new, non_blocking)
     return to
+
+
+@handles(aten.add_, aten.sub_)
+def _refuse_update(to: Tensor, *_: Any, **__: Any) -> NoReturn:
+    """Merging an adapter comes here. Rounding the sum to the same codes would lose most of it."""
+    if not isinstance(to, Quantized):
+        raise ValueError("add_ and sub_ take no Quantized tensor: dequantize() it first")
+    raise ValueError(
+        f"{to!r} cannot be updated in place: want a plain tensor. To merge adapters into a "
+        f"model's weights, or to train them, call tw.unpatch(model) first"
+    )
+
+
+@handles(aten.baddbmm)
+def _baddbmm(*operands: Tensor, **factors: Any) -> Tensor:
+    """The exception that decodes. With it peft adds an adapter to a stack of experts."""
+    plain = (t.dequantize() if isinstance(t, Quantized) else t for t in operands)
+    return aten.baddbmm(*plain, **factors)
