@@ -26,6 +26,7 @@ class SeparateExperts(torch.nn.Module):
     def __init__(self, stock: Any, experts: Sequence[Sequence[Linear]]) -> None:
         super().__init__()
         self.activation = stock._apply_gate if stock.has_gate else stock.act_fn
+        vars(self)["replaced"] = stock  # for `unpatch`, and no submodule
         self.each: Any = torch.nn.ModuleList(map(torch.nn.ModuleList, experts))
 
     @torch._disable_dynamo

@@ -202,6 +202,28 @@ class Quantized(Tensor):
         about = f"{self.format}, block={self.block}, dtype={self.dtype}, device='{self.device}'"
         return f"Quantized({list(self.shape)}, {about})"
 
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """PyTorch's own would swap the shape, dtype and device, and keep the old codes."""
+        if not isinstance(value, Quantized):
+            came = f"the data of {self!r} was set to a plain tensor"
+            raise ValueError(f"{came}: want a Quantized, or for a model, tw.unpatch(model) first")
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.parts, self.transposed = value.parts, value.transposed
+
+    def share_memory_(self) -> "Quantized":
+        """It has no storage of its own, and PyTorch's would crash on that."""
+        for name in self.__tensor_flatten__()[0]:
+            getattr(self, name).share_memory_()
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _restored, (tuple(self.shape), self.dtype, self.requires_grad, self.__getstate__())
+
     def __getstate__(self) -> dict[str, Any]:
         """What `prepack` has done is private, and is not saved."""
         return self.__dict__ | {"parts": self.parts.ordered(False)}
@@ -265,4 +287,14 @@ class Quantized(Tensor):
         return result
 
 
-torch.serialization.add_safe_globals([Quantized, Parts, Format])
+def _restored(
+    shape: Sequence[int], dtype: torch.dtype, requires_grad: bool, state: dict[str, Any]
+) -> Quantized:
+    """Saved files name this function. The device is wherever `map_location` has put the codes."""
+    device = state["parts"].data.device
+    made = Tensor._make_wrapper_subclass(Quantized, shape, dtype=dtype, device=device)
+    made.__setstate__(state)
+    return made.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([Quantized, Parts, Format, _restored])
