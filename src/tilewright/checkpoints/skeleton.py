@@ -13,7 +13,19 @@ from tilewright.checkpoints.files import CONFIG, GENERATION, Source
 from tilewright.formats.quantized import Quantized
 
 # What transformers raises for a field of the wrong type or size.
-BAD_FIELD = (StrictDataclassError, ArithmeticError, AttributeError, KeyError, RuntimeError)
+BAD_FIELD = (StrictDataclassError, ArithmeticError, AttributeError, LookupError, RuntimeError)
+# Fields whose types it does not check, so that it fails later, and without their names.
+USUAL_TYPES: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(("dtype", "torch_dtype", "rope_type"), (str,)),
+    **dict.fromkeys(("rope_theta", "factor", "partial_rotary_factor"), (int, float)),
+}
+
+
+def _with_suspects(file: object, fields: object) -> str:
+    """The subject of an error, which names the fields that have an unusual type."""
+    pairs = fields.items() if isinstance(fields, dict) else ()
+    odd = [f"{k} is {v!r:.40}" for k, v in pairs if not isinstance(v, USUAL_TYPES.get(k, object))]
+    return ", where ".join([str(file), *odd])
 
 
 def config_of(fields: dict[str, Any], source: Source) -> Any:
@@ -26,7 +38,7 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
         kind = fields["model_type"] = "ministral"
     # An implementation may name a kernel on the hub, which is code.
     fields = {name: one for name, one in fields.items() if not name.endswith("_implementation")}
-    with naming(f"{source.folder / CONFIG}", *BAD_FIELD):
+    with naming(_with_suspects(source.folder / CONFIG, fields), *BAD_FIELD):
         base = transformers.CONFIG_MAPPING[kind]
         config = base.from_dict(base._decode_special_floats(fields))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -36,7 +48,8 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
 
 
 def on_meta(config: Any, dtype: torch.dtype) -> Any:
-    with naming(CONFIG, *BAD_FIELD), torch.device("meta"):
+    subject = _with_suspects(CONFIG, getattr(config, "rope_parameters", None))
+    with naming(subject, *BAD_FIELD), torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=False
         )

@@ -49,7 +49,7 @@ def decode(data: Tensor, format: Format) -> Tensor:
     codes = torch.stack([data & 15, data >> 4], -1).flatten(-2)
     if format.lowest is not None:
         return codes.float()
-    return torch.tensor([*E2M1, *(-x for x in E2M1)], device=data.device)[codes.int()]
+    return data.new_tensor([*E2M1, *(-x for x in E2M1)], dtype=torch.float32)[codes.int()]
 
 
 def encode(values: Tensor, format: Format) -> Tensor:

@@ -1,5 +1,6 @@
 """`quantize` and `prepack`."""
 
+from math import prod
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from tilewright.formats.quantized import (
     check_blocks,
     scale_shape,
 )
+from tilewright.planning.choice import MAX_COUNT
 from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
 
@@ -30,7 +32,7 @@ def _static_scale(
     if isinstance(scale, Real):
         if not 0 < scale < float("inf"):
             raise ValueError(f"scale must be positive and finite, got {scale}")
-        scale = torch.full(shape, float(scale), device=t.device)
+        scale = t.new_full(shape, float(scale), dtype=torch.float32)
     elif isinstance(scale, Tensor) and scale.numel() == 1:
         scale = scale.reshape(()).expand(shape)
     check_blocks("scale", scale, SCALE_DTYPES, shape, t)
@@ -83,6 +85,9 @@ def quantize_checked(
 ) -> Quantized:
     """`factors`, if any, are for the kernel."""
     t, shape = t.detach(), scale_shape(block, t.shape)
+    if max(prod(t.shape[:-1]), t.shape[-1], prod(shape)) > MAX_COUNT:
+        came = f"t is {list(t.shape)} and block is {block}"
+        raise ValueError(f"{came}: want at most {MAX_COUNT} rows, columns and blocks")
     given = None if scale is None else _static_scale(scale, shape, t, kind)
     if given is not None:
         scales = given if kind.has_nan else given.clone()

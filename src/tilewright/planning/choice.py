@@ -73,7 +73,7 @@ def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
     if max(*product[:4], product.n * product.epilogue.sums, grid.tiles, shared_steps) > MAX_COUNT:
         sizes = "x".join(map(str, product[:4]))
         raise ValueError(
-            f"the product is {sizes}: its sizes, tiles and steps must be under {MAX_COUNT}"
+            f"the product is {sizes}: its sizes, tiles and steps must be at most {MAX_COUNT}"
         )
     notes = [f"the Hopper family is not used: {veto}"] if veto and target.arch == 90 else []
     notes += [f"{name} is copied first, for TMA" for name in _copies(product, best.product)]

@@ -36,7 +36,8 @@ def _scales(coding: Coding | None, k: int, step: int) -> str:
     # Codes less a byte-sized zero point are small integers, which every dtype holds exactly.
     if coding.zero is not None and coding.zero.dtype != coding.format.storage:
         return "element"
-    return "sum" if coding.block_k >= k else "element" if coding.block_k % step else "step"
+    whole = 0 < k <= coding.block_k  # With no K there may be no scale to read.
+    return "sum" if whole else "element" if coding.block_k % step else "step"
 
 
 def _eight_bit(codings: tuple[Coding | None, Coding | None], target: Target) -> list[str]:

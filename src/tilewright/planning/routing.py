@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tilewright.planning.product import Matrix, power_of_two
 
 MAX_EXPERTS = 1024
+MAX_GROUPS = 128  # One warp compares each with each, and more would compile for minutes.
 MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
 
 

@@ -27,6 +27,10 @@ class Sequence(NamedTuple):
     kept: Tensor | slice = slice(None)  # which new keys are written
 
 
+def _arange(*ends: int) -> Tensor:
+    return torch.arange(*ends, device="cpu")  # whatever PyTorch's default device is
+
+
 def _check_range(what: str, values: Tensor, limit: int) -> None:
     outside = values[(values < 0) | (values >= limit)]
     if len(outside):
@@ -37,7 +41,7 @@ def _slots(problem: Problem, t: Tensors, number: int, first: int, begin: int, en
     if end > problem.capacity:
         came = f"cache_seqlens[{number}] with its new tokens is {end}"
         raise ValueError(f"{came}: want at most the {problem.capacity} that the cache holds")
-    keys = torch.arange(min(begin, end), end)
+    keys = _arange(min(begin, end), end)
     if t.table is not None:
         pages = t.table[number, keys // problem.page_rows].long()
         _check_range(f"block_table[{number}] has page", pages, problem.pages)
@@ -79,8 +83,8 @@ def _sequences(problem: Problem, t: Tensors, length: int) -> Iterator[Sequence]:
         )
         seen, written = (_slots(problem, t, number, first, start, end) for start in (begin, past))
         positions = (
-            past + torch.arange(new),
-            past + torch.arange(queries) * problem.options.query_step,
+            past + _arange(new),
+            past + _arange(queries) * problem.options.query_step,
         )
         if t.positions is not None:
             positions = (t.positions[tokens], t.positions[tokens][:queries])
@@ -122,7 +126,7 @@ def _caches(problem: Problem, t: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
     for cache, scales, number in zip(
         (t.k_cache, t.v_cache), (t.k_scale, t.v_scale), numbers, strict=True
     ):
-        scale = torch.tensor(number) if scales is None else scales.float()
+        scale = cache.new_tensor(number, dtype=torch.float32) if scales is None else scales.float()
         yield cache if cache.dim() == 4 else cache[None], scale.reshape(-1, 1)
 
 
@@ -142,7 +146,7 @@ def _logits(
     logits, cap = scores * problem.softmax_scale, problem.options.softcap
     if cap:
         logits = (logits / cap).tanh() * cap
-    keys = sequence.begin + torch.arange(scores.shape[-1])
+    keys = sequence.begin + _arange(scores.shape[-1])
     ahead = keys - (sequence.end - sequence.queries + rank)[:, None]
     if t.slopes is not None:
         slopes = t.slopes.expand(problem.batch, -1)[sequence.number]
@@ -156,7 +160,7 @@ def _attend(problem: Problem, t: Tensors, sequence: Sequence, q: Tensor) -> None
         (cache[sequence.seen].float() * scale).transpose(0, 1)
         for cache, scale in _caches(problem, t)
     )
-    for rank in torch.arange(sequence.queries).split(QUERIES_AT_ONCE):
+    for rank in _arange(sequence.queries).split(QUERIES_AT_ONCE):
         grouped = q[rank].float().transpose(0, 1).unflatten(0, (problem.kv_heads, problem.group))
         scores = torch.einsum("hgqd,hkd->hgqk", grouped, keys).flatten(0, 1)
         logits = _logits(problem, t, sequence, scores, rank)
@@ -170,6 +174,7 @@ def _attend(problem: Problem, t: Tensors, sequence: Sequence, q: Tensor) -> None
             t.lse.mT[sequence.tokens][rank] = lse.T
 
 
+@torch.autocast("cpu", enabled=False)
 def run(problem: Problem, t: Tensors, length: int) -> None:
     """All sequences are checked before any is written."""
     sequences = list(_sequences(problem, t, length)) if t.slots is None else [_mapped(problem, t)]

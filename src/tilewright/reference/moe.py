@@ -48,13 +48,14 @@ def experts(
     t: Any, request: Any, numbers: Sequence[float], rounded: Callable[[int, Tensor], Tensor]
 ) -> Tensor:
     """`t` and `request` are those of `ops.moe`. `rounded` makes the input of product 0 or 1."""
-    ids, total = _local_ids(t.topk_ids, t.expert_map), torch.zeros(t.x.shape)
+    ids = _local_ids(t.topk_ids, t.expert_map)
+    total = t.x.new_zeros(t.x.shape, dtype=torch.float32)
     for e in ids[(ids >= 0) & (ids < len(t.down))].unique().tolist():
         tokens, slots = (ids == e).nonzero(as_tuple=True)
         weights = t.topk_weights[tokens, slots, None].float()
         rows = t.x[tokens].float() * (1 if t.input_smooth is None else t.input_smooth[e])
         rows = rounded(0, rows * weights if request.weight_on_input else rows)
-        sums = torch.empty(len(tokens), t.gate_up.shape[1])
+        sums = total.new_empty(len(tokens), t.gate_up.shape[1])
         bias = [] if t.gate_up_bias is None else [t.gate_up_bias[e]]
         product(rows, t.gate_up[e].mT, sums, Epilogue(bool(bias)), bias, ())
         halves = (
@@ -73,11 +74,11 @@ def experts(
                 Quantized.of(down.parts._replace(perm=None), down.dtype),
             )
         y, bias = (
-            torch.empty(len(tokens), len(down)),
+            total.new_empty(len(tokens), len(down)),
             [] if t.down_bias is None else [t.down_bias[e]],
         )
         product(rounded(1, hidden), down.mT, y, Epilogue(bool(bias)), bias, ())
         total.index_add_(
             0, tokens, (y if request.weight_on_input else y * weights).to(t.x.dtype).float()
         )
-    return total.to(t.x.dtype)
+    return total.to((t.x if t.out is None else t.out).dtype)

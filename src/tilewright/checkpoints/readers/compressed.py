@@ -25,7 +25,7 @@ class Scheme(NamedTuple):
     is_float: bool
     bits: int
     block: Block
-    symmetric: bool
+    symmetric: bool | None  # if the config does not say, the tensors do
     activations: str | None
 
 
@@ -58,7 +58,7 @@ def _scheme(settings: Settings, group: Settings) -> Scheme:
     is_float, bits = _is_float(weights), weights.choice("num_bits", (4, 8), 8)
     if (layout == MXFP4) != (is_float and bits == 4) or (layout == PACKED and is_float):
         weights.refuse("type", f"one that {layout} holds in {bits} bits")
-    symmetric = weights.get("symmetric", bool, True)
+    symmetric = weights.get("symmetric", bool, is_float or None)
     return Scheme(layout, is_float, bits, _block(weights), symmetric, activations)
 
 
@@ -130,6 +130,8 @@ def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
     schemes = _schemes(settings)
     for layer in shards.stems(".weight_scale"):
         name, scheme, order = f"{layer}.weight", _scheme_of(layer, schemes), None
+        if scheme.symmetric is None:
+            scheme = scheme._replace(symmetric=f"{name}_zero_point" not in shards.names)
         if f"{name}_g_idx" in shards.names and (groups := shards.read(f"{name}_g_idx")).max() >= 0:
             with naming(layer):
                 order = column_order(groups, scheme.block[1])

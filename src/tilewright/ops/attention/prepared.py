@@ -137,6 +137,9 @@ class Prepared:
             return 0
         if length is not None and length < 0:
             return -1
+        if length is None and not problem.cacheless and problem.page_rows > MAX_LENGTH:
+            came = f"cache_seqlens is None and k_cache has {problem.page_rows} positions"
+            raise ValueError(f"{came}: want a length of at most {MAX_LENGTH}")
         if length is None:
             length = 0 if problem.cacheless else problem.capacity
         # Only the device knows how long packed sequences are.

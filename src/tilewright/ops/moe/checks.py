@@ -9,6 +9,7 @@ from tilewright.formats.quantized import VALUE_DTYPES, Block
 from tilewright.ops.checks import check_dtype
 from tilewright.ops.layouts import Layout
 from tilewright.ops.operands import CodedKey
+from tilewright.planning.choice import MAX_COUNT
 from tilewright.planning.routing import MAX_EXPERTS
 from tilewright.pointwise.expression import Epilogue
 
@@ -89,6 +90,8 @@ def check(request: Request) -> None:
     if len(ids) != 2 or ids[0] != x[0] or not 1 <= ids[1] <= MAX_EXPERTS:
         came = f"topk_ids is {list(ids)} and x is {list(x)}"
         raise ValueError(f"{came}: want [{x[0]}, top_k], with a top_k of 1 to {MAX_EXPERTS}")
+    if ids[0] * ids[1] > MAX_COUNT:
+        raise ValueError(f"topk_ids is {list(ids)}: want at most {MAX_COUNT} elements")
     wanted = {
         "topk_weights": ids,
         "gate_up_bias": (experts, sums * inner),

@@ -11,7 +11,8 @@ from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.ops.checks import check_dtype
 from tilewright.ops.layouts import Key, Layout, fold, key_of
 from tilewright.ops.moe.checks import check_count
-from tilewright.planning.routing import MAX_EXPERTS, Routing
+from tilewright.planning.choice import MAX_COUNT
+from tilewright.planning.routing import MAX_EXPERTS, MAX_GROUPS, Routing
 from tilewright.reference import moe as reference
 from tilewright.runtime.devices import interpreting, target_of
 
@@ -28,11 +29,13 @@ def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_gro
     if logits.dim() != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
         came = f"logits is {list(logits.shape)}"
         raise ValueError(f"{came}: want [tokens, experts], with 1 to {MAX_EXPERTS} experts")
-    experts = logits.shape[1]
+    tokens, experts = logits.shape
+    if tokens > MAX_COUNT:
+        raise ValueError(f"logits has {tokens} tokens: want at most {MAX_COUNT}")
     if bias is not None and (bias.shape != (experts,) or bias.device != logits.device):
         came = f"bias is {list(bias.shape)} on {bias.device}"
         raise ValueError(f"{came}: want [{experts}] on {logits.device}, as the logits are")
-    check_count("groups", groups, experts, "experts")
+    check_count("groups", groups, MAX_GROUPS)
     if experts % groups:
         raise ValueError(f"groups is {groups}: want a divisor of the {experts} experts")
     check_count("top_groups", top_groups, groups, "groups")
