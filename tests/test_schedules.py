@@ -3,6 +3,8 @@
 import pytest
 import torch
 from conftest import exact
+from drawing import Draws, examples
+from hypothesis import note
 
 import tilewright as tw
 
@@ -16,6 +18,30 @@ SCHEDULES = [
     *(tw.StreamK(workers, persistent) for workers in (1, 4, 7, 23) for persistent in (True, False)),
 ]
 TILE = (64, 64, 64)
+
+
+@examples(300, compiles=False)
+def test_any_schedule_shares_each_step_out_once_and_evenly(rng):
+    draws = Draws(rng)
+    batch, (m, n, k) = draws.size(3), (draws.size(1500) for _ in "mnk")
+    a, b = (torch.empty(batch, *shape, device="meta").half() for shape in ((m, k), (k, n)))
+    schedule, target = draws.schedule(200), draws.pick("h100", "a100", "mi300x")
+    plan = tw.plan(tw.gemm, a, b, schedule=schedule, tile=draws.pick(None, TILE), target=target)
+    note(f"{batch} of {m}x{n}x{k} by {schedule}: {plan}")
+    tiles_m, tiles_n, steps = (
+        -(-size // side) for size, side in zip((m, n, k), plan.tile, strict=True)
+    )
+    work, tiles = list(plan.work), batch * tiles_m * tiles_n
+    done = [t * steps + step for own in work for t, begin, end in own for step in range(begin, end)]
+    assert sorted(done) == list(range(tiles * steps))
+    assert all(0 <= begin < end <= steps for own in work for _, begin, end in own)
+    loads = [sum(end - begin for _, begin, end in own) for own in work]
+    shares = any(end - begin < steps for own in work for _, begin, end in own)
+    if shares and isinstance(schedule, tw.StreamK) and not schedule.persistent:
+        sharers = schedule.workers or plan.max_workers
+        assert set(loads[:-sharers]) <= {steps}
+        loads = loads[-sharers:]
+    assert min(loads) > 0 and max(loads) - min(loads) <= (1 if shares else steps)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)

@@ -1,0 +1,89 @@
+"""What no operation's result may depend on: where its tensors lie, and PyTorch's global state."""
+
+from contextlib import contextmanager
+from itertools import count
+
+import pytest
+import torch
+from calls import CALLS, assert_same, changed, outcome
+from drawing import Draws, examples, guarded
+
+each_call = pytest.mark.parametrize("make", CALLS, ids=lambda make: make.__name__)
+PERIOD_BYTES, LANE_BYTES = 2**20, 2**15
+
+
+def prepared(backend, make):
+    """The call, and its outcome on compact copies."""
+    op, given = make(backend)
+    return op, given, outcome(backend, op, changed(given, torch.clone))
+
+
+@each_call
+@examples(2)
+def test_any_layout_gives_the_result_of_compact_copies(portable, make, rng):
+    draws = Draws(rng, portable)
+    op, given, expected = prepared(portable, make)
+    given = changed(given, draws.placed)
+    with guarded(*(given.get(name) for name in ("out", "k_cache", "v_cache"))):
+        got = outcome(portable, op, given)
+    assert_same(got, expected)
+
+
+@each_call
+def test_each_index_times_its_stride_may_pass_32_bits(portable, make):
+    op, given, expected = prepared(portable, make)
+    # Only the pages in use are touched, so the CPU commits no memory for the rest.
+    room = torch.empty(2**33 + 2**28, dtype=torch.uint8, device=portable.device)
+
+    def spread(t):
+        """Each stride still fits 32 bits. Every tensor keeps to its own lane of each period."""
+        dim, period = turn % t.dim(), PERIOD_BYTES // t.itemsize
+        strides = list(t.select(dim, 0).contiguous().stride())
+        strides.insert(dim, (2**31 // max(t.shape[dim] - 1, 2) // period + 1) * period)
+        start = next(lanes) * LANE_BYTES // t.itemsize
+        return room.view(t.dtype).as_strided(t.shape, strides, start).copy_(t)
+
+    for turn in range(max(t.dim() for t in given.values() if torch.is_tensor(t))):  # noqa: B007
+        lanes = count()
+        assert_same(outcome(portable, op, changed(given, spread)), expected)
+
+
+@contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@each_call
+@pytest.mark.parametrize("state", ["bfloat16", "float64", "meta", "inference"])
+def test_the_defaults_of_pytorch_change_nothing(portable, make, state):
+    op, given, expected = prepared(portable, make)
+    states = {"meta": torch.device("meta"), "inference": torch.inference_mode()}
+    with states.get(state) or default_dtype(getattr(torch, state)):
+        got = outcome(portable, op, changed(given, torch.clone))
+    assert_same(got, expected)
+
+
+@each_call
+def test_autocast_changes_only_products(portable, make):
+    op, given, expected = prepared(portable, make)
+    if make.__name__.startswith("linear"):
+        expected = outcome(portable, op, given | {"x": given["x"].bfloat16()})
+    with torch.autocast(portable.device, torch.bfloat16):
+        got = outcome(portable, op, given)
+    assert_same(got, expected)
+
+
+@each_call
+def test_a_tensor_on_another_device_is_named(portable, make):
+    op, given = make(portable)
+    tensors = {name: t for name, t in given.items() if torch.is_tensor(t)}
+    before = changed(tensors, torch.clone)
+    for name, t in tensors.items() if len(tensors) > 1 else ():
+        for device in {"meta", "cpu"} - {portable.device}:
+            with pytest.raises(ValueError, match=rf"\b{name}\b|want {device}"):
+                op(**given | {name: t.to(device)})
+    assert_same([*tensors.values()], [*before.values()])
