@@ -1,5 +1,6 @@
 """`quantize` and `prepack`."""
 
+from math import prod
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from tilewright.formats.quantized import (
     scale_shape,
 )
 from tilewright.ops import custom
+from tilewright.planning.choice import MAX_COUNT
 from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
 
@@ -84,6 +86,9 @@ def _unfilled(
 ) -> tuple[Parts, Tensor | None]:
     """The result's tensors, and the static scale of each block."""
     shape = scale_shape(block, t.shape)
+    if max(prod(t.shape[:-1]), t.shape[-1], prod(shape)) > MAX_COUNT:
+        came = f"t is {list(t.shape)} and block is {block}"
+        raise ValueError(f"{came}: want at most {MAX_COUNT} rows, columns and blocks")
     given = None if scale is None else _static_scale(scale, shape, t, kind)
     if given is not None:
         scales = given if kind.has_nan else given.clone()

@@ -12,7 +12,8 @@ from tilewright.ops import custom
 from tilewright.ops.checks import check_dtype
 from tilewright.ops.layouts import Key, Layout, bare_key, check_dense, fold
 from tilewright.ops.moe.checks import check_count
-from tilewright.planning.routing import MAX_EXPERTS, Routing
+from tilewright.planning.choice import MAX_COUNT
+from tilewright.planning.routing import MAX_EXPERTS, MAX_GROUPS, Routing
 from tilewright.reference import moe as reference
 from tilewright.runtime.devices import interpreting, target_of
 
@@ -30,11 +31,13 @@ def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_gro
     if logits.dim() != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
         came = f"logits is {list(logits.shape)}"
         raise ValueError(f"{came}: want [tokens, experts], with 1 to {MAX_EXPERTS} experts")
-    experts = logits.shape[1]
+    tokens, experts = logits.shape
+    if tokens > MAX_COUNT:
+        raise ValueError(f"logits has {tokens} tokens: want at most {MAX_COUNT}")
     if bias is not None and (bias.shape != (experts,) or bias.device != logits.device):
         came = f"bias is {list(bias.shape)} on {bias.device}"
         raise ValueError(f"{came}: want [{experts}] on {logits.device}, as the logits are")
-    check_count("groups", groups, experts, "experts")
+    check_count("groups", groups, MAX_GROUPS)
     if experts % groups:
         raise ValueError(f"groups is {groups}: want a divisor of the {experts} experts")
     check_count("top_groups", top_groups, groups, "groups")
@@ -95,6 +98,7 @@ def _real(logits: Tensor, bias: Tensor | None, scale: float, *how: Any) -> tuple
         found = reference.route(logits, bias, routing, scale)
         return weights.copy_(found[0]), ids.copy_(found[1])
     if len(logits):
+        bias = None if bias is None else bias.contiguous()  # The kernel indexes it in 32 bits.
         router = _router(bare_key(logits), None if bias is None else bare_key(bias), routing)
         router(logits, bias, weights, ids, scale)
     return weights, ids
