@@ -15,6 +15,7 @@ from tilewright.ops.gradients import gradients
 from tilewright.ops.operands import paired
 from tilewright.ops.prepared import prepare, request_of
 from tilewright.ops.recipes import Recipe, recipe_from
+from tilewright.runtime.launcher import StalePlanError
 
 ARGUMENTS = (
     "Tensor a, Tensor b, Tensor? bias, Tensor[] aux, float[] numbers, Tensor? input_scale, "
@@ -66,7 +67,7 @@ def _launch(
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
-    rows, b, into = paired(recipe, a, b, input_scale, out)
+    rows, b, into = paired(recipe, a, given := b, input_scale, out)
     call = prepare(request_of(recipe, rows, b, bias, aux, into))
     if workspace is not None:
         check_workspace(workspace, call.plan.workspace_bytes, a.device)
@@ -77,7 +78,11 @@ def _launch(
             rows, b, bias, *aux = safe
             call = prepare(request_of(recipe, rows, b, bias, aux, into))
         torch.autograd.graph.increment_version(into)
-    result = call(rows, b, bias, aux, into, numbers, workspace)
+    try:
+        result = call(rows, b, bias, aux, into, numbers, workspace)
+    except StalePlanError:
+        prepare.cache_clear()
+        return _launch(recipe, a, given, bias, aux, numbers, input_scale, out, workspace)
     if out is not None:
         return out
     return result[0] if rows is not a and rows.dim() > a.dim() else result

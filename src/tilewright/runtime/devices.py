@@ -1,6 +1,7 @@
 """The `Target` of a real device."""
 
 import os
+import warnings
 from dataclasses import replace
 from functools import cache
 
@@ -10,6 +11,15 @@ from tilewright.planning.hopper.variants import PTX_TYPES
 from tilewright.planning.targets import CPU, TARGETS, Target
 
 HOPPER_TRITON = "3.9"
+_vetoes: list[str] = []  # why the Hopper family may not run in this process
+
+
+def veto_hopper(reason: str) -> None:
+    """Later plans take the portable family."""
+    _vetoes.append(reason)
+    if len(_vetoes) == 1:
+        words = "tilewright runs its portable kernels, which are slower than its Hopper family"
+        warnings.warn(f"{words}: {reason}", stacklevel=2)
 
 
 def interpreting() -> bool:
@@ -18,11 +28,15 @@ def interpreting() -> bool:
 
 
 def target_of(device: torch.device) -> Target:
-    if device.type == "cpu" or (device.type == "cuda" and interpreting()):
-        return CPU
-    if device.type != "cuda":
+    if device.type not in ("cpu", "cuda"):
         raise ValueError(f"the tensors are on {device}: want a CUDA or ROCm GPU, or the CPU")
-    return _gpu_target(device.index)
+    target = CPU if device.type == "cpu" or interpreting() else _gpu_target(device.index)
+    return _vetoed(target) if _vetoes and target.arch == 90 else target
+
+
+@cache
+def _vetoed(target: Target) -> Target:
+    return replace(target, hopper_veto=_vetoes[0])
 
 
 def describe(device: torch.device, dtype: torch.dtype, weights: str | None = None) -> str:
@@ -59,9 +73,8 @@ def _gpu_target(index: int) -> Target:
             t.backend == backend,
         ),
     )
-    veto = ""
-    if not triton.__version__.startswith(f"{HOPPER_TRITON}."):
-        veto = f"it is written for Triton {HOPPER_TRITON}, and this is {triton.__version__}"
+    if arch == 90 and not triton.__version__.startswith(f"{HOPPER_TRITON}."):
+        veto_hopper(f"it is written for Triton {HOPPER_TRITON}, and this is {triton.__version__}")
     return replace(
         known,
         name=gpu.name,
@@ -71,5 +84,4 @@ def _gpu_target(index: int) -> Target:
             "max_shared_mem"
         ],
         flops_per_us=known.flops_per_us * gpu.multi_processor_count / known.sms,
-        hopper_veto=veto,
     )

@@ -5,7 +5,7 @@ belong to the launch here, and not to the compiled kernel.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, cast
 
 import torch
@@ -131,8 +131,12 @@ class HopperKernel:
         )
         if self.compiled.metadata.shared > variant.ring_offset - BARRIER_BYTES:
             raise RuntimeError(f"the compiler took shared memory that the ring needs in {variant}")
-        if device is not None:
-            self.loaded = _load(self.compiled, launch.target.smem_bytes, device)
+        self.place = (launch.target.smem_bytes, device)
+
+    @cached_property
+    def loaded(self) -> tuple[Any, ...]:
+        """Apart from compiling: a GPU that is out of memory is no fault of this family."""
+        return _load(self.compiled, *self.place)
 
     def __call__(
         self,

@@ -8,8 +8,13 @@ from torch import Tensor
 
 from tilewright.planning.plan import Launch
 from tilewright.runtime.counters import counters_for
+from tilewright.runtime.devices import veto_hopper
 
 NO_WORKSPACE = (None, None)
+
+
+class StalePlanError(RuntimeError):
+    """The plan's family has just been vetoed. Nothing has been written, so plan again."""
 
 
 class _Thread(threading.local):
@@ -44,8 +49,14 @@ class Launcher:
     def __init__(self, launch: Launch, device: torch.device) -> None:
         self.device, self.index = device, device.index if device.type == "cuda" else None
         self.counters, self.workspace_bytes = launch.counters, launch.workspace_bytes
-        with torch.cuda.device(-1 if self.index is None else self.index):
-            self.kernel = kernel_for(launch, self.index)
+        try:
+            with torch.cuda.device(-1 if self.index is None else self.index):
+                self.kernel = kernel_for(launch, self.index)
+        except Exception as error:
+            if launch.tiling.pipeline != "hopper":
+                raise
+            veto_hopper(f"it did not compile ({error!r})")
+            raise StalePlanError from error
 
     def __call__(
         self, tensors: Sequence[Tensor], numbers: tuple[float, ...], workspace: Tensor | None

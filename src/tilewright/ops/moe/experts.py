@@ -24,6 +24,7 @@ from tilewright.pointwise.activations import Pointwise, trace_hidden
 from tilewright.pointwise.expression import Epilogue
 from tilewright.reference import moe as reference
 from tilewright.runtime.devices import interpreting
+from tilewright.runtime.launcher import StalePlanError
 
 
 class Options(NamedTuple):
@@ -185,7 +186,11 @@ def _launch(t: Tensors, recipe: Recipe, numbers: tuple[float, ...], scales: Scal
         return result if t.out is None else t.out.copy_(result)
     if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
         torch.autograd.graph.increment_version(t.out)
-    return call(t, numbers, scales, _perm_of(t.down))
+    try:
+        return call(t, numbers, scales, _perm_of(t.down))
+    except StalePlanError:
+        prepare.cache_clear()
+        return _launch(t, recipe, numbers, scales)
 
 
 def _real(*arguments: Any) -> Tensor:
