@@ -9,6 +9,7 @@ import torch
 
 GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+os.environ["TILEWRIGHT_TUNING"] = ""
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if HAS_TRITON:  # Triton reads that variable as each kernel is defined.

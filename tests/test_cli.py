@@ -53,6 +53,7 @@ def test_bench_writes_a_table_json_and_a_plot(run, tmp_path):
     rows = json.loads(report.read_text())["rows"]
     assert [row["shape"] for row in rows] == ["8x64x32", "3x48x16"]
     assert all(row["tilewright_us"] > 0 and row["error"] < 2**-8 for row in rows)
+    assert all(row["tilewright_host_us"] > 0 and row["host_ratio"] > 0 for row in rows)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 

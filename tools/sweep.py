@@ -10,25 +10,22 @@ import json
 import multiprocessing
 import random
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import astuple
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 import typer
 
 from tilewright.cli.timing import Run, copies_for, race
 from tilewright.formats.numbers import FORMATS
-from tilewright.planning.hopper.choice import searches
-from tilewright.planning.hopper.cost import estimate, job_of
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
-from tilewright.planning.plan import Launch, Option, launch_of
+from tilewright.planning.plan import Launch, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, cdiv
 from tilewright.planning.targets import TARGETS
+from tilewright.planning.tuning import shortlist
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
 from tilewright.runtime.launcher import Launcher, kernel_for
@@ -107,23 +104,8 @@ def decode(fields: list) -> Tiling:
     return Tiling(frame, swap, width, Cluster(*cluster), resident)
 
 
-def launches(shape: Shape, best: int = 24, of_each: int = 2) -> list[Launch]:
-    product, options = shape.product(), []
-    for schedule, table in searches(product, None, None):
-        us = estimate(job_of(product, table.columns, schedule, H100))
-        options += [
-            Option(us[i], product, table.tilings[i], schedule) for i in np.argsort(us)[:400]
-        ]
-    options.sort(key=lambda option: option.us)
-    seen: Counter[object] = Counter()
-    chosen = []
-    for rank, option in enumerate(o for o in options if o.us < 1.3 * options[0].us):
-        t = option.tiling
-        kinds = [(t.frame, t.swap, t.resident, option.schedule), t.cluster]
-        seen.update(kinds)
-        if rank < best or any(seen[kind] <= of_each for kind in kinds):
-            chosen.append(launch_of(option, H100))
-    return chosen
+def launches(shape: Shape) -> list[Launch]:
+    return [launch_of(option, H100) for option in shortlist(shape.product(), H100, best=24)]
 
 
 def compile_ahead(launch: Launch) -> None:

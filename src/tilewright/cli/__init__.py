@@ -11,6 +11,7 @@ from tilewright.cli import bench_attention, bench_linear, bench_model, bench_moe
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
 from tilewright.cli.quantize import quantize
+from tilewright.cli.tune import tune
 
 # The subjects of `tilewright bench`. The first is the default.
 SUBJECTS: dict[str, Callable[..., None]] = {
@@ -51,6 +52,6 @@ class _Subjects(TyperGroup):
 _bench = typer.Typer(cls=_Subjects, help="Time an operation beside PyTorch: linear, unless named.")
 for _name, _command in SUBJECTS.items():
     _bench.command(_name)(_reporting(_command))
-for _command in (generate, quantize, plan):
+for _command in (generate, quantize, plan, tune):
     app.command()(_reporting(_command))
 app.add_typer(_bench, name="bench")

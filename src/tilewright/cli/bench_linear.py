@@ -8,9 +8,9 @@ import typer
 from torch import Tensor
 
 from tilewright.cli import report
+from tilewright.cli.layers import Gate, operands
 from tilewright.cli.options import Activations, DType, Weights, best_device, three_sizes
-from tilewright.cli.timing import copies_for, race
-from tilewright.models.patch import patch
+from tilewright.cli.timing import Run, host_us, race
 from tilewright.ops.product import linear, plan
 from tilewright.pointwise.activations import ACTIVATIONS
 from tilewright.runtime.devices import describe
@@ -28,13 +28,6 @@ def _stock(x: Tensor, weight: Tensor, gate: str | None, epilogue: str | None) ->
     return ACTIVATIONS[epilogue](y) if epilogue else y
 
 
-def _layer(weight: Tensor, weights: str | None, activations: str | None) -> Tensor:
-    """The weight as `tw.patch` would leave it in a model."""
-    layer = torch.nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-    layer.weight = torch.nn.Parameter(weight, requires_grad=False)
-    return patch(layer, weights=weights, activations=activations).weight
-
-
 def measure(
     shape: tuple[int, int, int],
     dtype: torch.dtype,
@@ -43,23 +36,19 @@ def measure(
     **fused: Any,
 ) -> dict[str, Any]:
     m, n, k = shape
-    calls = copies_for(n * k * dtype.itemsize, device)
-    x = torch.randn(m, k, dtype=dtype, device=device)
-    weights = torch.empty(calls, n, k, dtype=dtype, device=device).normal_(0, k**-0.5).unbind()
-    layers = [_layer(weight, *formats) for weight in weights]
+    x, weights, layers = operands(shape, dtype, device, formats)
     options = {"input_dtype": formats[1], **fused}
     ours = linear(x, layers[0], **options)
     exact = _stock(x.float(), weights[0].float(), **fused)
-    us = race(
-        {
-            "pytorch": lambda i: _stock(x, weights[i], **fused),
-            "tilewright": lambda i: linear(x, layers[i], **options),
-        },
-        calls,
-        device,
-    )
+    runs: dict[str, Run] = {
+        "pytorch": lambda i: _stock(x, weights[i], **fused),
+        "tilewright": lambda i: linear(x, layers[i], **options),
+    }
+    us, host = race(runs, len(layers), device), host_us(runs, device)
     return report.row_of(f"{m}x{n}x{k}", us, ours, exact) | {
         "tflops": round(2 * m * n * k / us["tilewright"] / 1e6, 2),
+        **{f"{name}_host_us": round(each, 2) for name, each in host.items()},
+        "host_ratio": round(host["tilewright"] / host["pytorch"], 2),
         "plan": plan(linear, x, layers[0], **options).name,
     }
 
@@ -70,9 +59,7 @@ def bench(
         typer.Argument(metavar="[MxNxK]...", help="By default, on a GPU, Llama-3-8B's layers."),
     ] = None,
     dtype: DType = DType.bfloat16,
-    gate: Annotated[
-        str | None, typer.Option(help="A gated activation to fuse, such as silu.")
-    ] = None,
+    gate: Gate = None,
     epilogue: Annotated[
         str | None, typer.Option(help="An activation to fuse, such as gelu.")
     ] = None,
@@ -81,14 +68,17 @@ def bench(
     json_file: report.JsonFile = None,
     plot: report.Plot = None,
 ) -> None:
-    """Time tw.linear beside PyTorch, for x of M x K and a weight of N x K."""
+    """Time tw.linear beside PyTorch, for x of M x K and a weight of N x K.
+
+    "host" is the time that an eager call takes to return, over PyTorch's.
+    """
     device = best_device()
     sizes = [three_sizes("a shape", shape) for shape in shapes or ()]
     sizes = sizes or (GPU_SHAPES if device.type == "cuda" else CPU_SHAPES)
     settings = {"activations": activations, "gate": gate, "epilogue": epilogue}
     words = describe(device, dtype.torch, weights)
     report.run(
-        report.Subject("M x N x K", {"tflops": "TFLOP/s"}, words, settings),
+        report.Subject("M x N x K", {"tflops": "TFLOP/s", "host_ratio": "host"}, words, settings),
         lambda shape: measure(
             shape, dtype.torch, device, (weights, activations), gate=gate, epilogue=epilogue
         ),

@@ -51,6 +51,18 @@ def _cpu_ms(replay: Callable[[], object], times: int) -> float:
     return 1e3 * (time.perf_counter() - start) / times
 
 
+def host_us(runs: Mapping[Name, Run], device: torch.device, calls: int = 30) -> dict[Name, float]:
+    """What an eager call takes to return. There are too few in a row to fill the GPU's queue."""
+
+    def once(run: Run) -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return 1e3 * _cpu_ms(partial(run, 0), calls)
+
+    results = [{name: once(run) for name, run in runs.items()} for _ in range(9)]
+    return {name: statistics.median(r[name] for r in results) for name in runs}
+
+
 def race(
     runs: Mapping[Name, Run],
     calls: int,

@@ -11,14 +11,17 @@ from tilewright.formats.quantized import Quantized
 from tilewright.ops.checks import Request, check
 from tilewright.ops.layouts import Layout, bare_key, fold, key_of
 from tilewright.ops.operands import coded_key, in_kernel_order, uses_tf32
-from tilewright.ops.recipes import Recipe
+from tilewright.ops.recipes import NO_PINS, Recipe
+from tilewright.planning import tuning
 from tilewright.planning.choice import choose
+from tilewright.planning.plan import Pins
 from tilewright.planning.product import LINE_BYTES, Coding, Matrix, Product
 from tilewright.planning.targets import Target
 from tilewright.reference import product as reference
 from tilewright.reference import rows
 from tilewright.runtime.devices import interpreting, target_of
 from tilewright.runtime.launcher import Launcher
+from tilewright.runtime.tuning import picks_for
 
 A, B, OUT = range(3)  # places among a kernel's tensors; those of the epilogue follow
 
@@ -100,13 +103,17 @@ class Prepared:
             (a_coding, b_coding),
             request.dtype,
         )
-        self.pins = request.recipe.pins
-        self.launch, self.plan = choose(product, target or target_of(self.out.device), self.pins)
+        self.product, self.pins = product, request.recipe.pins
+        self.on_cpu = self.out.device.type == "cpu"
+        if target is None:
+            target = target_of(self.out.device)
+            if self.pins == NO_PINS and (interpreting() or not self.on_cpu):
+                self.pins = Pins(pick=picks_for(target).get(tuning.key_of(product)))
+        self.launch, self.plan = choose(product, target, self.pins)
         for place, old, new in ((A, a, self.launch.product.a), (B, b, self.launch.product.b)):
             if old != new:
                 self.copies[place] = self._padded(place, new)
         self.dense, self.empty = product.dense, not all(self.out.shape)
-        self.on_cpu = self.out.device.type == "cpu"
 
     def _operand(self, request: Request, place: int, extras: int) -> tuple[Matrix, Coding | None]:
         """An operand as `[batch, rows, k]`. Its scales and zero points go at `extras`."""

@@ -59,7 +59,7 @@ def gemm(
     """
     if torch._C._is_any_autocast_enabled():
         a, b = autocast(a), autocast(b)
-    fused, numbers = _epilogue(bias, None, epilogue, aux, accumulate)
+    fused, numbers = epilogue_of(bias, None, epilogue, aux, accumulate)
     recipe = Recipe(False, fused, out_dtype, pins_of(schedule, tile, pipeline))
     return multiply(recipe, a, b, bias, aux, numbers, None, out, workspace)
 
@@ -95,7 +95,7 @@ def linear(
         x, weight = autocast(x), autocast(weight)
     if input_dtype is not None or input_scale is not None:
         check_input_dtype(x, weight, input_dtype, input_scale)
-    fused, numbers = _epilogue(bias, gate, epilogue, aux, accumulate)
+    fused, numbers = epilogue_of(bias, gate, epilogue, aux, accumulate)
     recipe = Recipe(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)
     return multiply(recipe, x, weight, bias, aux, numbers, input_scale, out, workspace)
 
@@ -109,7 +109,7 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     if input_dtype is not None or input_scale is not None:
         check_input_dtype(a, b, input_dtype, input_scale)
     bias, aux = given["bias"], given["aux"]
-    fused, _ = _epilogue(bias, given.get("gate"), given["epilogue"], aux, given["accumulate"])
+    fused, _ = epilogue_of(bias, given.get("gate"), given["epilogue"], aux, given["accumulate"])
     pins = pins_of(given["schedule"], given["tile"], given["pipeline"])
     recipe = Recipe(op is linear, fused, given["out_dtype"], pins, input_dtype)
     a, b, out = paired(recipe, a, b, input_scale, given["out"])
@@ -119,7 +119,7 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     return call.plan
 
 
-def _epilogue(
+def epilogue_of(
     bias: Tensor | None,
     gate: Pointwise | None,
     epilogue: Pointwise | None,

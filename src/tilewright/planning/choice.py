@@ -22,7 +22,7 @@ def _copies(before: Product, after: Product) -> dict[str, int]:
     }
 
 
-def _hopper_options(product: Product, target: Target, pins: Pins) -> list[Option]:
+def _hopper_options(product: Product, target: Target, pins: Pins, every: bool) -> list[Option]:
     copied = hopper.with_copies(product)
     # Read and written, at about half the bandwidth, since its loads are not aligned.
     us = sum(
@@ -30,11 +30,14 @@ def _hopper_options(product: Product, target: Target, pins: Pins) -> list[Option
     )
     # An empty product launches nothing, and is planned like the smallest real one.
     real = copied._replace(batch=copied.batch or 1, m=copied.m or 1, n=copied.n or 1)
-    found = hopper.options(real, target, pins)
+    found = hopper.options(real, target, pins, every)
     return [option._replace(us=option.us + us, product=copied) for option in found]
 
 
-def _best_option(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
+def options(
+    product: Product, target: Target, pins: Pins, every: bool = False
+) -> tuple[list[Option], str]:
+    """The best under each schedule, or `every` one. With why the Hopper family has none."""
     veto = hopper.veto(product, target)
     if pins.invariant and product.m == 1 and (coding := product.codings[0]):
         # One row of codes is aligned where several would not be, and must go the way that they do.
@@ -45,26 +48,28 @@ def _best_option(product: Product, target: Target, pins: Pins) -> tuple[Option, 
     found: list[Option] = []
     rules = []
     if not veto and pins.pipeline != "portable":
-        found += _hopper_options(product, target, pins)
+        found += _hopper_options(product, target, pins, every)
         rules.append(f"for 'hopper', {hopper.TILES}")
     if pins.invariant:
         tile = portable.invariant_tile(product)
         found = found or portable.options(product, target, DataParallel(), tile)
     elif pins.pipeline != "hopper" and not (found and found[0].product == product):
-        found += portable.options(product, target, pins.schedule, pins.tile)
+        found += portable.options(product, target, pins.schedule, pins.tile, every)
         rules.append(f"for 'portable', {portable.TILES}")
     if not found:
         raise ValueError(
             f"tile {tuple(pins.tile or ())} cannot run on {target.name}: {'; '.join(rules)}"
         )
-    return min(found, key=lambda option: option.us), veto
+    return found, veto
 
 
 def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
     if product.grouping:
         best, veto = grouped.best_option(product, target, pins.invariant)
     else:
-        best, veto = _best_option(product, target, pins)
+        found, veto = options(product, target, pins, every=bool(pins.pick))
+        picked = [option for option in found if pins.pick and option.identity == pins.pick]
+        best = min(picked or found, key=lambda option: option.us)
     # A caller's Stream-K numbers its tiles as ck_tile does.
     launch = launch_of(best, target, row_major=isinstance(pins.schedule, StreamK))
     grid, parts = launch.grid, launch.partition
@@ -76,4 +81,6 @@ def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
         )
     notes = [f"the Hopper family is not used: {veto}"] if veto and target.arch == 90 else []
     notes += [f"{name} is copied first, for TMA" for name in _copies(product, best.product)]
+    if pins.pick:
+        notes.append("tuned" if best.identity == pins.pick else "its tuned plan is not open to it")
     return launch, plan_of(launch, best.schedule, "; ".join(notes))

@@ -52,6 +52,7 @@ class Pins(NamedTuple):
     tile: Tile | None = None
     pipeline: str | None = None
     invariant: bool = False  # whether a row's bits must not depend on the other rows
+    pick: str | None = None  # an `Option.identity`, which is taken if it is open to this product
 
 
 class Option(NamedTuple):
@@ -61,6 +62,18 @@ class Option(NamedTuple):
     product: Product  # with the layouts that its operands have after any copies
     tiling: AnyTiling
     schedule: Schedule
+
+    @property
+    def identity(self) -> str:
+        """What tells it from the product's other options. Tuning files hold it."""
+        tiling = self.tiling
+        words = (tiling.pipeline, tiling.tile(self.product.epilogue.sums), tiling.label)
+        return "_".join(map(str, (*words, f"smem{tiling.smem_bytes}", _named(self.schedule))))
+
+
+def _named(schedule: Schedule) -> str:
+    splits = schedule.splits if isinstance(schedule, SplitK) else ""
+    return f"{type(schedule).__name__.lower()}{splits}"
 
 
 class Launch(NamedTuple):

@@ -137,14 +137,19 @@ def _estimate(
 
 
 def options(
-    product: Product, target: Target, schedule: Schedule | None, tile: Tile | None
+    product: Product,
+    target: Target,
+    schedule: Schedule | None,
+    tile: Tile | None,
+    every: bool = False,
 ) -> list[Option]:
-    """The best tiling under each schedule, or nothing if the pinned tile is not legal."""
+    """The best tiling under each schedule, or `every` one. An illegal pinned tile has none."""
     legal = [tiling_of(t, product, target) for t in ([tile] if tile else default_tiles(product))]
     tilings = [tiling for tiling in legal if tiling]
     free: list[Schedule] = [DataParallel(), StreamK(), SplitK(2), SplitK(4), SplitK(8)]
     found = []
     for tried in ([schedule] if schedule else free) if tilings else []:
         us = _estimate(product, tilings, tried, target)
-        found.append(Option(float(us.min()), product, tilings[int(us.argmin())], tried))
+        kept = range(len(tilings)) if every else [int(us.argmin())]
+        found += [Option(float(us[i]), product, tilings[i], tried) for i in kept]
     return found

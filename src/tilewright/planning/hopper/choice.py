@@ -100,16 +100,16 @@ def _invariant_search(product: Product) -> tuple[Schedule, tables.Table]:
     return DataParallel(persistent=True), tables.candidates(kernels, layouts, "whole", None)
 
 
-def options(product: Product, target: Target, pins: Pins) -> list[Option]:
-    """The best tiling under each schedule that has one."""
-    found, (schedule, tile, _, invariant) = [], pins
-    open_to = [_invariant_search(product)] if invariant else searches(product, schedule, tile)
+def options(product: Product, target: Target, pins: Pins, every: bool = False) -> list[Option]:
+    """The best tiling under each schedule that has one, or `every` one."""
+    found, (schedule, tile, *_) = [], pins
+    open_to = [_invariant_search(product)] if pins.invariant else searches(product, schedule, tile)
     for tried, table in open_to:
         job = job_of(product, table.columns, tried, target)
         us = estimate(job)
         if tried is not schedule and isinstance(tried, StreamK):
             us[job.waves.sharers == 0] = np.inf  # It shares nothing, and would compile for nothing.
-        if np.isfinite(us).any():
-            best = int(us.argmin())
-            found.append(Option(float(us[best]), product, table.tilings[best], tried))
+        legal = np.flatnonzero(np.isfinite(us))
+        kept = legal if every or not len(legal) else [us.argmin()]
+        found += [Option(float(us[i]), product, table.tilings[i], tried) for i in kept]
     return found
