@@ -185,7 +185,7 @@ def test_offsets_pass_32_bits(portable, kernels, queries):
     scene.check_attention(*far)
 
 
-def test_torch_compile_runs_it_between_graphs(portable):
+def test_torch_compile_takes_it_whole(portable):
     scene = Scene(portable, Case([20, 3], **PAGED), **HALF)
 
     def step(q):
@@ -194,7 +194,7 @@ def test_torch_compile_runs_it_between_graphs(portable):
             q, *scene.caches, scene.k, scene.v, **scene.options
         )
 
-    compiled = torch.compile(step, backend="eager")(scene.q)
+    compiled = torch.compile(step, fullgraph=True, backend="eager")(scene.q)
     scene.check_attention(*scene.attend("decode"))
     assert torch.equal(compiled, step(scene.q))
 

@@ -1,7 +1,9 @@
 """Under `batch_invariant`, a row's bits are its own."""
 
 import threading
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from conftest import assert_rounded, exact
@@ -21,7 +23,9 @@ WEIGHTS = {
 
 
 @pytest.fixture(autouse=True)
-def invariant():
+def invariant(monkeypatch):
+    # The interpreter multiplies with BLAS, where the order of a sum depends on its row's place.
+    monkeypatch.setattr(np, "matmul", partial(np.einsum, "...ik,...kj"))
     with tw.batch_invariant():
         yield
 

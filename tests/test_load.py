@@ -13,7 +13,6 @@ from folders import (
     AWQ,
     FP8,
     GPTQ,
-    IDS,
     LAYER,
     assert_same_logits,
     assert_same_values,
@@ -156,7 +155,6 @@ def test_activations_apply_to_weights_that_come_quantized(tmp_path):
     layer = loaded.get_submodule(LAYER)
     assert layer.input_dtype == "int8" and layer.weight.zero is None
     assert_same_logits(loaded, expected, 0.05)
-    assert not loaded(IDS.to(loaded.device)).logits.requires_grad
 
 
 @pytest.mark.parametrize(

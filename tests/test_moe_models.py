@@ -113,10 +113,11 @@ def test_a_router_multiplies_on_our_kernel_and_chooses_as_before(portable, famil
 
 @torch.no_grad()
 @layouts
-def test_torch_compile_runs_experts_between_its_graphs(reference_only, fusions, family):
+def test_torch_compile_takes_experts_whole(reference_only, fusions, family):
     model = tw.patch(tiny(family), weights="int8")
     block, x = model.model.layers[0].mlp, torch.randn(1, 5, 64)
-    torch.testing.assert_close(torch.compile(block, backend="eager")(x), block(x), rtol=0, atol=0)
+    compiled = torch.compile(block, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=0)
     assert len(fusions) == 2
 
 

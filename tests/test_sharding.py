@@ -340,6 +340,8 @@ def misusing(group, folder):
     model = tw.load(folder, device="cpu", group=group)
     with pytest.raises(ValueError, match="model is a sharded MixtralForCausalLM"):
         tw.save(model, folder / "saved")
+    with pytest.raises(ValueError, match="model is a sharded MixtralAttention"):
+        tw.unpatch(model.model.layers[0].self_attn)
     assert not (folder / "saved").exists() and not model(IDS).logits.requires_grad
     for name in (LAYER, "model.layers.0.mlp.experts", "model.layers.0.mlp.gate", "lm_head"):
         model.requires_grad_(False).get_submodule(name).requires_grad_()

@@ -101,6 +101,4 @@ def read_model(
         places.report_spare(model, spare)
     if sharding is not None:
         sharding.connect(filler.columns)
-    if any(getattr(layer, "input_dtype", None) for layer in model.modules()):
-        model.requires_grad_(False)  # Quantized inputs have no gradient.
     return patch(model, **{key: options[key] for key in options if key not in QUANTIZING})

@@ -1,6 +1,5 @@
 """GPT-2's linear layer, which transformers calls Conv1D. Its weight is `[K, N]`."""
 
-import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D as StockConv1D
 
@@ -12,6 +11,5 @@ __all__ = ["Conv1D", "StockConv1D"]
 class Conv1D(StockConv1D):
     input_dtype: str | None = None
 
-    @torch._disable_dynamo  # PyTorch 2.11 cannot trace the transpose of a `Quantized`.
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight.T, self.bias, input_dtype=self.input_dtype)

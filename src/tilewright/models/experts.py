@@ -144,7 +144,6 @@ def _run_stock(layer: Any, implementation: str | None, *inputs: Tensor) -> Tenso
     return ALL_EXPERTS_FUNCTIONS.get(implementation, eager)(layer, *inputs)
 
 
-@torch._disable_dynamo
 def forward(
     layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:

@@ -11,6 +11,7 @@ from tilewright.models.merge import part_projections
 from tilewright.models.patch import Model, linear_classes
 from tilewright.models.routers import unpatch_routers
 from tilewright.nn import MoE
+from tilewright.nn.ranks import is_shard
 
 
 @torch.no_grad()
@@ -62,6 +63,9 @@ def unpatch(model: Model) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if any(type(module) is not MoE and is_shard(module) for module in model.modules()):
+        came = f"model is a sharded {type(model).__name__}, and this rank has only its own part"
+        raise ValueError(f"{came}: want one that was loaded with group=None")
     if "transformers.modeling_utils" in sys.modules:  # or else no model can hold its layers
         from transformers import PreTrainedModel
 

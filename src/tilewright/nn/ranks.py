@@ -55,9 +55,13 @@ class Ranks:
         return box[0]
 
 
+def is_shard(module: torch.nn.Module) -> bool:
+    return isinstance(getattr(module, "ranks", None), Ranks)
+
+
 def is_sharded(model: torch.nn.Module) -> bool:
     """Whether other processes hold some of its weights."""
-    return any(isinstance(getattr(module, "ranks", None), Ranks) for module in model.modules())
+    return any(map(is_shard, model.modules()))
 
 
 class Shared(torch.autograd.Function):

@@ -21,7 +21,7 @@ from tilewright.planning.targets import planned_target
 from tilewright.pointwise.activations import Pointwise, trace_epilogue, trace_gate
 from tilewright.pointwise.expression import Epilogue
 
-PLAIN = (Epilogue(), Epilogue(bias=True))
+BARE, BIASED = Epilogue(), Epilogue(bias=True)
 UNTRACED = (None, ())
 
 
@@ -130,7 +130,7 @@ def epilogue_of(
     if not isinstance(aux, (tuple, list)):
         raise TypeError(f"aux must be a tuple of tensors, as in aux=(r,), got {type(aux).__name__}")
     if gate is None and epilogue is None and not aux and not accumulate:
-        return PLAIN[bias is not None], ()
+        return BARE if bias is None else BIASED, ()
     for i, t in enumerate(aux):
         check_dense(f"aux[{i}]", t)
         if isinstance(t, Quantized):
