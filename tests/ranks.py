@@ -4,7 +4,6 @@ import io
 import multiprocessing.connection
 import os
 import pickle
-import sys
 import traceback
 from datetime import timedelta
 from importlib.util import find_spec
@@ -14,22 +13,27 @@ import torch.distributed as dist
 from torch.distributed import run
 
 PROCESSES, PATIENCE_SECONDS = 4, 600
-# A fork spares each process its imports, but CUDA does not survive one.
-CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+# One import serves all the processes, except that CUDA does not survive a fork.
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+CONTEXT.set_forkserver_preload(
+    [
+        *("pytest", "tilewright.cli", "tilewright.checkpoints.filling", "torch.distributed.run"),
+        *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
+    ]
+)
 
 
 def _launch(words, output):
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), 1)
-    sys.stdout = os.fdopen(1, "w", closefd=False)  # in place of pytest's
     options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    options += ["--start-method", CONTEXT.get_start_method(), "--run-path"]
+    options += ["--start-method", CONTEXT.get_start_method().removesuffix("server"), "--run-path"]
     run.main([*options, find_spec("tilewright.__main__").origin, *words])
 
 
 def torchrun(words, output):
-    """What the command prints on two CPU ranks."""
+    """What the command prints on two CPU ranks. They are forked, to spare their imports."""
     (launcher := CONTEXT.Process(target=_launch, args=(words, output))).start()
     launcher.join(PATIENCE_SECONDS)
     launcher.terminate()

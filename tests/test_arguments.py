@@ -89,5 +89,5 @@ def test_plan_refuses_what_it_cannot_plan():
         tw.plan(tw.linear, X, W, target="h9")
     with pytest.raises(ValueError, match="target is None and the tensors are on meta"):
         tw.plan(tw.linear, huge, huge)
-    with pytest.raises(ValueError, match="must be under"):
+    with pytest.raises(ValueError, match="must be at most 2146435072"):
         tw.plan(tw.linear, huge, huge[:8], target="h100")

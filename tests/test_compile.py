@@ -80,7 +80,7 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
     kernel = (replace(frame, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
     # A wait for each of a step's runs, and one for its end.
-    waits = (2 * frame.blocks + 1) * frame.groups * (1 + frame.favours_widest)
+    waits = (2 * frame.blocks + 1) * frame.groups * (1 + kernel[0].favours_widest)
     assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= waits
     assert "HGMMA" in compiled.code and not compiled.spilled_bytes
 

@@ -14,7 +14,7 @@ from test_compile import elsewhere, needs_gluon  # noqa: F401
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops import prepared, product
+from tilewright.ops import multiply, prepared
 from tilewright.planning.decoding import decodings
 
 triton = pytest.importorskip("triton")
@@ -54,7 +54,7 @@ def gfx942(ran, monkeypatch):
         pytest.skip("needs gfx942 or the interpreter")
     target = replace(TARGET, arch="gfx942")
     monkeypatch.setattr(prepared, "target_of", lambda device: target)
-    monkeypatch.setattr(product, "prepare", lru_cache(prepared.Prepared))
+    monkeypatch.setattr(multiply, "prepare", lru_cache(prepared.Prepared))
     backend = Backend("portable", "cuda" if GPU else "cpu", ran)
 
     def linear(x, weight, **options):

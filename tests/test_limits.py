@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.reference import moe as reference
 
 PAGE = (Path(__file__).parents[1] / "docs/limits.md").read_text()
 STATED = dict(re.findall(r"^\| (.+) \| (\d.*) \|$", PAGE, re.MULTILINE))
@@ -35,7 +34,7 @@ def product(m=1, n=1, k=8, batch=1, **options):
 
 
 def route(tokens=1, experts=1024, **options):
-    with mock.patch.object(reference, "route") as run:
+    with mock.patch("tilewright.ops.moe.route._real") as run:
         tw.route(torch.zeros(1).expand(tokens, experts), 1, **options)
     run.assert_called_once()
 

@@ -9,7 +9,7 @@ from conftest import needs_triton
 
 import tilewright as tw
 from tilewright.ops.moe import experts
-from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.moe.checks import Tensors, request_of
 from tilewright.ops.moe.prepared import Prepared
 from tilewright.planning.product import Matrix
 from tilewright.planning.routing import Routing
@@ -30,8 +30,8 @@ def compile_layer(tokens, weights, target):
     Router(logits, None, tokens, Routing(128, 8, False, True, 1, 1), target, x.device)
     parts = tw.quantize(x, "fp8", block=(1, 128)).parts
     program_for.__wrapped__(job_of(x.view(1, -1, 128), parts, None), None, target, None)
-    request = experts._request(Tensors(x, *weights, ids.float(), ids), experts.Options())[1]
-    call = Prepared(request, target)
+    tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), experts.Options())
+    call = Prepared(request_of(tensors, recipe, (None, None)), target)
     for name in ("counter", "sorter") * call.sorts + ("combiner",):
         getattr(call.mover, name)
     for launch, _ in call.chosen:

@@ -21,7 +21,6 @@ from tiny_models import DEVICE, assert_near, prompts
 from typer.testing import CliRunner
 
 import tilewright as tw
-import tilewright.checkpoints.filling  # before the fork, or each rank would import it
 from tilewright.cli import app
 from tilewright.models.decoder import Decoder
 from tilewright.models.generation import Generator

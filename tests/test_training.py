@@ -122,11 +122,10 @@ def test_merged_layers_see_an_optimizer_step(reference_only, ran):
 
 
 @pytest.mark.parametrize("skip", ["experts", "self_attn"])
-def test_quantized_activations_say_that_they_have_no_gradient(reference_only, skip):
-    model = tw.patch(tiny("mixtral"), weights="int8", activations="int8", skip=(skip, "lm_head"))
-    with pytest.raises(ValueError, match="input_dtype has no gradient"):
-        gradients(model)
-    for module in model.modules():
-        if hasattr(module, "input_dtype"):
-            module.input_dtype = None
-    assert_same_gradients(gradients(model), gradients(in_float64(tiny("mixtral"), model)))
+def test_gradients_pass_straight_through_quantized_activations(reference_only, skip):
+    stock = tiny("mixtral", num_experts_per_tok=4)  # All, so that rounding changes no choice.
+    options = {"weights": "int8", "activations": "int8", "skip": (skip, "lm_head")}
+    ours = tw.patch(copy.deepcopy(stock), **options)
+    got, exact = gradients(ours), gradients(in_float64(stock, ours))
+    errors = [(got[name] - exact[name]).norm() / exact[name].norm() for name in got]
+    assert 1e-3 < max(errors) < 0.1  # Each input is off by about 1%.
