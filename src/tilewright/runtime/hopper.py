@@ -24,7 +24,7 @@ from tilewright.kernels.hopper.scales import Blocks
 from tilewright.kernels.hopper.skeleton import tilewright_hopper_product
 from tilewright.kernels.partition import Work
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
-from tilewright.planning.hopper.variants import in_words, unit_of, variant_of
+from tilewright.planning.hopper.variants import Variant, in_words, unit_of, variant_of
 from tilewright.planning.plan import Launch
 from tilewright.planning.product import Matrix, Product, cdiv
 from tilewright.runtime import arguments
@@ -68,13 +68,15 @@ def _sources(product: Product, tiling: Tiling) -> list[tuple[int, Matrix, Blocks
     return found
 
 
-def _shape(product: Product, tiling: Tiling) -> Shape:
+def _shape(product: Product, tiling: Tiling, variant: Variant) -> Shape:
     p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
     frame, streams = tiling.frame, product.m <= 128 * (product.batch if product.grouping else 1)
     # Memory is a few percent faster if it is asked for 256 bytes of a row at once.
     short = product.b.row_major and frame.row_bytes("p" if tiling.swap else "q") <= 128
     bursts = streams and short and tiling.cluster.k == 1 and not frame.alternate
     burst = 1 if not bursts or tiling.stages < 4 else 2 if tiling.stages < 8 else 4
+    # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
+    crowded = product.dense and variant.sharing and variant.gated and variant.aux
     return Shape(
         hinted(tiling.width, 8),
         tiling.stages,
@@ -85,7 +87,7 @@ def _shape(product: Product, tiling: Tiling) -> Shape:
         last_seats=(cdiv(product.k, frame.k) - 1) % tiling.cluster.k + 1,
         # Real loads queue behind prefetches, so only a CTA that starts early affords more.
         prefetch_steps=2 * tiling.resident,
-        burst=burst - 1,
+        burst=tl.constexpr(0) if crowded else burst - 1,
         passing=int(streams and bool(product.grouping and product.grouping.sorted)),
     )
 
@@ -109,7 +111,7 @@ class HopperKernel:
             tuple(source[2] for source in sources),
             arguments.result_of(product),
             Work(launch.grid, launch.partition),
-            _shape(in_words(product), tiling),
+            _shape(in_words(product), tiling, variant),
             tl.constexpr(pipeline.multiply),
             tl.constexpr(device_function(product.epilogue)),
             tl.constexpr(variant),
