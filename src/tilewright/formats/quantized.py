@@ -134,6 +134,7 @@ class Quantized(Tensor):
 
     parts: Parts
     transposed: bool  # whether the value is the transpose of what `parts` holds
+    memo: Any = None  # what products have worked out about its layout; it is not saved
     handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}  # by ATen operation
 
     def __new__(
@@ -215,7 +216,7 @@ class Quantized(Tensor):
             came = f"the data of {self!r} was set to a plain tensor"
             raise ValueError(f"{came}: want a Quantized, or for a model, tw.unpatch(model) first")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
-        self.parts, self.transposed = value.parts, value.transposed
+        self.parts, self.transposed, self.memo = value.parts, value.transposed, None
 
     def share_memory_(self) -> "Quantized":
         """It has no storage of its own, and PyTorch's would crash on that."""
@@ -228,7 +229,8 @@ class Quantized(Tensor):
 
     def __getstate__(self) -> dict[str, Any]:
         """What `prepack` has done is private, and is not saved."""
-        return self.__dict__ | {"parts": self.parts.ordered(False)}
+        state = {name: value for name, value in self.__dict__.items() if name != "memo"}
+        return state | {"parts": self.parts.ordered(False)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Kernels trust the parts to fit together, and a file may be damaged."""

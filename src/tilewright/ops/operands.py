@@ -1,8 +1,10 @@
 """Quantized operands on their way into a product."""
 
+from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,16 +18,20 @@ from tilewright.formats.quantized import (
     block_sides,
     check_blocks,
 )
-from tilewright.ops.layouts import Key, bare_key, check_dense
+from tilewright.ops.layouts import Key, bare_key, check_dense, key_of
 from tilewright.ops.quantize import quantize_checked
 from tilewright.ops.recipes import Recipe
 from tilewright.planning.product import Coding, Matrix
 
 
-class CodedKey(NamedTuple):
-    """What describes a `Quantized` beside its value's shape and dtype, all as stored."""
+@dataclass(frozen=True, eq=False)
+class CodedKey:
+    """What describes a `Quantized` beside its value's shape and dtype, all as stored.
 
-    name: str  # of its format, which is quicker to hash
+    Equal ones are one object, which makes them quick to hash and to compare.
+    """
+
+    name: str  # of its format
     block: Block
     transposed: bool
     shuffled: bool
@@ -44,12 +50,21 @@ class CodedKey(NamedTuple):
         return Coding(format, nibbles, rows, k, scale, zero, self.shuffled)
 
 
-def coded_key(operand: Tensor) -> CodedKey | None:
+_coded_key = lru_cache(maxsize=4096)(CodedKey)
+
+
+def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
+    """A `Quantized` remembers its own, for as long as its parts stay where they are."""
     if not isinstance(operand, Quantized):
-        return None
-    data, scale, zero, _, block, format, _, shuffled = operand.parts
-    stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
-    return CodedKey(format.name, block, operand.transposed, shuffled, stored)
+        return key_of(argument, operand), None
+    parts, memo = operand.parts, operand.memo
+    data, scale, zero, _, block, format, _, shuffled = parts
+    places = (data.data_ptr(), scale.data_ptr(), zero is None or zero.data_ptr())
+    if memo is None or memo[0] is not parts or memo[1] != places:
+        stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
+        coded = _coded_key(format.name, block, operand.transposed, shuffled, stored)
+        operand.memo = memo = parts, places, (bare_key(operand), coded)
+    return memo[2]
 
 
 def in_kernel_order(a: Tensor, b: Tensor, others: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright.formats.quantized import Quantized
 from tilewright.ops.checks import Request, check
 from tilewright.ops.layouts import Layout, bare_key, fold, key_of
-from tilewright.ops.operands import coded_key, in_kernel_order, uses_tf32
+from tilewright.ops.operands import in_kernel_order, keys_of, uses_tf32
 from tilewright.ops.recipes import NO_PINS, Recipe
 from tilewright.planning import tuning
 from tilewright.planning.choice import choose
@@ -37,13 +37,13 @@ def request_of(
     if type(bias) is Quantized or type(out) is Quantized:
         name = "bias" if type(bias) is Quantized else "out"
         raise TypeError(f"{name} is Quantized: want a plain tensor")
-    a_key = key_of("x" if recipe.linear else "a", a)
-    b_key = key_of("weight" if recipe.linear else "b", b)
+    a_key, a_coded = keys_of("x" if recipe.linear else "a", a)
+    b_key, b_coded = keys_of("weight" if recipe.linear else "b", b)
     return Request(
         recipe,
         a_key,
         b_key,
-        (coded_key(a), coded_key(b)),
+        (a_coded, b_coded),
         None if bias is None else key_of("bias", bias),
         tuple([bare_key(t) for t in aux]) if aux else (),
         None if out is None else key_of("out", out),

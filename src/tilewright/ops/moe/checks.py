@@ -8,7 +8,7 @@ from tilewright.formats.numbers import FORMATS, Format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized
 from tilewright.ops.checks import check_dtype
 from tilewright.ops.layouts import Layout, key_of
-from tilewright.ops.operands import CodedKey, coded_key, input_block, uses_tf32
+from tilewright.ops.operands import CodedKey, input_block, keys_of, uses_tf32
 from tilewright.planning.choice import MAX_COUNT
 from tilewright.planning.routing import MAX_EXPERTS
 from tilewright.pointwise.expression import Epilogue
@@ -73,7 +73,8 @@ def request_of(t: Tensors, recipe: Recipe, scales: Scales) -> Request:
             )
     format = FORMATS[recipe.input_dtype] if recipe.input_dtype else None
     blocks = tuple(map(input_block, t[1:3], scales)) if format else (None, None)
-    coded, tf32 = (coded_key(t.gate_up), coded_key(t.down)), uses_tf32(t.x.dtype)
+    coded = (keys_of("gate_up", t.gate_up)[1], keys_of("down", t.down)[1])
+    tf32 = uses_tf32(t.x.dtype)
     return Request(Tensors(*keys), coded, recipe.epilogue, format, blocks, *recipe[2:], tf32)
 
 
