@@ -29,7 +29,7 @@ def compile_layer(tokens, weights, target):
     logits = Matrix(torch.float32, 0, 128, 1)
     Router(logits, None, tokens, Routing(128, 8, False, True, 1, 1), target, x.device)
     parts = tw.quantize(x, "fp8", block=(1, 128)).parts
-    program_for.__wrapped__(job_of(x.view(1, -1, 128), parts, None), None, target, None)
+    program_for(job_of(x.view(1, -1, 128), parts, None), None, target, None)
     tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), experts.Options())
     call = Prepared(request_of(tensors, recipe, (None, None)), target)
     for name in ("counter", "sorter") * call.sorts + ("combiner",):

@@ -31,7 +31,8 @@ class Parts(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.data.shape[:-1], self.data.shape[-1] * 8 // self.format.bits)
+        *outer, last = self.data.shape
+        return (*outer, last * 8 // self.format.bits)
 
     @property
     def sides(self) -> Block:
@@ -158,8 +159,9 @@ class Quantized(Tensor):
         """From parts that are known to fit together."""
         if dtype not in VALUE_DTYPES:
             raise TypeError(f"dtype is {dtype}: want float16, bfloat16 or float32")
-        *batch, rows, cols = parts.shape
-        shape = (*batch, cols, rows) if transposed else parts.shape
+        shape = parts.shape
+        if transposed:
+            shape = (*shape[:-2], shape[-1], shape[-2])
         made = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts.data.device)
         made.parts, made.transposed = parts, transposed
         return made

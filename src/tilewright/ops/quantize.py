@@ -1,5 +1,6 @@
 """`quantize` and `prepack`."""
 
+from functools import lru_cache
 from math import prod
 from numbers import Real
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from tilewright.formats.quantized import (
     scale_shape,
 )
 from tilewright.ops import custom
+from tilewright.ops.layouts import Key, Layout, bare_key
 from tilewright.planning.choice import MAX_COUNT
 from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
@@ -74,7 +76,7 @@ def quantize(
     if isinstance(scale, Real) and not 0 < scale < float("inf"):
         raise ValueError(f"scale must be positive and finite, got {scale}")
     if not custom.tracing():
-        return quantize_checked(t, kind, block, symmetric, scale)
+        return quantize_checked(t, kind, block, bool(symmetric), scale)
     given = (list(block), bool(symmetric), custom.as_tensor(scale, t))
     data, scales, zero = torch.ops.tilewright.quantize(t.detach(), format, *given)
     zero = None if symmetric else zero
@@ -100,25 +102,52 @@ def _unfilled(
     return Parts(data, scales, zero, None, block, kind), given
 
 
+class _Prepared:
+    """What the calls on one layout of `t` have in common."""
+
+    def __init__(self, source: Key, format: str, block: Block, symmetric: bool) -> None:
+        shape, _, dtype, device, _ = source
+        t = torch.empty(shape, dtype=dtype, device="meta")
+        parts = _unfilled(t, FORMATS[format], block, symmetric, None)[0]
+        self.layouts = [
+            None if x is None else Layout.contiguous(x.shape, x.dtype, device) for x in parts[:3]
+        ]
+        self.kernels: dict[object, Any] = {}
+
+    def launch(self, t: Tensor, parts: Parts, given: Tensor | None, factors: Any) -> None:
+        kind = (None if given is None else given.dtype, factors[1])
+        if kind not in self.kernels:
+            from tilewright.runtime.quantize import Quantizer
+
+            self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
+        self.kernels[kind](t, parts, given, factors)
+
+
+_prepare = lru_cache(maxsize=4096)(_Prepared)
+
+
 def quantize_checked(
     t: Tensor,
     kind: Format,
     block: Block,
     symmetric: bool,
     scale: Tensor | float | None,
-    *factors: Any,
+    factors: Any = (None, None),
 ) -> Quantized:
-    """`factors`, if any, are for the kernel."""
-    t = t.detach() if t.requires_grad else t
-    parts, given = _unfilled(t, kind, block, symmetric, scale)
+    """`factors` are for the kernel."""
+    t, given = t.detach() if t.requires_grad else t, None
+    call = _prepare(bare_key(t), kind.name, block, symmetric)
+    if scale is None and t.numel():
+        stored: list[Any] = [layout and layout.empty() for layout in call.layouts]
+        parts = Parts(stored[0], stored[1], stored[2], None, block, kind)
+    else:
+        parts, given = _unfilled(t, kind, block, symmetric, scale)
     if t.is_meta or not t.numel():
         pass
     elif t.is_cpu and not interpreting():
         reference.quantize(t, parts, dynamic=given is None)
     else:
-        from tilewright.runtime import quantize as kernel
-
-        kernel.quantize(t, parts, given, target_of(t.device), *factors)
+        call.launch(t, parts, given, factors)
     return Quantized.of(parts, t.dtype)
 
 

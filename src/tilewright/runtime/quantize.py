@@ -1,6 +1,5 @@
 """Launches the quantizing kernel."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,6 @@ from tilewright.runtime.launcher import current_stream
 from tilewright.runtime.program import Program
 
 ELEMENTS = 2048  # that a program holds at a time
-NO_FACTORS = (None, None)
 
 
 class Job(NamedTuple):
@@ -41,7 +39,6 @@ def _folded(count: int) -> Any:
     return tl.constexpr(1) if count == 1 else count
 
 
-@lru_cache(maxsize=1024)
 def program_for(job: Job, factors: Any, target: Target, device: int | None) -> Program:
     (batch, rows, cols), block, static = job.shape, job.block, job.dtypes[-1] is not None
     part_cols = min(max(power_of_two(cols if static else block[1]), 16), ELEMENTS)
@@ -60,16 +57,28 @@ def program_for(job: Job, factors: Any, target: Target, device: int | None) -> P
     return Program(tilewright_quantize, stand_ins, kept, grid, target, device, num_warps=warps)
 
 
-def quantize(
-    t: Tensor, parts: Parts, given: Tensor | None, target: Target, factors: Any = NO_FACTORS
-) -> None:
-    """`factors` are the kernel's `Factors`, and what stands for them when it is compiled."""
-    t, (block_rows, block_cols) = t.reshape(-1, *t.shape[-2:]), parts.sides
-    if block_rows == 1 and t.shape[-1] % block_cols == 0 and t.is_contiguous() and not factors[0]:
-        t = t.view(1, -1, block_cols)  # Then a program's blocks lie side by side.
-    index = t.device.index if t.is_cuda else None
-    with torch.cuda.device(-1 if index is None else index):
+class Quantizer:
+    """For every call whose tensors are laid out as these are.
+
+    `factors` are the kernel's `Factors`, and what stands for them when it is compiled.
+    """
+
+    def __init__(
+        self, t: Tensor, parts: Parts, given: Tensor | None, target: Target, factors: Any
+    ) -> None:
+        seen, (block_rows, block_cols) = t.reshape(-1, *t.shape[-2:]), parts.sides
+        self.copies = seen.data_ptr() != t.data_ptr()
+        if block_rows == 1 and t.shape[-1] % block_cols == 0 and seen.is_contiguous():
+            # Then a program's blocks lie side by side.
+            seen = seen if factors[0] else seen.view(1, -1, block_cols)
+        self.index = t.device.index if t.is_cuda else None
+        with torch.cuda.device(-1 if self.index is None else self.index):
+            self.program = program_for(job_of(seen, parts, given), factors[1], target, self.index)
+
+    def __call__(self, t: Tensor, parts: Parts, given: Tensor | None, factors: Any) -> None:
+        if self.index is not None and self.index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self.index):
+                return self(t, parts, given, factors)
+        t = t.reshape(-1, *t.shape[-2:]) if self.copies else t
         fresh = (t, *map(for_kernel, (*parts[:3], given)), factors[0])
-        program_for(job_of(t, parts, given), factors[1], target, index)(
-            fresh, current_stream(index)
-        )
+        return self.program(fresh, current_stream(self.index))
