@@ -8,6 +8,8 @@ compared with the function's. A block right after `<!-- not run: the reason -->`
 import ast
 import inspect
 import re
+import runpy
+import statistics
 from functools import reduce
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from folders import IDS, tiny
 import tilewright as tw
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .+ -->\s*)?^```python\n((?s:.*?))^```", re.MULTILINE)
 
 
@@ -61,7 +64,7 @@ ON_ONE_PAGE = {"moe.md": {"gate_up": NAMES["gate_ups"], "down": NAMES["downs"]}}
 
 
 def blocks(signatures):
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in PAGES:
         text = page.read_text()
         for found in BLOCK.finditer(text):
             if bool(re.search(r"\*,", found[2])) == signatures:
@@ -99,3 +102,23 @@ def test_signatures_are_the_real_ones(page, code, exempt):
         real = parameters_of(real.__new__ if real is tw.Quantized else real)
         stated = parameters_of(eval(f"(lambda {parameters}: 0)", {"torch": torch}))
         assert stated == real[: len(stated)], name  # A page may leave out the last ones.
+
+
+def test_the_summary_and_the_plot_are_of_the_measured_cases():
+    picture = (ROOT / "docs/speed.svg").read_text()
+    suites = runpy.run_path(str(ROOT / "tools/plot.py"))["suites"]()
+    assert len(suites) == 9
+    for (_, _, mean, worst, best), speeds in suites:
+        assert (worst, best) == (f"{min(speeds):.2f}x", f"{max(speeds):.2f}x")
+        assert float(mean[:-1]) == pytest.approx(statistics.geometric_mean(speeds), abs=0.01)
+        assert f">{mean}<" in picture
+
+
+def test_each_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+            assert anchor in anchors, f"{page.name}: {path}#{anchor}"
