@@ -128,7 +128,7 @@ class _Poisoning(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         t = function(*args, **kwargs or {})
-        if function in ALLOCATING and t.numel():
+        if function in ALLOCATING and t.numel() and not t.is_meta:
             self.made.append(t := poisoned(t.shape, t.stride(), t))
         return t
 
