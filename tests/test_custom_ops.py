@@ -243,6 +243,16 @@ def test_a_number_in_an_epilogue_may_change():
         assert_same(compiled(*given), scaled(*given))
 
 
+def test_the_cache_of_graphs_tells_quantized_tensors_apart():
+    def keys():
+        plain = tw.quantize(normal(64, 64), "int4", block=(1, 32))
+        others = [coded("mxfp4", 64, 64), coded("int4", 64, 64, symmetric=False), permuted()]
+        tensors = [plain, plain.T, plain[:32], plain.half(), tw.prepack(plain), *others]
+        return [t._stable_hash_for_caching() for t in tensors]
+
+    assert keys() == keys() and len(set(keys())) == 8
+
+
 def test_a_graph_follows_the_batch_invariance_around_it():
     graphs = []
     compiled = torch.compile(

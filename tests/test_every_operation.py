@@ -6,7 +6,11 @@ from itertools import count
 import pytest
 import torch
 from calls import CALLS, assert_same, changed, outcome
+from conftest import KERNELS
 from drawing import Draws, examples, guarded
+from torch.autograd import forward_ad
+
+from tilewright.formats.quantized import VALUE_DTYPES
 
 each_call = pytest.mark.parametrize("make", CALLS, ids=lambda make: make.__name__)
 PERIOD_BYTES, LANE_BYTES = 2**20, 2**15
@@ -75,6 +79,16 @@ def test_autocast_changes_only_products(portable, make):
     with torch.autocast(portable.device, torch.bfloat16):
         got = outcome(portable, op, given)
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize("portable", [KERNELS[0]], indirect=True)
+@pytest.mark.parametrize("make", [make for make in CALLS if not make.__name__.endswith("quantize")])
+def test_no_kernel_drops_a_tangent(portable, make):
+    op, given = make(portable)
+    floats = [n for n, t in given.items() if type(t) is torch.Tensor and t.dtype in VALUE_DTYPES]
+    for name in floats:
+        with forward_ad.dual_level(), pytest.raises(ValueError, match=f"{name}.* has a tangent"):
+            op(**given | {name: forward_ad.make_dual(given[name], given[name].clone())})
 
 
 @each_call

@@ -266,6 +266,13 @@ class Quantized(Tensor):
         parts = Parts(*stored, block, FORMATS[format], shuffled=shuffled)
         return Quantized.of(parts, dtype, transposed)
 
+    def _stable_hash_for_caching(self) -> str:
+        """For the cache of compiled graphs. PyTorch's default fails on dynamic shapes."""
+        names, about = self.__tensor_flatten__()
+        stored = [getattr(self, name) for name in names]
+        layouts = [(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in stored]
+        return repr((names, about, layouts, self.requires_grad, self.is_inference()))
+
     # Without a Python `__torch_function__`, reading `.shape` costs what it does on any tensor.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tilewright.planning.product import LINE_BYTES, Matrix, round_up
+from tilewright.runtime.devices import interpreting
 
 
 class Layout(NamedTuple):
@@ -62,6 +64,15 @@ def check_dense(argument: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         came = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"{argument} must be a dense tensor, got {came}")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        _refuse_tangent(argument, tensor)
+
+
+def _refuse_tangent(argument: str, tensor: Tensor) -> None:
+    """A kernel would drop it. The reference is made of PyTorch's operations, which carry it."""
+    if not tensor.is_cpu or interpreting():
+        came = f"{argument} has a tangent, and the kernels have no forward-mode gradient"
+        raise ValueError(f"{came}: want a tensor without one")
 
 
 def key_of(argument: str, tensor: Tensor) -> Key:

@@ -90,6 +90,7 @@ def uses_tf32(*dtypes: torch.dtype) -> bool:
 
 def check_static_scale(argument: str, scale: object, x: Tensor) -> None:
     if isinstance(scale, Tensor):
+        check_dense(argument, scale)
         if scale.numel() != 1:
             raise ValueError(f"{argument} is {list(scale.shape)}: want one element")
         check_blocks(argument, scale, SCALE_DTYPES, scale.shape, x)
