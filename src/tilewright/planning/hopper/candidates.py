@@ -46,7 +46,7 @@ GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 
 # With fp8, each block's sums take their registers twice.
-FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = (
+FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_FRAMES = (
     Frame(1, 1, _up_to(32), k=64, chunk=16, slots=0, resident=2, gathers=True, itemsize=1),
     Frame(1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, gathers=True, itemsize=1),
     Frame(2, 1, _up_to(160), k=64, chunk=32, slots=4, gathers=True, itemsize=1),
