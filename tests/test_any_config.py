@@ -4,7 +4,6 @@ import copy
 import json
 
 import pytest
-from drawing import examples
 from folders import (
     AWQ,
     FP8,
@@ -16,7 +15,6 @@ from folders import (
     tiny,
     write_quantized,
 )
-from hypothesis import note
 
 import tilewright as tw
 
@@ -93,13 +91,11 @@ def test_each_field_may_be_missing(checkpoint):
         check(checkpoint, path, MISSING)
 
 
-@examples(10, compiles=False)
-def test_any_field_may_be_mistyped(checkpoint, rng):
-    path, right = rng.choice(fields_to_spoil(checkpoint[1]))
-    values = (None, str(right), [right], {"a": right}, 4, 4.5, True)
-    value = rng.choice([value for value in values if type(value) is not type(right)])
-    note(f"{path} is {value!r}")
-    check(checkpoint, path, value)
+def test_each_field_may_be_mistyped(checkpoint):
+    for path, right in fields_to_spoil(checkpoint[1]):
+        for value in (None, str(right), [right], {"a": right}, 4, 4.5, True):
+            if type(value) is not type(right):
+                check(checkpoint, path, value)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,8 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
         config = base.from_dict(base._decode_special_floats(fields))
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(f"model_type in {CONFIG} is {kind!r}: want a causal language model")
+    if not isinstance(config.dtype, torch.dtype | dict | None):  # A dict has one for each part.
+        raise ValueError(f"dtype in {CONFIG} is {config.dtype!r}: want a name, such as 'bfloat16'")
     config.name_or_path = source.name
     return config
 
