@@ -2,6 +2,7 @@
 
 import io
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import traceback
@@ -21,6 +22,12 @@ CONTEXT.set_forkserver_preload(
         *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
     ]
 )
+
+
+def preload():
+    """Triton reads TRITON_INTERPRET as it is imported, so this goes before a test may unset it."""
+    if CONTEXT.get_start_method() == "forkserver":
+        multiprocessing.forkserver.ensure_running()
 
 
 def _launch(words, output):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from codes import values_of
 from conftest import GPU, needs_gpu, needs_triton
 from folders import AWQ, FP8, GPTQ, IDS, LAYER, edit_json, edit_tensors, tiny, write_quantized
-from ranks import Pool, torchrun
+from ranks import Pool, preload, torchrun
 from safetensors.torch import load_file
 from test_cli_models import PROMPTS, saved
 from tiny_models import DEVICE, assert_near, prompts
@@ -31,8 +31,9 @@ ACT_ORDER = GPTQ | {"desc_act": True}
 SHARDED = r"_proj|\.w\d\.|lm_head"  # in Llama's and Mixtral's files
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def ranks(tmp_path_factory):
+    preload()
     yield (pool := Pool(tmp_path_factory))
     pool.stop()
 
