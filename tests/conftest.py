@@ -13,7 +13,11 @@ os.environ["TILEWRIGHT_TUNING"] = ""
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if HAS_TRITON:  # Triton reads that variable as each kernel is defined.
+    from interpreting import patch_once_a_launch
+
     import tilewright.runtime.portable
+
+    patch_once_a_launch()
 
 import tilewright as tw  # noqa: E402
 from tilewright.reference import product as reference  # noqa: E402
