@@ -232,7 +232,9 @@ print((kilobytes("VmHWM") - before) * 1024, sum(t.nbytes for one in parts for t 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_peak_memory_is_the_result_and_one_shard(tmp_path):
+def test_peak_memory_is_the_result_and_one_shard(tmp_path, monkeypatch):
+    # Left to adapt it, glibc keeps freed tensors in its heap, up to 10 MB of them by chance.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
     small, large = tmp_path / "small", tmp_path / "large"
     tiny("mixtral").save_pretrained(small)
     sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_local_experts": 8}
