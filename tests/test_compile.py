@@ -23,6 +23,15 @@ needs_gluon = pytest.mark.skipif(
 ARCHITECTURES = list({target.arch: name for name, target in TARGETS.items()}.values())
 
 
+def crossed(rows, columns):
+    """Every pair. A third of them, with each row and column among them, run by default."""
+    return [
+        pytest.param(row, *column, marks=[pytest.mark.exhaustive] if (i + j) % 3 else [])
+        for i, row in enumerate(rows)
+        for j, column in enumerate(columns)
+    ]
+
+
 @pytest.fixture(scope="module")
 def elsewhere():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
@@ -37,10 +46,9 @@ def elsewhere():
     [
         *((kernel, "plain", False) for kernel in candidates.ALL_KERNELS),
         *((kernel, "plain", True) for kernel in candidates.SHARING_KERNELS),
-        *(
-            (kernel, kind, shares)
-            for kernel in candidates.WHOLE_TILE_KERNELS[:6]
-            for kind, shares in (("gated", True), ("residual", False), ("transposed", False))
+        *crossed(
+            candidates.WHOLE_TILE_KERNELS[:6],
+            [("gated", True), ("residual", False), ("transposed", False)],
         ),
         *((kernel, "residual", False) for kernel in candidates.WHOLE_TILE_KERNELS[6:]),
     ],
@@ -102,23 +110,24 @@ def test_experts_compile_for_other_targets(elsewhere, target):
         assert "mma" in compiled.code or "mfma" in compiled.code
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("target, format", crossed(ARCHITECTURES, [[name] for name in FORMATS]))
 def test_each_format_compiles_for_each_target(elsewhere, target, format):
     for compiled in elsewhere(offline.compile_format, target, format):
         assert compiled.smem_bytes <= TARGETS[target].smem_bytes
         assert "mma" in compiled.code or "mfma" in compiled.code
 
 
-@pytest.mark.parametrize("target", ARCHITECTURES)
 @pytest.mark.parametrize(
-    "tile, kind, dtype, shares",
-    [
-        *((tile, "plain", torch.bfloat16, False) for tile in DEFAULT_TILES),
-        (DEFAULT_TILES[0], "gated", torch.float16, True),
-        (DEFAULT_TILES[3], "transposed", torch.float32, False),
-        (DEFAULT_TILES[5], "residual", torch.bfloat16, True),
-    ],
+    "target, tile, kind, dtype, shares",
+    crossed(
+        ARCHITECTURES,
+        [
+            *((tile, "plain", torch.bfloat16, False) for tile in DEFAULT_TILES),
+            (DEFAULT_TILES[0], "gated", torch.float16, True),
+            (DEFAULT_TILES[3], "transposed", torch.float32, False),
+            (DEFAULT_TILES[5], "residual", torch.bfloat16, True),
+        ],
+    ),
     ids=str,
 )
 def test_portable_kernels_fit_their_plans(elsewhere, target, tile, kind, dtype, shares):
