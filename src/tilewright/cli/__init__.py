@@ -49,7 +49,9 @@ class _Subjects(TyperGroup):
         return super().parse_args(ctx, args if named else [next(iter(SUBJECTS)), *args])
 
 
-_bench = typer.Typer(cls=_Subjects, help="Time an operation beside PyTorch: linear, unless named.")
+_bench = typer.Typer(
+    cls=_Subjects, help="Time an operation beside its peers: linear, unless named."
+)
 for _name, _command in SUBJECTS.items():
     _bench.command(_name)(_reporting(_command))
 for _command in (generate, quantize, plan, tune):

@@ -13,6 +13,10 @@ Weights = Annotated[
 Activations = Annotated[
     str | None, typer.Option(help="With --weights, the inputs too: fp8 or int8.")
 ]
+Blocks = Annotated[
+    str | None,
+    typer.Option(metavar="RxC", help="With --weights, those that share a scale, as in 128x128."),
+]
 
 
 class DType(StrEnum):
@@ -31,6 +35,16 @@ def three_sizes(argument: str, text: str) -> tuple[int, int, int]:
     if not (m and n and k):
         raise ValueError(f"{argument} must be three positive sizes, as in 128x256x64, got {text!r}")
     return m, n, k
+
+
+def block_of(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(-1|[1-9]\d*)[x,](-1|[1-9]\d*)", text.strip().lower())
+    if not match:
+        wanted = "two positive sizes, as in 128x128, or -1 for a whole side"
+        raise ValueError(f"--block must be {wanted}, got {text!r}")
+    return int(match[1]), int(match[2])
 
 
 def best_device() -> torch.device:

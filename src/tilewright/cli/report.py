@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -28,27 +29,47 @@ class Subject(NamedTuple):
     settings: dict[str, Any]
 
 
+def error_of(result: Tensor, exact: Tensor) -> float:
+    """Relative, over as much of the first dimension as `exact` has."""
+    return float((result[: len(exact)] - exact).norm() / exact.norm())
+
+
 def row_of(shape: str, us: Mapping[str, float], ours: Tensor, exact: Tensor) -> dict[str, Any]:
-    """`us` has the times of "pytorch" and "tilewright"."""
+    """`us` has the times of "pytorch", "tilewright" and any peers. PyTorch may be the fastest."""
+    others = {name: time for name, time in us.items() if name != "tilewright"}
+    fastest = min(others, key=others.__getitem__)
     return {
         "shape": shape,
         "pytorch_us": round(us["pytorch"], 2),
+        "peers_us": {name: round(time, 2) for name, time in others.items() if name != "pytorch"},
         "tilewright_us": round(us["tilewright"], 2),
         "speedup": round(us["pytorch"] / us["tilewright"], 3),
-        "error": float(f"{(ours - exact).norm() / exact.norm():.2g}"),
+        "fastest": fastest,
+        "speedup_over_fastest": round(us[fastest] / us["tilewright"], 3),
+        "error": float(f"{error_of(ours, exact):.2g}"),
     }
 
 
 def _table(report: dict[str, Any], subject: Subject) -> Table:
-    caption = f"geometric mean {report['speedup']:.2f}x; error is relative to float32"
+    peers, ratios = report["peers"], {"speedup": "speedup"}
+    mean = f"{report['speedup']:.2f}x"
+    if peers:
+        ratios["speedup_over_fastest"] = "over fastest"
+        mean += f" over PyTorch, {report['speedup_over_fastest']:.2f}x over the fastest"
+    caption = f"geometric mean {mean}; error is relative to float32"
     table = Table(title=report["device"], caption=caption, box=None)
-    headings = (subject.heading, "PyTorch us", "tilewright us", "speedup", *subject.rates.values())
-    for heading in (*headings, "error"):
+    timed = (f"{name} us" for name in ("PyTorch", *peers, "tilewright"))
+    for heading in (subject.heading, *timed, *ratios.values(), *subject.rates.values(), "error"):
         table.add_column(heading, justify="right")
     for row in report["rows"]:
-        times = (f"{row[name]:.1f}" for name in ("pytorch_us", "tilewright_us"))
-        rates = (f"{row[name]:.4g}" for name in subject.rates)
-        table.add_row(row["shape"], *times, f"{row['speedup']:.2f}x", *rates, f"{row['error']:.1e}")
+        times = (row["pytorch_us"], *map(row["peers_us"].get, peers), row["tilewright_us"])
+        table.add_row(
+            row["shape"],
+            *("-" if time is None else f"{time:.1f}" for time in times),
+            *(f"{row[name]:.2f}x" for name in ratios),
+            *(f"{row[name]:.4g}" for name in subject.rates),
+            f"{row['error']:.1e}",
+        )
     return table
 
 
@@ -92,20 +113,26 @@ def run(
     steps = track(
         shapes, "Timing", console=console, transient=True, disable=not console.is_terminal
     )
-    rows = [measure(shape) for shape in steps]
+    with redirect_stdout(sys.stderr):  # Some peers log to stdout, where the JSON may go.
+        rows = [measure(shape) for shape in steps]
     packages = [name for name in ("torch", "triton") if name in sys.modules]
     speedups = (row["pytorch_us"] / row["tilewright_us"] for row in rows)
+    fastest_us = [min([row["pytorch_us"], *row["peers_us"].values()]) for row in rows]
+    over_fastest = (us / row["tilewright_us"] for us, row in zip(fastest_us, rows, strict=True))
     report = {
         "device": subject.device,
         "versions": {name: str(sys.modules[name].__version__) for name in packages},
         **subject.settings,
         "speedup": round(statistics.geometric_mean(speedups), 3),
+        "peers": list(dict.fromkeys(name for row in rows for name in row["peers_us"])),
+        "speedup_over_fastest": round(statistics.geometric_mean(over_fastest), 3),
         "rows": rows,
     }
     if str(json_file) == "-":
         typer.echo(json.dumps(report, indent=1))
     else:
-        Console().print(_table(report, subject))
+        # With the peers' columns, fitting a narrow terminal would cut the numbers short.
+        Console(width=200 if report["peers"] else None).print(_table(report, subject))
         if json_file:
             json_file.write_text(json.dumps(report, indent=1) + "\n")
     if plot:

@@ -1,0 +1,1 @@
+"""Other libraries' kernels, which `tilewright bench` times where they are installed."""
