@@ -18,8 +18,8 @@ from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import WORKSPACE
 from tilewright.runtime.compiler import Pointer, hinted
 from tilewright.runtime.counters import counters_for
-from tilewright.runtime.launcher import current_stream
 from tilewright.runtime.program import Program
+from tilewright.runtime.streams import on_stream
 
 # Only for these is alignment compiled in, since only they are read 16 bytes at a time.
 WIDE = ("q", "k", "v", "k_cache", "v_cache", "cos", "sin", "out")
@@ -143,18 +143,16 @@ class CacheLauncher:
         self, problem: Problem, launches: Launches, target: Target, device: int | None
     ) -> None:
         self.index, self.coded = device, problem.format is not None
-        with torch.cuda.device(-1 if device is None else device):
-            self.kernels = [Kernel(problem, one, target, device) for one in launches if one]
+        self.kernels = [Kernel(problem, one, target, device) for one in launches if one]
 
     def __call__(self, tensors: Tensors, length: int) -> None:
         """`length` is that of every sequence, unless `tensors` has the lengths."""
-        if self.index is not None and self.index != torch._C._cuda_getDevice():
-            with torch.cuda.device(self.index):
-                return self(tensors, length)
         if self.coded:
             tensors = tensors._replace(
                 k_cache=for_kernel(tensors.k_cache), v_cache=for_kernel(tensors.v_cache)
             )
-        stream = current_stream(self.index)
+        on_stream(self.index, self._launch, tensors, length)
+
+    def _launch(self, tensors: Tensors, length: int, stream: int) -> None:
         for kernel in self.kernels:
             kernel(tensors, length, stream)

@@ -48,6 +48,9 @@ def _slice_for(device: torch.device, stream: int) -> Tensor | None:
 
 
 def counters_for(count: int, device: torch.device, stream: int) -> Tensor:
-    """At least `count` zeros. Where no slice is to be had, they are cleared on each call."""
+    """At least `count` zeros. Where no slice is to be had, they are cleared on each call.
+
+    `device` must be current, since PyTorch says only of the current stream whether it captures.
+    """
     kept = _slice_for(device, stream) if device.type == "cuda" and count <= SLICE else None
     return torch.zeros(count, dtype=torch.int32, device=device) if kept is None else kept

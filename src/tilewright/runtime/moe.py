@@ -22,7 +22,6 @@ from tilewright.planning.routing import Layer, Routing
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to, strides_of
 from tilewright.runtime.compiler import Pointer, hinted
-from tilewright.runtime.launcher import current_stream
 from tilewright.runtime.program import Program
 
 INTEGERS, FLOATS = Pointer(torch.int32), Pointer(torch.float32)
@@ -49,10 +48,6 @@ class _OnDevice:
     def _program(self, kernel: Any, stand_ins: Any, kept: Any, grid: int, warps: int) -> Program:
         return Program(kernel, stand_ins, kept, grid, self.target, self.index, num_warps=warps)
 
-    def _launch(self, program: Program, *fresh: Any) -> None:
-        with torch.cuda.device(-1 if self.index is None else self.index):
-            program(fresh, current_stream(self.index))
-
 
 class Router(_OnDevice):
     def __init__(
@@ -71,7 +66,7 @@ class Router(_OnDevice):
         self.program = self._program(tilewright_route, stand_ins, kept, grid, 1)
 
     def __call__(self, *fresh: Any) -> None:
-        self._launch(self.program, *fresh)
+        self.program(fresh)
 
 
 class Mover(_OnDevice):
@@ -129,12 +124,12 @@ class Mover(_OnDevice):
         count, counts = self.pairs.count, None
         if self.stretches > 1:
             counts = self._empty(self.stretches * self.padded_experts)
-            self._launch(self.counter, ids, expert_map, counts)
+            self.counter((ids, expert_map, counts))
         tables = tuple([self._empty((1 + most) * LINE.value) for _, most in self.layer.tables])
         out = Sorted(
             self._empty(count), self._empty(count), self._empty(count, torch.float32), tables
         )
-        self._launch(self.sorter, ids, expert_map, counts, weights, out)
+        self.sorter((ids, expert_map, counts, weights, out))
         return out
 
     def factors(
@@ -152,9 +147,9 @@ class Mover(_OnDevice):
 
     def spread(self, x: Tensor, factors: Factors) -> Tensor:
         out = x.new_empty((self.pairs.count, self.layer.hidden))
-        self._launch(self.spreader, x, out, factors)
+        self.spreader((x, out, factors))
         return out
 
     def combine(self, rows: Tensor, places: Tensor, out: Tensor) -> Tensor:
-        self._launch(self.combiner, rows, places, out)
+        self.combiner((rows, places, out))
         return out

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton.language as tl
 
 from tilewright.kernels.portable.norm import tilewright_norm
@@ -11,7 +10,6 @@ from tilewright.planning.product import VECTOR_BYTES, Matrix, power_of_two
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to
 from tilewright.runtime.compiler import Pointer, hinted
-from tilewright.runtime.launcher import current_stream
 from tilewright.runtime.program import Program
 
 MOST_WARPS = 8
@@ -33,11 +31,9 @@ class Normalizer:
         warps = min(max(padded // (vector * target.warp_size), 1), MOST_WARPS)
         stand_ins = (*(m and pointer_to(m) for m in matrices), Pointer(x.dtype), 0.0, 0)
         kept = (hinted(x.batch_stride, vector), *map(tl.constexpr, (heads, width, padded)))
-        self.index = device
         self.program = Program(
             tilewright_norm, stand_ins, kept, tokens * heads, target, device, num_warps=warps
         )
 
     def __call__(self, *fresh: Any) -> None:
-        with torch.cuda.device(-1 if self.index is None else self.index):
-            self.program(fresh, current_stream(self.index))
+        self.program(fresh)

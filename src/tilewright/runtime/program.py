@@ -9,6 +9,7 @@ import triton.language as tl
 
 from tilewright.planning.targets import Target
 from tilewright.runtime.compiler import compile_kernel
+from tilewright.runtime.streams import on_stream
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
 
@@ -35,12 +36,19 @@ class Program:
             kept = (*kept, tl.constexpr(dependent))
             if dependent:
                 options["launch_pdl"] = True
-        self.kernel, self.kept, self.grid = kernel, kept, (grid, 1, 1)
+        self.kernel, self.kept, self.grid, self.device = kernel, kept, (grid, 1, 1), device
         self.compiled = None
         if target.backend != "cpu":
             self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
 
-    def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
+    def __call__(self, fresh: tuple[Any, ...], stream: int | None = None) -> None:
+        """Only a caller that `on_stream` has called gives a `stream`."""
+        if stream is None:
+            on_stream(self.device, self._launch, fresh)
+        else:
+            self._launch(fresh, stream)
+
+    def _launch(self, fresh: tuple[Any, ...], stream: int) -> None:
         if self.compiled is not None:
             self.compiled[self.grid](*fresh, *self.kept, stream=stream)
             return

@@ -13,7 +13,6 @@ from tilewright.planning.product import LINE_BYTES, Matrix, cdiv, power_of_two
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to, strides_of
 from tilewright.runtime.compiler import Pointer, hinted
-from tilewright.runtime.launcher import current_stream
 from tilewright.runtime.program import Program
 
 ELEMENTS = 2048  # that a program holds at a time
@@ -71,14 +70,9 @@ class Quantizer:
         if block_rows == 1 and t.shape[-1] % block_cols == 0 and seen.is_contiguous():
             # Then a program's blocks lie side by side.
             seen = seen if factors[0] else seen.view(1, -1, block_cols)
-        self.index = t.device.index if t.is_cuda else None
-        with torch.cuda.device(-1 if self.index is None else self.index):
-            self.program = program_for(job_of(seen, parts, given), factors[1], target, self.index)
+        device = t.device.index if t.is_cuda else None
+        self.program = program_for(job_of(seen, parts, given), factors[1], target, device)
 
     def __call__(self, t: Tensor, parts: Parts, given: Tensor | None, factors: Any) -> None:
-        if self.index is not None and self.index != torch._C._cuda_getDevice():
-            with torch.cuda.device(self.index):
-                return self(t, parts, given, factors)
         t = t.reshape(-1, *t.shape[-2:]) if self.copies else t
-        fresh = (t, *map(for_kernel, (*parts[:3], given)), factors[0])
-        return self.program(fresh, current_stream(self.index))
+        self.program((t, *map(for_kernel, (*parts[:3], given)), factors[0]))
