@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from tilewright.formats.numbers import FORMATS, for_kernel, kernel_dtype
+from tilewright.formats.numbers import FORMATS, kernel_dtype
 from tilewright.kernels.portable.attention.append import tilewright_append
 from tilewright.kernels.portable.attention.arguments import Cache, Call, Head, Rotary, Scoring
 from tilewright.kernels.portable.attention.decode import Split, tilewright_decode
@@ -142,15 +142,11 @@ class CacheLauncher:
     def __init__(
         self, problem: Problem, launches: Launches, target: Target, device: int | None
     ) -> None:
-        self.index, self.coded = device, problem.format is not None
+        self.index = device
         self.kernels = [Kernel(problem, one, target, device) for one in launches if one]
 
     def __call__(self, tensors: Tensors, length: int) -> None:
         """`length` is that of every sequence, unless `tensors` has the lengths."""
-        if self.coded:
-            tensors = tensors._replace(
-                k_cache=for_kernel(tensors.k_cache), v_cache=for_kernel(tensors.v_cache)
-            )
         on_stream(self.index, self._launch, tensors, length)
 
     def _launch(self, tensors: Tensors, length: int, stream: int) -> None:

@@ -57,7 +57,9 @@ class Launcher:
         stream: int,
     ) -> None:
         if workspace is None:
-            workspace = torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.device)
-        partials = workspace.view(-1)[: self.workspace_bytes].view(torch.float32)
+            floats = self.workspace_bytes // 4
+            partials = torch.empty(floats, dtype=torch.float32, device=self.device)
+        else:
+            partials = workspace.view(-1)[: self.workspace_bytes].view(torch.float32)
         counters = counters_for(self.counters, self.device, stream)
         self.kernel(tensors, numbers, (partials, counters), stream)

@@ -7,7 +7,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.formats.numbers import for_kernel
 from tilewright.kernels.functions import device_function
 from tilewright.kernels.groups import Groups
 from tilewright.kernels.partition import Work
@@ -96,8 +95,7 @@ class PortableKernel:
         """`tensors` are in the order that `Product` gives."""
         a, b, out = tensors[:3]
         if not self.dense:
-            a, b, *others = map(for_kernel, (a, b, *tensors[-4:]))
-            a, b = (a, *others[:2]), (b, *others[2:])
+            a, b = (a, *tensors[-4:-2]), (b, *tensors[-2:])
         aux, routes = tuple(tensors[3 : self.aux_end]), tensors[self.aux_end : self.aux_end + 2]
         groups = Groups(*routes, *self.group_sizes) if self.group_sizes else None
         self.program(((a, b), out, aux, numbers, workspace, groups), stream)

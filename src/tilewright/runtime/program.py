@@ -2,16 +2,21 @@
 
 import threading
 from dataclasses import is_dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import triton.language as tl
+from torch import Tensor
+from triton import knobs
 
+from tilewright.formats.numbers import for_kernel
 from tilewright.planning.targets import Target
 from tilewright.runtime.compiler import compile_kernel
 from tilewright.runtime.streams import on_stream
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
+NO_HOOKS = (None,) * 3  # what they are told, and those before and after a launch
 
 
 class Program:
@@ -37,7 +42,7 @@ class Program:
             if dependent:
                 options["launch_pdl"] = True
         self.kernel, self.kept, self.grid, self.device = kernel, kept, (grid, 1, 1), device
-        self.compiled = None
+        self.compiled: Any = None
         if target.backend != "cpu":
             self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
 
@@ -48,17 +53,38 @@ class Program:
         else:
             self._launch(fresh, stream)
 
+    @cached_property
+    def _loaded(self) -> tuple[Any, tuple[Any, ...]]:
+        """Triton's launcher, and its arguments between the stream and the kernel's own."""
+        compiled = self.compiled
+        compiled[self.grid]  # This loads it onto the current device.
+        return compiled.run, (compiled.function, compiled.packed_metadata, *NO_HOOKS)
+
     def _launch(self, fresh: tuple[Any, ...], stream: int) -> None:
-        if self.compiled is not None:
+        if self.compiled is None:
+            with _interpreter, np.errstate(all="ignore"):
+                self.kernel[self.grid](*_for_interpreter(fresh + self.kept))
+        elif _hooked():
             self.compiled[self.grid](*fresh, *self.kept, stream=stream)
-            return
-        with _interpreter, np.errstate(all="ignore"):
-            self.kernel[self.grid](*fresh, *_for_interpreter(self.kept))
+        else:
+            run, how = self._loaded
+            run(*self.grid, stream, *how, *fresh, *self.kept)
+
+
+def _hooked() -> bool:
+    """Whether a profiler listens. A hook is a chain of `calls`, or else a function or None."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 def _for_interpreter(value: Any) -> Any:
-    """It reads no attributes through a `constexpr`, so records go bare."""
+    """It reads no attributes through a `constexpr`, so records go bare.
+
+    And it takes a pointer's type from the tensor, of which a compiled kernel gets only the address.
+    """
     if isinstance(value, tuple):
         items = [_for_interpreter(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if isinstance(value, Tensor):
+        return for_kernel(value)
     return value.value if isinstance(value, tl.constexpr) and is_dataclass(value.value) else value

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from tilewright.formats.numbers import Format, for_kernel, kernel_dtype
+from tilewright.formats.numbers import Format, kernel_dtype
 from tilewright.formats.quantized import Block, Parts
 from tilewright.kernels.portable.quantize import Plane, tilewright_quantize
 from tilewright.planning.product import LINE_BYTES, Matrix, cdiv, power_of_two
@@ -75,4 +75,4 @@ class Quantizer:
 
     def __call__(self, t: Tensor, parts: Parts, given: Tensor | None, factors: Any) -> None:
         t = t.reshape(-1, *t.shape[-2:]) if self.copies else t
-        self.program((t, *map(for_kernel, (*parts[:3], given)), factors[0]))
+        self.program((t, *parts[:3], given, factors[0]))
