@@ -130,6 +130,19 @@ def test_inputs_are_quantized_to_match_the_weight(portable, format, scale):
     assert (y - expected).norm() < 2**-8 * expected.norm()
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("m", [1, 5])  # A single row reads the caller's scale where it lies.
+def test_one_layout_of_x_serves_any_scale_and_may_be_overwritten(portable, format, m):
+    weight = tw.quantize(portable.normal(128, 128), format, block=(1, -1))
+    scales = torch.tensor([0.03, 0.05], device=portable.device)
+    for scale in (None, scales[0], scales[1], scales[1:].half()[None, None], 0.07, None):
+        x = portable.normal(m, 128)
+        expected = portable.linear(tw.quantize(x, format, block=(1, -1), scale=scale), weight)
+        options = {"input_dtype": format, "input_scale": scale}
+        assert torch.equal(portable.linear(x, weight, **options), expected)
+        assert torch.equal(portable.linear(x, weight, out=x, **options), expected)
+
+
 @pytest.mark.parametrize("schedule", [None, tw.SplitK(3)], ids=str)
 def test_two_plain_int8_operands_give_exact_int32(portable, schedule):
     x = torch.full((5, 2049), 127, dtype=torch.int8, device=portable.device)

@@ -29,6 +29,7 @@ class Request(NamedTuple):
     aux: tuple[Key, ...]
     out: Key | None
     tf32: bool
+    input_scales: Key | None  # the static ones, if `a` is to be quantized with such
 
     @property
     def epilogue(self) -> Epilogue:

@@ -57,7 +57,7 @@ class Layout(NamedTuple):
         return False
 
 
-Key = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+Key = tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device, int]
 
 
 def check_dense(argument: str, tensor: object) -> None:

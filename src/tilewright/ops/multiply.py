@@ -12,7 +12,7 @@ from tilewright.ops import custom
 from tilewright.ops.aliasing import apart_from, check_apart
 from tilewright.ops.checks import check_workspace, result_shape
 from tilewright.ops.gradients import gradients
-from tilewright.ops.operands import paired
+from tilewright.ops.operands import lined_up
 from tilewright.ops.prepared import prepare, request_of
 from tilewright.ops.recipes import Recipe, recipe_from
 from tilewright.runtime.launcher import StalePlanError
@@ -67,19 +67,19 @@ def _launch(
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Tensor:
-    rows, b, into = paired(recipe, a, given := b, input_scale, out)
-    call = prepare(request_of(recipe, rows, b, bias, aux, into))
+    rows, b, scales, into = lined_up(recipe, a, given := b, input_scale, out)
+    call = prepare(request_of(recipe, rows, b, bias, aux, into, scales))
     if workspace is not None:
         check_workspace(workspace, call.plan.workspace_bytes, a.device)
         check_apart(workspace, (out, a, b, bias, *aux))
     if into is not None:
-        safe = apart_from(into, (rows, b), (bias, *aux))
-        if not all(map(is_, safe, (rows, b, bias, *aux))):  # A copy may have another layout.
-            rows, b, bias, *aux = safe
-            call = prepare(request_of(recipe, rows, b, bias, aux, into))
+        safe = apart_from(into, (rows, b), (scales, bias, *aux))
+        if not all(map(is_, safe, (rows, b, scales, bias, *aux))):
+            rows, b, scales, bias, *aux = safe  # A copy may have another layout.
+            call = prepare(request_of(recipe, rows, b, bias, aux, into, scales))
         torch.autograd.graph.increment_version(into)
     try:
-        result = call(rows, b, bias, aux, into, numbers, workspace)
+        result = call(rows, b, bias, aux, into, numbers, workspace, scales)
     except StalePlanError:
         prepare.cache_clear()
         return _launch(recipe, a, given, bias, aux, numbers, input_scale, out, workspace)

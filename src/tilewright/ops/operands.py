@@ -14,12 +14,13 @@ from tilewright.formats.quantized import (
     SCALE_DTYPES,
     VALUE_DTYPES,
     Block,
+    Parts,
     Quantized,
     block_sides,
     check_blocks,
 )
 from tilewright.ops.layouts import Key, bare_key, check_dense, key_of
-from tilewright.ops.quantize import quantize_checked
+from tilewright.ops.quantize import Quantizing, quantize_checked, quantizing, static_scales
 from tilewright.ops.recipes import Recipe
 from tilewright.planning.product import Coding, Matrix
 
@@ -67,9 +68,9 @@ def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
     return memo[2]
 
 
-def in_kernel_order(a: Tensor, b: Tensor, others: list[Any]) -> list[Any]:
+def in_kernel_order(a: Tensor | Parts, b: Tensor, others: list[Any]) -> list[Any]:
     """The data of both operands, the others, and then the operands' scales and zero points."""
-    of_a = a.parts if isinstance(a, Quantized) else (a, None, None)
+    of_a = a if type(a) is Parts else a.parts if isinstance(a, Quantized) else (a, None, None)
     of_b = b.parts if isinstance(b, Quantized) else (b, None, None)
     return [of_a[0], of_b[0], *others, of_a[1], of_a[2], of_b[1], of_b[2]]
 
@@ -103,6 +104,16 @@ def input_block(weight: Quantized, static_scale: object) -> Block:
     return 1, weight.block[1] if static_scale is None else -1
 
 
+def input_quantizing(
+    x: Key, format: str, weight: CodedKey, static: Key | None
+) -> tuple[Quantizing, CodedKey]:
+    """How a product's input is quantized, and what then describes it."""
+    block = (1, -1 if static else weight.block[0 if weight.transposed else 1])
+    step = quantizing(x, format, block, True)
+    scale = static if static and step.format.has_nan else step.scale
+    return step, _coded_key(format, block, False, False, (step.data, scale, None))
+
+
 def check_input_dtype(x: Tensor, weight: Tensor, input_dtype: object, input_scale: object) -> None:
     if input_dtype is None:
         raise ValueError("input_scale needs an input_dtype, 'fp8' or 'int8', got None")
@@ -123,17 +134,17 @@ def unpermuted(t: Quantized) -> Quantized:
     return Quantized.of(t.parts._replace(perm=None), t.dtype, t.transposed)
 
 
-def paired(
+def lined_up(
     recipe: Recipe, a: Tensor, b: Tensor, input_scale: Tensor | float | None, out: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`a`, `b` and `out`, once `a` is in `b`'s column order and quantized as asked.
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The same four, with `a` in `b`'s column order, and a static scale for each of its rows.
 
-    A `Quantized` has at least two dimensions, so a vector then becomes a row, and so does `out`.
+    Codes have at least two dimensions, so a vector to be quantized becomes a row, as does `out`.
     """
     if isinstance(a, Quantized) and a.parts.perm is not None:
         raise ValueError(f"{'x' if recipe.linear else 'a'} has a perm: only the second operand may")
     if not isinstance(b, Quantized):
-        return a, b, out
+        return a, b, None, out
     if (perm := b.parts.perm) is not None and isinstance(a, Tensor):
         if isinstance(a, Quantized) or b.transposed == recipe.linear:
             wanted = "a plain first operand, and the perm along K"
@@ -141,8 +152,19 @@ def paired(
         if a.shape[-1:] == perm.shape:  # If not, the checks will say so.
             a, b = a.index_select(-1, perm), unpermuted(b)
     if recipe.input_dtype is None:
-        return a, b, out
+        return a, b, None, out
     if a.dim() == 1:
         a, out = a[None], out[None] if isinstance(out, Tensor) else out
-    format, block = FORMATS[recipe.input_dtype], input_block(b, input_scale)
-    return quantize_checked(a, format, block, True, input_scale), b, out
+    if input_scale is None:
+        return a, b, None, out
+    return a, b, static_scales(input_scale, (*a.shape[:-1], 1), a, FORMATS[recipe.input_dtype]), out
+
+
+def paired(
+    recipe: Recipe, a: Tensor, b: Tensor, input_scale: Tensor | float | None, out: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`a`, `b` and `out` for the product alone: lined up, and with `a` quantized as asked."""
+    a, b, scales, out = lined_up(recipe, a, b, input_scale, out)
+    if recipe.input_dtype and isinstance(b, Quantized):
+        a = quantize_checked(a, FORMATS[recipe.input_dtype], input_block(b, scales), True, scales)
+    return a, b, out

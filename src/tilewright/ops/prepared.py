@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.formats.quantized import Quantized
+from tilewright.formats.quantized import Parts, Quantized
 from tilewright.ops.checks import Request, check
 from tilewright.ops.layouts import Layout, bare_key, fold, key_of
-from tilewright.ops.operands import in_kernel_order, keys_of, uses_tf32
+from tilewright.ops.operands import in_kernel_order, input_quantizing, keys_of, uses_tf32
 from tilewright.ops.recipes import NO_PINS, Recipe
 from tilewright.planning import tuning
 from tilewright.planning.choice import choose
@@ -33,6 +33,7 @@ def request_of(
     bias: Tensor | None,
     aux: Sequence[Tensor],
     out: Tensor | None,
+    input_scales: Tensor | None = None,
 ) -> Request:
     if type(bias) is Quantized or type(out) is Quantized:
         name = "bias" if type(bias) is Quantized else "out"
@@ -48,6 +49,7 @@ def request_of(
         tuple([bare_key(t) for t in aux]) if aux else (),
         None if out is None else key_of("out", out),
         uses_tf32(a_key[2], b_key[2]),
+        None if input_scales is None else bare_key(input_scales),
     )
 
 
@@ -73,9 +75,16 @@ def _rows_fold(request: Request) -> bool:
 
 
 class Prepared:
-    """`copies` says which tensors are first copied, to a layout that the kernel can take."""
+    """`copies` says which tensors are first copied, to a layout that the kernel can take.
+
+    With an `input_dtype` it takes the plain `a`, and each call begins by quantizing that.
+    """
 
     def __init__(self, request: Request, target: Target | None = None) -> None:
+        self.quantizing = None
+        if (format := request.recipe.input_dtype) and (weight := request.coded[B]):
+            self.quantizing, x = input_quantizing(request.a, format, weight, request.input_scales)
+            request = request._replace(coded=(x, weight))
         self.out = check(request)
         self.linear, self.epilogue = request.recipe.linear, request.epilogue
         self.copies: dict[int, Layout] = {}
@@ -164,7 +173,9 @@ class Prepared:
         out: Tensor | None,
         numbers: tuple[float, ...],
         workspace: Tensor | None,
+        input_scales: Tensor | None,
     ) -> Tensor:
+        first = a if self.quantizing is None else self.quantizing(a, input_scales)
         if out is None:
             out = self.out.empty()
         if self.empty:
@@ -174,11 +185,12 @@ class Prepared:
             tensors += bias.chunk(2) if self.epilogue.gate else (bias,)
         tensors += (*aux, out) if self.epilogue.accumulate else aux
         if self.on_cpu and not interpreting():
+            a = Quantized.of(first, a.dtype) if isinstance(first, Parts) else a
             product = rows.product if self.pins.invariant else reference.product
             product(a, b.mT if self.linear else b, out, self.epilogue, tensors[3:], numbers)
             return out
         if not self.dense:
-            tensors = in_kernel_order(a, b, tensors[OUT:])
+            tensors = in_kernel_order(first, b, tensors[OUT:])
         for place, layout in self.copies.items():
             tensors[place] = self._copy(place, tensors[place], layout)
         self.launcher(tensors, numbers, workspace)

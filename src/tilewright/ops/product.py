@@ -12,7 +12,7 @@ from tilewright.formats.views import handles
 from tilewright.ops.checks import check_workspace
 from tilewright.ops.layouts import check_dense
 from tilewright.ops.multiply import multiply
-from tilewright.ops.operands import autocast, check_input_dtype, paired
+from tilewright.ops.operands import autocast, check_input_dtype, lined_up
 from tilewright.ops.prepared import Prepared, request_of
 from tilewright.ops.recipes import Recipe, pins_of
 from tilewright.planning.plan import Plan
@@ -112,8 +112,9 @@ def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwa
     fused, _ = epilogue_of(bias, given.get("gate"), given["epilogue"], aux, given["accumulate"])
     pins = pins_of(given["schedule"], given["tile"], given["pipeline"])
     recipe = Recipe(op is linear, fused, given["out_dtype"], pins, input_dtype)
-    a, b, out = paired(recipe, a, b, input_scale, given["out"])
-    call = Prepared(request_of(recipe, a, b, bias, aux, out), planned_target(target, a.device))
+    a, b, scales, out = lined_up(recipe, a, b, input_scale, given["out"])
+    request = request_of(recipe, a, b, bias, aux, out, scales)
+    call = Prepared(request, planned_target(target, a.device))
     if given["workspace"] is not None:
         check_workspace(given["workspace"], call.plan.workspace_bytes, a.device)
     return call.plan

@@ -27,19 +27,21 @@ from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
 
 Weight = TypeVar("Weight", bound=Tensor)
+NO_FACTORS = (None, None)
 
 
-def _static_scale(
+def static_scales(
     scale: Tensor | float, shape: tuple[int, ...], t: Tensor, format: Format
 ) -> Tensor:
+    """One for each block of `t`, as the kernel reads them."""
     if isinstance(scale, Real):
-        scale = torch.full(shape, float(scale), dtype=torch.float32, device=t.device)
-    elif isinstance(scale, Tensor) and scale.numel() == 1:
-        scale = scale.reshape(()).expand(shape)
+        return torch.full(shape, float(scale), dtype=torch.float32, device=t.device)
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        scale = (scale.reshape(()) if scale.dim() > len(shape) else scale).expand(shape)
     check_blocks("scale", scale, SCALE_DTYPES, shape, t)
     assert isinstance(scale, Tensor)
     keeps = format.name == "mxfp4" and scale.dtype == torch.float8_e8m0fnu
-    return scale.detach().to(scale.dtype if keeps else torch.float32).contiguous()
+    return (scale.detach() if keeps else scale.detach().float()).contiguous()
 
 
 def quantize(
@@ -83,47 +85,55 @@ def quantize(
     return Quantized(data, scales, block=block, format=format, zero=zero, dtype=t.dtype)
 
 
-def _unfilled(
-    t: Tensor, kind: Format, block: Block, symmetric: bool, scale: Tensor | float | None
-) -> tuple[Parts, Tensor | None]:
-    """The result's tensors, and the static scale of each block."""
+def _unfilled(t: Tensor, kind: Format, block: Block, symmetric: bool) -> Parts:
+    """The result's tensors, without a static scale. The sizes may be symbols."""
     shape = scale_shape(block, t.shape)
     if max(prod(t.shape[:-1]), t.shape[-1], prod(shape)) > MAX_COUNT:
         came = f"t is {list(t.shape)} and block is {block}"
         raise ValueError(f"{came}: want at most {MAX_COUNT} rows, columns and blocks")
-    given = None if scale is None else _static_scale(scale, shape, t, kind)
-    if given is not None:
-        scales = given if kind.has_nan else given.clone()
-    else:
-        dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
-        scales = t.new_empty(shape, dtype=dtype) if t.numel() else t.new_ones(shape, dtype=dtype)
+    dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
     data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
     zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
-    return Parts(data, scales, zero, None, block, kind), given
+    return Parts(data, t.new_empty(shape, dtype=dtype), zero, None, block, kind)
 
 
-class _Prepared:
+class Quantizing:
     """What the calls on one layout of `t` have in common."""
 
     def __init__(self, source: Key, format: str, block: Block, symmetric: bool) -> None:
         shape, _, dtype, device, _ = source
+        self.format, self.block = FORMATS[format], block
         t = torch.empty(shape, dtype=dtype, device="meta")
-        parts = _unfilled(t, FORMATS[format], block, symmetric, None)[0]
-        self.layouts = [
-            None if x is None else Layout.contiguous(x.shape, x.dtype, device) for x in parts[:3]
-        ]
+        data, scale, zero = _unfilled(t, self.format, block, symmetric)[:3]
+        self.data, self.scale = (Layout.contiguous(x.shape, x.dtype, device) for x in (data, scale))
+        self.zero = None if zero is None else Layout.contiguous(zero.shape, zero.dtype, device)
+        self.on_cpu, self.idle = device.type == "cpu", device.type == "meta" or not all(shape)
         self.kernels: dict[object, Any] = {}
 
-    def launch(self, t: Tensor, parts: Parts, given: Tensor | None, factors: Any) -> None:
+    def __call__(self, t: Tensor, given: Tensor | None, factors: Any = NO_FACTORS) -> Parts:
+        """`given` are `static_scales`. If the format has a NaN, they become the result's own."""
+        if given is None:
+            scales = self.scale.empty().fill_(1) if self.idle else self.scale.empty()
+        else:
+            scales = given if self.format.has_nan else given.clone()
+        zero = self.zero and self.zero.empty()
+        parts = Parts(self.data.empty(), scales, zero, None, self.block, self.format)
+        if self.idle:
+            return parts
+        t = t.detach() if t.requires_grad else t
+        if self.on_cpu and not interpreting():
+            reference.quantize(t, parts, dynamic=given is None)
+            return parts
         kind = (None if given is None else given.dtype, factors[1])
-        if kind not in self.kernels:
+        if (kernel := self.kernels.get(kind)) is None:
             from tilewright.runtime.quantize import Quantizer
 
-            self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
-        self.kernels[kind](t, parts, given, factors)
+            kernel = self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
+        kernel(t, parts, given, factors)
+        return parts
 
 
-_prepare = lru_cache(maxsize=4096)(_Prepared)
+quantizing = lru_cache(maxsize=4096)(Quantizing)
 
 
 def quantize_checked(
@@ -132,23 +142,12 @@ def quantize_checked(
     block: Block,
     symmetric: bool,
     scale: Tensor | float | None,
-    factors: Any = (None, None),
+    factors: Any = NO_FACTORS,
 ) -> Quantized:
     """`factors` are for the kernel."""
-    t, given = t.detach() if t.requires_grad else t, None
-    call = _prepare(bare_key(t), kind.name, block, symmetric)
-    if scale is None and t.numel():
-        stored: list[Any] = [layout and layout.empty() for layout in call.layouts]
-        parts = Parts(stored[0], stored[1], stored[2], None, block, kind)
-    else:
-        parts, given = _unfilled(t, kind, block, symmetric, scale)
-    if t.is_meta or not t.numel():
-        pass
-    elif t.is_cpu and not interpreting():
-        reference.quantize(t, parts, dynamic=given is None)
-    else:
-        call.launch(t, parts, given, factors)
-    return Quantized.of(parts, t.dtype)
+    call = quantizing(bare_key(t), kind.name, block, symmetric)
+    given = None if scale is None else static_scales(scale, call.scale.shape, t, kind)
+    return Quantized.of(call(t, given, factors), t.dtype)
 
 
 def _may_run_on_hopper(device: torch.device) -> bool:
@@ -189,7 +188,10 @@ def _real(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | N
 
 
 def _fake(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
-    return _results(_unfilled(t, FORMATS[format], tuple(block), symmetric, scale)[0], scale)
+    parts = _unfilled(t, FORMATS[format], tuple(block), symmetric)
+    if scale is not None:
+        parts = parts._replace(scale=static_scales(scale, parts.scale.shape, t, parts.format))
+    return _results(parts, scale)
 
 
 def _results(parts: Parts, given: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
