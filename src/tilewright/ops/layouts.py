@@ -1,6 +1,7 @@
 """Tensors described without their data, and their many dimensions folded into a product's three."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
@@ -12,6 +13,15 @@ from torch.autograd import forward_ad
 
 from tilewright.planning.product import LINE_BYTES, Matrix, round_up
 from tilewright.runtime.devices import interpreting
+
+# Inductor's way to allocate on the current GPU. It skips the dispatcher, which is most of the cost.
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+@cache
+def _gpu_index(device: torch.device) -> int | None:
+    """Reading a device's `type` costs more than looking this up."""
+    return device.index if device.type == "cuda" else None
 
 
 class Layout(NamedTuple):
@@ -27,7 +37,10 @@ class Layout(NamedTuple):
         return Layout(tuple(shape), tuple(reversed(strides[:-1])), dtype, device)
 
     def empty(self) -> Tensor:
-        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        shape, strides, dtype, device, _ = self
+        if (index := _gpu_index(device)) is not None and index == torch._C._cuda_getDevice():
+            return _empty_on_gpu(tuple(shape), tuple(strides), dtype)  # It refuses a `torch.Size`.
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def transposed(self) -> "Layout":
         shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.strides))
