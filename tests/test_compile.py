@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 from dataclasses import replace
 from importlib.metadata import version
 from unittest import mock
@@ -46,6 +47,7 @@ def elsewhere():
     [
         *((kernel, "plain", False) for kernel in candidates.ALL_KERNELS),
         *((kernel, "plain", True) for kernel in candidates.SHARING_KERNELS),
+        ((candidates.FLAT, False), "gated", False),
         *crossed(
             candidates.WHOLE_TILE_KERNELS[:6],
             [("gated", True), ("residual", False), ("transposed", False)],
@@ -59,6 +61,10 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
     # One wait in each group's loop and one after it. With more, ptxas has serialized the products.
     assert compiled.code.count("WARPGROUP.DEPBAR") == 2 * kernel[0].groups
     assert compiled.spilled_bytes <= (0 if kind == "plain" and not shares else 64)
+    assert compiled.code.count("R2UR") < 200  # Without uniform registers, each product needs four.
+    # The loader finds its descriptors from the first one's address.
+    kinds = re.findall(r"\.param (.*?) \w+_param_\d+(\[128\])?", compiled.code)[:12]
+    assert kinds == [(".align 64 .b8", "[128]"), (".u32", ""), (".u64", "")] * 4
 
 
 @needs_gluon

@@ -33,7 +33,9 @@ def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):  # noqa: F8
     compiled = elsewhere(offline.compile_call, ATTEND, shape, "h100")
     assert compiled.buffers == [compiled.planned_buffers] * 2
     assert "LDGSTS.E.BYPASS.128" in compiled.code and "STACK:0 " in compiled.code
-    assert "ACQBULK" in compiled.code.split("LDG")[0]  # the wait for the kernel before
+    # Until the kernel before has ended, nothing is stored, and L1 keeps nothing that is loaded.
+    early, _ = compiled.code.split("ACQBULK")
+    assert "STG" not in early and all("STRONG" in x for x in re.findall(r" LDG\S*", early))
 
 
 @needs_gluon

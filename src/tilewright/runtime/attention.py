@@ -88,6 +88,7 @@ def _call(problem: Problem, views: Tensors, target: Target) -> Call:
         Rotary._make((*turning, problem.rotary_positions, options.query_step)),
         _scoring(problem, target),
         tl.constexpr(problem.group),
+        tl.constexpr(""),
     )
 
 

@@ -23,6 +23,7 @@ from tilewright.kernels.hopper.ring import Shape
 from tilewright.kernels.hopper.scales import Blocks
 from tilewright.kernels.hopper.skeleton import tilewright_hopper_product
 from tilewright.kernels.partition import Work
+from tilewright.planning.hopper.pace import pace_of, prefetched_scales
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, Tiling
 from tilewright.planning.hopper.variants import Variant, in_words, unit_of, variant_of
 from tilewright.planning.plan import Launch
@@ -53,8 +54,9 @@ def _operands(product: Product, swap: bool) -> Operands:
     return Operands(*rows[::order], *batched[::order])
 
 
-def _sources(product: Product, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]:
+def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]:
     """The scales and zero points, P's first, each with its place among a call's tensors."""
+    product, ctas = launch.product, launch.partition.workers * tiling.cluster.size
     found, operands = [], (1, 0) if tiling.swap else (0, 1)
     for operand, rows in zip(operands, _operands(product, tiling.swap), strict=False):
         if (coding := product.codings[operand]) is None:
@@ -63,32 +65,31 @@ def _sources(product: Product, tiling: Tiling) -> list[tuple[int, Matrix, Blocks
         along_k = (max(unit_bits, 0), cdiv(product.k, coding.block_k) - 1)
         for place, matrix in enumerate((coding.scale, coding.zero), 2 * operand - 4):
             if matrix:  # Unmarked, the strides compile the same kernel for any number of rows.
-                layout = Blocks(Strides(*matrix[1:4]), coding.block_rows, rows, *along_k)
+                early = prefetched_scales(product, matrix, ctas) if operand else 0
+                layout = Blocks(Strides(*matrix[1:4]), coding.block_rows, rows, *along_k, early)
                 found.append((place, matrix, layout))
     return found
 
 
 def _shape(product: Product, tiling: Tiling, variant: Variant) -> Shape:
     p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
-    frame, streams = tiling.frame, product.m <= 128 * (product.batch if product.grouping else 1)
-    # Memory is a few percent faster if it is asked for 256 bytes of a row at once.
-    short = product.b.row_major and frame.row_bytes("p" if tiling.swap else "q") <= 128
-    bursts = streams and short and tiling.cluster.k == 1 and not frame.alternate
-    burst = 1 if not bursts or tiling.stages < 4 else 2 if tiling.stages < 8 else 4
+    pace = pace_of(product, tiling)
     # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
     crowded = product.dense and variant.sharing and variant.gated and variant.aux
     return Shape(
         hinted(tiling.width, 8),
         tiling.stages,
         tiling.stage_bytes,
+        tiling.stage_bytes // 16,
         p_bits,
         q_bits,
         k_bits,
-        last_seats=(cdiv(product.k, frame.k) - 1) % tiling.cluster.k + 1,
-        # Real loads queue behind prefetches, so only a CTA that starts early affords more.
-        prefetch_steps=2 * tiling.resident,
-        burst=tl.constexpr(0) if crowded else burst - 1,
-        passing=int(streams and bool(product.grouping and product.grouping.sorted)),
+        last_seats=(cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1,
+        lead=pace.lead,
+        prefetch_steps=pace.prefetches * pace.stride,
+        prefetch_stride=pace.stride,
+        burst=tl.constexpr(0) if crowded else pace.burst - 1,
+        passing=int(pace.passing),
     )
 
 
@@ -97,7 +98,7 @@ class HopperKernel:
         product, tiling = launch.product, cast(Tiling, launch.tiling)
         variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
         self.geometries = geometries(in_words(product), tiling, variant)
-        sources = _sources(product, tiling)
+        sources = _sources(launch, tiling)
         self.aux_end, self.scales = 3 + len(product.aux), [source[0] for source in sources]
         pipeline = dense if product.dense else mixed if variant.decoding else fp8
         self.group_sizes, self.scattered = arguments.group_sizes(product), None

@@ -64,30 +64,32 @@ def _load_text(v: Variant) -> str:
 
 
 @gluon.jit
-def _pair(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    bits = [half.to(gl.uint16, bitcast=True).to(gl.int32) for half in (low, high)]
-    return bits[0] | bits[1] << 16
+def _pair(low: gl.tensor, high: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = "cvt.rn." + V.decoding.type + "x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,f,f", [low, high], gl.int32, True, 1)
 
 
 @gluon.jit
 def factors_of(scale: gl.tensor, zero: gl.tensor, V: gl.constexpr) -> Factors:
     """Two 16-bit terms stand for a float32 scale, unless it stays as it is.
 
-    A zero point becomes what to take from `base + code`, and the rest to add afterwards.
+    A zero point becomes what to take `base + 15 - code` from, and the rest to add afterwards. That
+    way round, a zero point of one byte leaves no rest.
     """
     DTYPE: gl.constexpr = gl.bfloat16 if V.decoding.type == "bf16" else gl.float16
     if V.decoding.scaling == "float32" or V.decoding.scaling == "unit":
         scales = scale.to(gl.int32, bitcast=True)
     else:
-        scales = _pair(scale.to(DTYPE), (scale - scale.to(DTYPE).to(gl.float32)).to(DTYPE))
+        scales = _pair(scale, scale - scale.to(DTYPE).to(gl.float32), V)
     if zero is None:
         return Factors(scales, blank(V))
     else:
-        taken = (V.decoding.base + zero).to(DTYPE)
-        rest = taken.to(gl.float32) - V.decoding.base - zero
-        if V.decoding.scaling != "unit":
-            rest *= scale
-        return Factors(scales, _pair(taken, rest.to(DTYPE)))
+        top = V.decoding.base + 15 - zero
+        if V.decoding.scaling == "unit":
+            return Factors(scales, _pair(top, top, V))
+        else:
+            rest = V.decoding.base + 15 - top.to(DTYPE).to(gl.float32) - zero
+            return Factors(scales, _pair(top, rest * scale, V))
 
 
 @gluon.constexpr_function
@@ -96,8 +98,8 @@ def _exact_text(how: Decoding) -> str:
     kind, half = how.format.name, how.type
     base = (0x4300 if half == "bf16" else 0x6400) * 0x10001  # whose last place is worth 1
     if kind == "int4":
-        zero = "mov.b32 y, {taken, taken};" if how.zero else f"mov.b32 y, {base + 0x80008};"
-        return f"lop3.b32 x, $1, 0xf000f, {base}, 0xea; {zero} sub.{half}x2 x, x, y;"
+        top = "mov.b32 y, {top, top};" if how.zero else f"mov.b32 y, {base + 0x70007};"
+        return f"lop3.b32 x, $1, 0xf000f, {base + 0xF000F}, 0x6a; {top} sub.{half}x2 x, y, x;"
     if kind == "int8":  # The sign bit counts against the other seven.
         return f"""prmt.b32 y, $1, 0, 0x4140; lop3.b32 x, y, 0x7f007f, {base}, 0xea;
             lop3.b32 y, y, 0x800080, {base}, 0xea; sub.{half}x2 x, x, y;"""
@@ -124,7 +126,7 @@ def _scale_text(how: Decoding) -> str:
     first = first if zero else f"mul.rn.{half}x2 y, x, y;"
     return {
         "sum": "mov.b32 $0, x;",
-        "unit": f"mov.b32 u, {{rest, rest}}; add.{half}x2 $0, x, u;" if zero else "mov.b32 $0, x;",
+        "unit": "mov.b32 $0, x;",
         "one term": f"mov.b32 y, {{high, high}}; {first} mov.b32 $0, y;",
         "two terms": f"""mov.b32 y, {{low, low}}; {first}
             mov.b32 u, {{high, high}}; fma.rn.{half}x2 $0, x, u, y;""",
@@ -135,8 +137,8 @@ def _scale_text(how: Decoding) -> str:
 
 @gluon.constexpr_function
 def _text(how: Decoding) -> str:
-    return f"""{{ .reg .b32 x, y, u, v; .reg .b16 a, b, high, low, taken, rest;
-        mov.b32 {{high, low}}, $2; mov.b32 {{taken, rest}}, $3;
+    return f"""{{ .reg .b32 x, y, u, v; .reg .b16 a, b, high, low, top, rest;
+        mov.b32 {{high, low}}, $2; mov.b32 {{top, rest}}, $3;
         {_exact_text(how)} {_scale_text(how)} }}"""
 
 

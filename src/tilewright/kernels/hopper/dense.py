@@ -31,8 +31,8 @@ class Feed(NamedTuple):
     row: gl.tensor
     line: gl.tensor  # where the box lies in a slab
     slab_lines: gl.tensor
-    slabs: gl.tensor  # for rows along K, the boxes in each slab instead
-    ctas: gl.tensor
+    slabs: gl.tensor  # unless its rows lie along K. For an expert's, the boxes in each slab.
+    ctas: gl.tensor  # as `tma_load` takes them
     landing_bytes: gl.tensor  # in each stage, from all of them
     passing: gl.tensor
 
@@ -44,7 +44,7 @@ def feed_of(maps: gl.tuple, rows: Rows, shape: Shape, SIDE: gl.constexpr, V: gl.
     The second map has the box of the one slice that the end cuts. What the stage holds in those
     rows reaches only sums that are never stored.
     """
-    present = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count)
+    present, ctas = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count), rows.ctas
     if V.grouped == SIDE:
         tensor_map, row, line, slab_lines = maps[0], rows.first, 0, V.lines(SIDE)
         slabs = 0 if V.gathered else gl.cdiv(present, V.strip)
@@ -54,16 +54,14 @@ def feed_of(maps: gl.tuple, rows: Rows, shape: Shape, SIDE: gl.constexpr, V: gl.
         line = lines * rows.seat
         tensor_map = gl.where(line + lines <= present, maps[0], maps[1])
         row, slab_lines = rows.first + line, rows.count
-        slabs = gl.where(line < present, 1, 0)
+        slabs, ctas = 0, gl.where(line < present, ctas, -1)
     else:
         line = (V.frame.k >> rows.bits) * rows.seat
         tensor_map, row, slab_lines, slabs = maps[0], rows.first, V.frame.k, (present + 63) >> 6
         present = slabs * 64
-    passing = shape.passing if V.b_side == SIDE and V.grouped != "" else 0
+    passing = shape.passing if V.b_side == SIDE else 0
     landing_bytes = present * V.frame.row_bytes(SIDE)
-    return Feed(
-        tensor_map, rows.batch, row, line, slab_lines, slabs, rows.ctas, landing_bytes, passing
-    )
+    return Feed(tensor_map, rows.batch, row, line, slab_lines, slabs, ctas, landing_bytes, passing)
 
 
 @gluon.jit
@@ -89,11 +87,11 @@ def load(
                 line = slab * feed.slab_lines + strip * V.strip
                 at = (k + slab * 64, feed.row + strip * V.strip, feed.batch)
                 ptx.tma_load(feed.tensor_map, at, into + line * 128, full, 0, 0)
-    elif feed.slabs > 0:
+    elif into is not None or feed.ctas >= 0:
         for slab in range(V.frame.row_bytes(SIDE) // LINE_BYTES if V.along_k(SIDE) else feed.slabs):
             at = box(feed, k, slab, SIDE, V)
             if into is None:
-                ptx.tma_prefetch(feed.tensor_map, at)
+                ptx.tma_prefetch(feed.tensor_map, at, feed.passing)
             else:
                 line = slab * feed.slab_lines + feed.line
                 ptx.tma_load(
@@ -121,16 +119,14 @@ def multiply(
     V: gl.constexpr,
 ) -> tuple[wgmma.Sums, Cursor]:
     """The main loop. One step's products run while the next step's are issued."""
-    ROW_BYTES: gl.constexpr = 128 if V.p_along_k else 2 * V.frame.k
-    p_offset = group * (V.frame.group_rows * ROW_BYTES)
     # Not `cursor.stage`: Triton takes a variable for constant if it starts as what it is set to.
     sums, previous = wgmma.zeros(V), 0
     steps = piece.k_end - piece.k_begin
     gl.assume(steps > 0)
     for step in range(steps):
         ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
-        stage = ring.stage_at(shape, cursor.stage, V)
-        sums = wgmma.issue_step(sums, stage + p_offset, stage + V.frame.p_bytes, shape.width, V)
+        stage = ring.operands_at(shape, cursor.stage, V)
+        sums = wgmma.issue_step(sums, stage, group * V.frame.group_rows, shape.width, V)
         ring.release(shape, previous, step > 0, V)
         previous, cursor = cursor.stage, ring.advance(cursor, shape)
     if V.frame.alternate:

@@ -4,6 +4,8 @@ The tensor cores keep only about 14 bits of an fp8 sum. So each step's 128 terms
 and are then scaled and added in float32. Meanwhile another warpgroup has the tensor cores.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -23,6 +25,14 @@ from tilewright.kernels.hopper.scales import (
     places_of_p,
 )
 from tilewright.planning.schedules import Piece
+
+
+class Step(NamedTuple):
+    """All that a step's first products need. It is worked out while the step before runs."""
+
+    cursor: Cursor
+    operands: gl.tensor
+    landed: gl.tensor
 
 
 @gluon.jit
@@ -96,18 +106,12 @@ def load_scales(
 
 @gluon.jit
 def start_step(
-    parts: wgmma.Sums,
-    shape: Shape,
-    cursor: Cursor,
-    landed: gl.tensor,
-    top: gl.tensor,
-    V: gl.constexpr,
+    parts: wgmma.Sums, shape: Shape, now: Step, top: gl.tensor, V: gl.constexpr
 ) -> wgmma.Sums:
     """Start the products of a step's first block."""
-    if not landed:
-        ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
-    stage = ring.stage_at(shape, cursor.stage, V)
-    return wgmma.issue_fresh(parts, stage + top * 128, stage + V.frame.p_bytes, shape.width, V)
+    if not now.landed:
+        ptx.barrier_wait(ring.barrier_at(ring.FULL + now.cursor.stage, V), now.cursor.phase)
+    return wgmma.issue_fresh(parts, now.operands, top, shape.width, V)
 
 
 @gluon.jit
@@ -117,11 +121,11 @@ def finish_step(
     held: gl.tuple,
     step: gl.tensor,
     shape: Shape,
-    cursor: Cursor,
+    now: Step,
     top: gl.tensor,
     V: gl.constexpr,
 ) -> gl.tuple:
-    """The new sums, parts and cursor, and whether the next stage has landed."""
+    """The new sums and parts, and the next step."""
     BLOCKS: gl.constexpr = V.frame.blocks
     CHUNKS: gl.constexpr = V.frame.chunks
     of_p = [pick(four, step, OF_P) for four in held[0]] if V.scales[0] != "sum" else held[0]
@@ -129,20 +133,19 @@ def finish_step(
     if V.scales_steps:
         # Nothing arrives there, so it returns at once. But `ptxas` moves no work past a wait.
         ptx.barrier_wait(ring.barrier_at(ring.TURN, V), gl.to_tensor(1))
-    stage, following = ring.stage_at(shape, cursor.stage, V), ring.advance(cursor, shape)
+    following = ring.advance(now.cursor, shape)
     added: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
         if block > 0:
-            p = stage + (top + block * 64) * 128
-            parts = wgmma.issue_fresh(parts, p, stage + V.frame.p_bytes, shape.width, V)
+            parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, V)
         parts = wgmma.drain(parts)
         if block == BLOCKS - 1:
-            ring.release(shape, cursor.stage, True, V)
+            ring.release(shape, now.cursor.stage, True, V)
             full = ring.barrier_at(ring.FULL + following.stage, V)
             landed = ptx.barrier_test(full, following.phase)
         own = sums[block * CHUNKS : (block + 1) * CHUNKS]
         added += add_scaled(own, parts, of_p[block], of_q, V)
-    return added, parts, following, landed
+    return added, parts, Step(following, ring.operands_at(shape, following.stage, V), landed)
 
 
 @gluon.jit
@@ -167,23 +170,22 @@ def multiply(
     p_at, q_at = places_of_p(sources[0], corner, V), places_of_q(sources[1], corner, V)
     p_next = load_scales(p_at, sources, shape, piece.k_begin, 0, False, V)
     q_next = load_scales(q_at, sources, shape, piece.k_begin, 1, False, V)
-    sums, landed, top = wgmma.zeros(V), gl.to_tensor(False), group * V.frame.group_rows
+    sums, top = wgmma.zeros(V), group * V.frame.group_rows
+    now = Step(cursor, ring.operands_at(shape, cursor.stage, V), gl.to_tensor(False))
     parts, steps = sums[:CHUNKS], piece.k_end - piece.k_begin
     gl.assume(steps > 0)
     for first in range(0, steps, 4 if V.scales_steps else 1):
-        parts = start_step(parts, shape, cursor, landed, top, V)
+        parts = start_step(parts, shape, now, top, V)
         held, ahead = (widened(p_next, 0, V), widened(q_next, 1, V)), piece.k_begin + first + 4
         if P_STEPS:
             p_next = load_scales(p_next.at, sources, shape, ahead, 0, True, V)
         if Q_STEPS:
             q_next = load_scales(q_next.at, sources, shape, ahead, 1, True, V)
-        sums, parts, cursor, landed = finish_step(sums, parts, held, first, shape, cursor, top, V)
+        sums, parts, now = finish_step(sums, parts, held, first, shape, now, top, V)
         if V.scales_steps:
             for step in range(first + 1, gl.minimum(first + 4, steps)):
-                parts = start_step(parts, shape, cursor, landed, top, V)
-                sums, parts, cursor, landed = finish_step(
-                    sums, parts, held, step, shape, cursor, top, V
-                )
+                parts = start_step(parts, shape, now, top, V)
+                sums, parts, now = finish_step(sums, parts, held, step, shape, now, top, V)
     scaled: gl.tuple = ()
     for i in gl.static_range(BLOCKS * CHUNKS):
         total = sums[i]
@@ -193,4 +195,4 @@ def multiply(
             row = widened(q_next, 1, V)[i % CHUNKS][None, :]
             total *= gl.convert_layout(row, total.type.layout)
         scaled += (total,)
-    return scaled, cursor
+    return scaled, now.cursor

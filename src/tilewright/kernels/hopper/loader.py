@@ -6,12 +6,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.groups import Groups
-from tilewright.kernels.hopper import dense, gather, ptx, ring
+from tilewright.kernels.hopper import dense, gather, ptx, ring, scales
 from tilewright.kernels.hopper.gather import Scattered
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.kernels.hopper.tiles import my_piece, my_share, origin
 from tilewright.kernels.partition import Work, divide
+
+MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
 
 
 class Operands(NamedTuple):
@@ -57,7 +59,9 @@ def load_pieces(
     shape: Shape,
     V: gl.constexpr,
 ) -> None:
-    maps = [ptx.address_of(descriptor) for descriptor in descriptors]
+    # From one address, since four would hold more uniform registers than some kernels have.
+    first = ptx.address_of(descriptors[0])
+    maps = (first, first + MAP_BYTES, first + 2 * MAP_BYTES, first + 3 * MAP_BYTES)
     work, share = my_share(work, groups, shape, V)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
     k_first, k_stride = ring.seat_of(shape).k * V.frame.k, V.frame.k << shape.k_bits
@@ -69,12 +73,12 @@ def load_pieces(
         rows = gather.rows_of(groups.tokens, corner.span, V) if V.gathered else None
         if V.settled:
             if index == 0:
-                # Weights are seldom in L2, and memory has little to do while a kernel winds down.
                 stop = gl.minimum(piece.k_begin + shape.prefetch_steps, piece.k_end)
-                for step in range(piece.k_begin, stop):
+                for step in range(piece.k_begin, stop, shape.prefetch_stride):
                     k = k_first + step * k_stride
                     dense.load(p if V.swap else q, k, None, None, V.b_side, V)
                 ptx.wait_for_previous_kernel()
+        closing = piece.k_end - gl.where(index == share.pieces - 1, shape.lead, 0)
         for step in range(piece.k_begin, piece.k_end):
             # Stages are read in order, so only a burst's first step really waits.
             last = ring.skip(cursor, ~step & shape.burst, shape)
@@ -85,6 +89,7 @@ def load_pieces(
                 dense.fill(p, q, k, stage, full, V)
             if V.gathered:
                 gather.fill(scattered, rows, k, stage + V.frame.p_bytes * V.swap, full, V)
+            ptx.let_next_kernel_start(step >= closing)
             cursor = ring.advance(cursor, shape)
     if V.gathered:
         gl.inline_asm("cp.async.wait_all;")
@@ -97,6 +102,7 @@ def load_pieces(
 @gluon.jit
 def produce(
     maps: gl.tuple,
+    sources: gl.tuple,
     scattered: Scattered,
     operands: Operands,
     work: Work,
@@ -105,10 +111,10 @@ def produce(
     V: gl.constexpr,
 ) -> None:
     ring.join_cluster(shape)
-    drives = ptx.warp_in_group() == 0
-    if not drives:
-        # No sooner: kernels would pile up on the SMs, and then spread badly over them.
-        ptx.wait_for_previous_kernel()
-        ptx.let_next_kernel_start()
-    if V.gathered or drives:
+    warp = ptx.warp_in_group()
+    if V.grouped == "":
+        for i in gl.static_range(len(sources)):
+            if warp == 1:
+                scales.prefetch(sources[i], shape)
+    if V.gathered or warp == 0:
         load_pieces(maps, scattered, operands, work, groups, shape, V)

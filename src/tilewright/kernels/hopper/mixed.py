@@ -77,7 +77,7 @@ def issue_step(
     UNIT: gl.constexpr = V.frame.k // UNITS
     RUN: gl.constexpr = V.decoding.run
     stage = ring.stage_at(shape, stages[0], V)
-    q, factors = stage + V.frame.p_bytes, held[0]
+    q, factors = ring.operands_at(shape, stages[0], V), held[0]
     for k in gl.static_range(0, UNITS * UNIT, RUN):
         if k == 0 or not V.decoding.shuffled:
             codes = [decode.load_run(stage, top + 64 * block, k, V) for block in BLOCKS]

@@ -8,6 +8,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 EVICT_NORMAL, EVICT_FIRST = gl.constexpr(0x1000), gl.constexpr(0x12F0)  # a policy's top 16 bits
+_COPY = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
+LOAD = gl.constexpr(f""".reg .pred alone, many; .reg .b16 ctas; cvt.u16.u32 ctas, $4;
+    setp.eq.and.s32 alone, $4, 0, one; setp.gt.and.s32 many, $4, 0, one;
+    @alone {_COPY}.L2::cache_hint [$1], BOX, [$2], $3;
+    @many {_COPY}.multicast::cluster.L2::cache_hint [$1], BOX, [$2], ctas, $3;""")
 
 
 @gluon.jit
@@ -51,8 +56,9 @@ def wait_for_previous_kernel() -> None:
 
 
 @gluon.jit
-def let_next_kernel_start() -> None:
-    gl.inline_asm("griddepcontrol.launch_dependents;")
+def let_next_kernel_start(really: gl.tensor) -> None:
+    """It starts once each CTA has said so, or has ended."""
+    gl.inline_asm("@$0 griddepcontrol.launch_dependents;", "b", [really])
 
 
 @gluon.jit
@@ -123,13 +129,19 @@ def address_of(descriptor: tma.tensor_descriptor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _boxed(text: str, rank: int, first: int) -> str:
-    """`text` for one thread of the warp. The box's coordinates are the operands from `first` on.
+    """In `text`, `one` is true in one thread. The box's coordinates are the operands from `first`.
 
     The whole warp runs the code around it: a branch to one thread would cost the uniform registers.
     """
     coordinates = ", ".join([f"${first + i}" for i in range(rank)])
     text = text.replace("RANK", f"{rank}d").replace("BOX", f"[$0, {{{coordinates}}}]")
-    return f"{{ .reg .pred one; elect.sync _|one, -1; @one {text} }}"
+    return f"{{ .reg .pred one; elect.sync _|one, -1; {text} }}"
+
+
+@gluon.jit
+def policy_of(passing: gl.tensor) -> gl.tensor:
+    """What is `passing` is the first to leave L2."""
+    return gl.where(passing > 0, EVICT_FIRST, EVICT_NORMAL).to(gl.int64) << 48
 
 
 @gluon.jit
@@ -141,33 +153,32 @@ def tma_load(
     ctas: gl.tensor,
     passing: gl.tensor,
 ) -> None:
-    """Load a box, into each CTA of the bit mask `ctas`, or only into this one if that is 0.
+    """Load a box into each CTA of the bit mask `ctas`: with 0 into this one, with -1 into none.
 
-    A box that is `passing`, and for one CTA, is the first to leave L2.
+    Branches in place of the predicates would more than double the time that a step takes to ask.
     """
-    COPY: gl.constexpr = (
-        "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
-    )
-    if ctas == 0:
-        ALONE: gl.constexpr = _boxed(COPY + ".L2::cache_hint [$1], BOX, [$2], $3;", len(at), 4)
-        policy = gl.where(passing > 0, EVICT_FIRST, EVICT_NORMAL).to(gl.int64) << 48
-        gl.inline_asm(ALONE, "l,r,r,l" + ",r" * len(at), (tensor_map, into, barrier, policy) + at)
-    else:
-        MANY: gl.constexpr = _boxed(COPY + ".multicast::cluster [$1], BOX, [$2], $3;", len(at), 4)
-        operands = (tensor_map, into, barrier, ctas.to(gl.int16)) + at
-        gl.inline_asm(MANY, "l,r,r,h" + ",r" * len(at), operands)
+    operands = (tensor_map, into, barrier, policy_of(passing), gl.to_tensor(ctas)) + at
+    gl.inline_asm(_boxed(LOAD, len(at), 5), "l,r,r,l,r" + ",r" * len(at), operands)
 
 
 @gluon.jit
-def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple) -> None:
+def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple, passing: gl.tensor) -> None:
     """Pull a box into L2. That is coherent, so it is safe while the previous kernel still runs."""
-    TEXT: gl.constexpr = _boxed("cp.async.bulk.prefetch.tensor.RANK.L2.global BOX;", len(at), 1)
-    gl.inline_asm(TEXT, "l" + ",r" * len(at), (tensor_map,) + at)
+    TEXT: gl.constexpr = "@one cp.async.bulk.prefetch.tensor.RANK.L2.global.L2::cache_hint BOX, $1;"
+    operands = (tensor_map, policy_of(passing)) + at
+    gl.inline_asm(_boxed(TEXT, len(at), 2), "l,l" + ",r" * len(at), operands)
+
+
+@gluon.jit
+def prefetch_bytes(address: gl.tensor, nbytes: gl.tensor, passing: gl.tensor) -> None:
+    """Likewise. Both numbers are multiples of 16."""
+    TEXT: gl.constexpr = "@one cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;"
+    gl.inline_asm(_boxed(TEXT, 0, 0), "l,r,l", [address, nbytes, policy_of(passing)])
 
 
 @gluon.jit
 def tma_store(tensor_map: gl.tensor, at: gl.tuple, source: gl.tensor) -> None:
-    COPY: gl.constexpr = "cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, [$1];"
+    COPY: gl.constexpr = "@one cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, [$1];"
     TEXT: gl.constexpr = _boxed(COPY + "cp.async.bulk.commit_group;", len(at), 2)
     gl.inline_asm(TEXT, "l,r" + ",r" * len(at), (tensor_map, source) + at)
 

@@ -27,11 +27,14 @@ class Shape(NamedTuple):
     width: gl.tensor
     stages: gl.tensor
     stage_bytes: gl.tensor
+    stage_vectors: gl.tensor  # of 16 bytes. Worked out here, it would hold a uniform register.
     p_bits: gl.tensor
     q_bits: gl.tensor
     k_bits: gl.tensor
     last_seats: gl.tensor  # how many of the CTAs along K have a part in the last step
-    prefetch_steps: gl.tensor
+    lead: gl.tensor  # steps that are still to be loaded when the next kernel may start
+    prefetch_steps: gl.tensor  # of the weights, while the kernel before ends
+    prefetch_stride: gl.tensor
     burst: gl.tensor  # one less than the steps that are loaded at a time, which is a power of two
     passing: gl.tensor  # 1 if L2 should give up the weights first, and keep code and activations
 
@@ -70,6 +73,13 @@ def seat_of(shape: Shape) -> Seat:
 @gluon.jit
 def stage_at(shape: Shape, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
     return ptx.special("global_smem") + V.ring_offset + stage * shape.stage_bytes
+
+
+@gluon.jit
+def operands_at(shape: Shape, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """The stage's address as `wgmma` takes it: within this CTA, and in units of 16 bytes."""
+    first = (ptx.special("global_smem") & 0x3FFFF) + V.ring_offset >> 4
+    return first + stage * shape.stage_vectors
 
 
 @gluon.jit

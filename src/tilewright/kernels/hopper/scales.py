@@ -29,12 +29,22 @@ class Blocks(NamedTuple):
     rows: gl.tensor  # of the operand
     unit_bits: gl.tensor  # the logarithm of the units in a block
     last: gl.tensor  # block along K
+    prefetched: gl.tensor  # bytes of them, by each CTA
 
 
 class Source(NamedTuple):
     pointer: gl.tensor
     layout: Blocks
     tokens: gl.tensor | None  # as in `Groups`
+
+
+@gluon.jit
+def prefetch(source: Source, shape: Shape) -> None:
+    """They are loaded too shortly before their use to come from memory."""
+    nbytes = source.layout.prefetched
+    if nbytes > 0:
+        first = source.pointer.to(gl.int64) + 15 & -16
+        ptx.prefetch_bytes(first + gl.program_id(0) * nbytes, nbytes, shape.passing)
 
 
 @gluon.jit

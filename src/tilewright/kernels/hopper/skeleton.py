@@ -131,7 +131,7 @@ def tilewright_hopper_product(
                 (outlets[role], sides, workspace, work, groups, shape, role, PIPELINE, EPILOGUE, V),
             )
             if role < len(outlets)
-            else (produce, (maps[:4], scattered, operands, work, groups, shape, V))
+            else (produce, (maps[:4], sides, scattered, operands, work, groups, shape, V))
             for role in ROLES
         ],
         [4] * len(outlets),

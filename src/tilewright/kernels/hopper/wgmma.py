@@ -88,36 +88,39 @@ def _text(v: Variant, blocks: int, k_begin: int, k_end: int, adds: bool) -> str:
 
 
 @gluon.jit
-def _address(address: gl.tensor) -> gl.tensor:
-    return (address & 0x3FFFF) >> 4
-
-
-@gluon.jit
 def _issue(
-    TEXT: gl.constexpr, sums: Sums, p: gl.tuple, q: gl.tensor, width: gl.tensor, V: gl.constexpr
+    TEXT: gl.constexpr, sums: Sums, p: gl.tuple, stage: gl.tensor, width: gl.tensor, V: gl.constexpr
 ) -> Sums:
     P_REGISTERS: gl.constexpr = 2 * len(p) if V.frame.code_bits else 1
     KINDS: gl.constexpr = _in_place(len(sums) * V.frame.chunk // 2, ",r" * (2 + P_REGISTERS))
-    number = (width - V.widths.start) // V.widths.step
-    return gl.inline_asm(TEXT, KINDS, sums + (_address(q), number) + p, sums.type.types)
+    q, number = stage + V.frame.p_bytes // 16, (width - V.widths.start) // V.widths.step
+    return gl.inline_asm(TEXT, KINDS, sums + (q, number) + p, sums.type.types)
 
 
 @gluon.jit
-def issue_step(sums: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> Sums:
-    """Start `sums += P @ Q.T` for the operands at these addresses, and wait for the step before."""
+def issue_step(
+    sums: Sums, stage: gl.tensor, top: gl.tensor, width: gl.tensor, V: gl.constexpr
+) -> Sums:
+    """Start `sums += P @ Q.T` for P's rows from `top` on, and wait for the step before.
+
+    `stage` comes from `ring.operands_at`.
+    """
+    ROW_BYTES: gl.constexpr = 128 if V.p_along_k else 2 * V.frame.k
     TEXT: gl.constexpr = _text(V, V.frame.blocks, 0, V.frame.k, True) + WAIT_FOR_PREVIOUS
-    return _issue(TEXT, sums, (_address(p),), q, width, V)
+    return _issue(TEXT, sums, (stage + top * (ROW_BYTES // 16),), stage, width, V)
 
 
 @gluon.jit
-def issue_fresh(parts: Sums, p: gl.tensor, q: gl.tensor, width: gl.tensor, V: gl.constexpr) -> Sums:
+def issue_fresh(
+    parts: Sums, stage: gl.tensor, top: gl.tensor, width: gl.tensor, V: gl.constexpr
+) -> Sums:
     """Start `parts = P @ Q.T` for one block."""
-    return _issue(_text(V, 1, 0, V.frame.k, False), parts, (_address(p),), q, width, V)
+    return _issue(_text(V, 1, 0, V.frame.k, False), parts, (stage + top * 8,), stage, width, V)
 
 
 @gluon.jit
 def issue_run(
-    sums: Sums, p: gl.tuple, q: gl.tensor, width: gl.tensor, K: gl.constexpr, V: gl.constexpr
+    sums: Sums, p: gl.tuple, stage: gl.tensor, width: gl.tensor, K: gl.constexpr, V: gl.constexpr
 ) -> Sums:
     """Like `issue_step` for the run from `K` on, or like `issue_fresh` where units are scaled.
 
@@ -125,7 +128,7 @@ def issue_run(
     """
     ADDS: gl.constexpr = V.decoding.scaling != "unit"
     TEXT: gl.constexpr = _text(V, V.frame.blocks, K, K + V.decoding.run, ADDS)
-    return _issue(TEXT + WAIT_FOR_PREVIOUS if ADDS else TEXT, sums, p, q, width, V)
+    return _issue(TEXT + WAIT_FOR_PREVIOUS if ADDS else TEXT, sums, p, stage, width, V)
 
 
 @gluon.jit

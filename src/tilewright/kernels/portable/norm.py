@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent import await_inputs
+from tilewright.kernels.dependent import await_inputs, prefetch_rows
 from tilewright.kernels.interpreter import narrow, widen
 
 
@@ -23,7 +23,11 @@ def tilewright_norm(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A program takes one head of one token. Only the tokens of `x` may lie apart."""
-    await_inputs(DEPENDENT)
+    if DEPENDENT:
+        prefetch_rows(weight, 1, True, WIDTH, PADDED_WIDTH)
+        if later_weight is not None:
+            prefetch_rows(later_weight, 1, True, WIDTH, PADDED_WIDTH)
+    await_inputs(DEPENDENT, "before")
     row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_WIDTH)
     token, head, real = row // HEADS, row % HEADS, cols < WIDTH
     at = x + token * token_stride + head * WIDTH + cols

@@ -93,7 +93,7 @@ def tilewright_combine(
         for slot in tl.static_range(SLOTS):
             pair, real = token * pairs.top_k + first + slot, first + slot < pairs.top_k
             rows += (row_of(places, pairs, pair, real, SORTED),)
-        await_inputs(DEPENDENT)
+        await_inputs(DEPENDENT, "before")
         for slot in tl.static_range(SLOTS):
             at = y + rows[slot] * width + cols
             total += widen(tl.load(at, tl.where(rows[slot] >= 0, cols, width) < width, 0.0))

@@ -108,7 +108,7 @@ def tilewright_quantize(
     rows, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
     t += batch * strides.batch
     first_pair = matrix * size.rows
-    await_inputs(DEPENDENT)
+    await_inputs(DEPENDENT, "before")
     if given is None:
         above, below, spoiled = (tl.zeros([ROWS, COLS], tl.float32),) * 3
         for i in range(bound(tl.cast(parts.rows, tl.int32))):

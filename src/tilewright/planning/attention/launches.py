@@ -83,6 +83,7 @@ def _decode(problem: Problem, target: Target) -> Decode:
     tiling, rows = tilings.decode_tiling(problem, target), problem.queries * problem.group
     lanes, splits = problem.kv_heads * cdiv(rows, tiling.rows), problem.options.splits
     workers = _workers(max(target.sms * tiling.per_sm // lanes, 1), problem.batch)
+    workers = min(workers, problem.batch * cdiv(max(problem.capacity, 1), tiling.keys))
     if splits:
         workers = min(splits * problem.batch, max(16 * target.sms // lanes, 2))
     least_blocks = 1 if splits else cdiv(tiling.least_keys, tiling.keys)

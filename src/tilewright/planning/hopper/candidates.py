@@ -28,6 +28,7 @@ PING_PONG = Frame(2, 2, _up_to(192), k=64, chunk=64, slots=2, alternate=True)
 TRIPLE = Frame(3, 1, _up_to(192), k=64, chunk=32, slots=2)
 TALL = Frame(2, 2, _up_to(192), k=64, chunk=64, slots=2)
 FRAMES = (THIN, TINY, SMALL, MEDIUM, WIDE, PING_PONG, TRIPLE, TALL)
+FLAT = replace(THIN, widths=range(16, 65, 8), few_rows=16)
 
 # The kernels that a free choice may compile, as (frame, swap). Each was added for the largest gain
 # over a sweep of shapes, until the next gained about 0.1%.
@@ -85,9 +86,14 @@ def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
     if all(product.codings):
         return FP8_GROUPED_KERNELS if product.grouping else FP8_KERNELS, ()
     swap, bits = bool(product.codings[1]), code_bits(product)
+    zeros = any(coding and coding.zero for coding in product.codings)
+    # With zero points, a second block would spill registers in the main loop.
+    whole = [
+        frame for frame in MIXED_FRAMES if not (zeros and frame.blocks > 1 and not frame.slots)
+    ]
     return tuple(
         tuple((replace(frame, code_bits=bits), swap) for frame in frames)
-        for frames in (MIXED_FRAMES, MIXED_SHARING_FRAMES)
+        for frames in (whole, MIXED_SHARING_FRAMES)
     )
 
 
@@ -146,6 +152,7 @@ class Columns(NamedTuple):
     along_q: Array
     along_k: Array
     resident: Array
+    per_sm: Array
     stages: Array
 
 
@@ -158,7 +165,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
     def row(tiling: Tiling) -> tuple[int, ...]:
         frame = tiling.frame
         shape = (tiling.swap, frame.rows, tiling.width, frame.k, frame.groups, frame.blocks)
-        launch = (*tiling.cluster, tiling.resident, tiling.stages)
+        launch = (*tiling.cluster, tiling.resident, tiling.per_sm, tiling.stages)
         pipeline = (frame.itemsize == 1, frame.code_bits, frame.widths[-1], tiling.jumps)
         return *shape, frame.alternate, frame.chunk, not frame.slots, *pipeline, *launch
 
@@ -188,9 +195,7 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
             widest = frame.widths[-1]
             least = widest if frame.chunk == 64 else frame.chunk
             frame = replace(frame, widths=range(least, widest + 1, frame.chunk))
-        # A thin tile of codes gains nothing from an SM's whole shared memory.
-        fewest = frame.resident if frame.code_bits and not frame.slots else 1
-        for launch in combinations(frame.widths, CLUSTERS, range(fewest, frame.resident + 1)):
+        for launch in combinations(frame.widths, CLUSTERS, range(1, frame.resident + 1)):
             tiling = Tiling(frame, swap, *launch)
             if fits(tiling, q_along_k, gated):
                 yield tiling

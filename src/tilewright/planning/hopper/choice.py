@@ -85,6 +85,8 @@ def searches(
         sharing = whole if tile else sharing
     elif tile is not None:
         whole = sharing = tables.ALL_KERNELS
+    elif schedule is None and product.m <= tables.FLAT.rows and product.a.row_major:
+        whole = (*whole, (tables.FLAT, False))
     if schedule is None:
         return [
             (DataParallel(persistent=True), tables.candidates(whole, layouts, "any", tile)),

@@ -52,7 +52,7 @@ class Job(NamedTuple):
     @property
     def doubled(self) -> Array:
         """Whether SMs hold two of this kernel's CTAs."""
-        return (self.tilings.resident > 1) & (self.tiles > self.seats)
+        return (self.tilings.per_sm > 1) & (self.tiles > self.seats)
 
 
 def _fills(product: Product) -> list[float]:
@@ -106,7 +106,7 @@ def _slowest(*times: Array | float) -> Array:
 def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     """One tile's K steps on one SM, and the tensor cores' part in that."""
     t, sides = job.tilings, (job.p, job.q)
-    tensor = c.tensor * t.rows / 64 * np.maximum(t.width, c.narrowest + t.width / 2)
+    tensor = c.tensor * np.ceil(t.rows / 64) * np.maximum(t.width, c.narrowest + t.width / 2)
     landing = sum(x.rows * x.weight(c.landing_odd_sector, c.landing_odd_line) for x in sides)
     asking = sum(
         x.rows / x.sharers * x.weight(c.asking_odd_sector, c.asking_odd_line) for x in sides

@@ -32,10 +32,11 @@ class Frame:
     gathers: bool = False  # whether a cluster may split K
     itemsize: int = 2  # of the operands' elements, as the tensor cores take them
     code_bits: int = 0  # of P's elements, if they are decoded in registers
+    few_rows: int = 0  # all that P has. `wgmma` reads on into Q, for sums that are never stored.
 
     @property
     def rows(self) -> int:
-        return 64 * self.blocks * (1 if self.alternate else self.groups)
+        return self.few_rows or 64 * self.blocks * (1 if self.alternate else self.groups)
 
     @property
     def chunks(self) -> int:
@@ -133,8 +134,13 @@ class Tiling:
         m, n = (q, p) if self.swap else (p, q)
         return Tile(m, n // sums, self.frame.k * 2 // self.frame.itemsize * self.cluster.k)
 
+    @property
+    def per_sm(self) -> int:
+        """CTAs of one launch. With few rows one keeps memory busy, and the next kernel has room."""
+        return 1 if self.frame.few_rows else self.resident
+
     def max_workers(self, target: Target) -> int:
-        return int(seats_for(self.cluster.size, target.sms)) * self.resident
+        return int(seats_for(self.cluster.size, target.sms)) * self.per_sm
 
     @property
     def label(self) -> str:
@@ -205,6 +211,7 @@ def fits(tiling: Tiling, q_along_k: bool, gated: str) -> bool:
         tiling.width % unit == 0
         and frame.rows % (cluster.q * (16 if gated == "p" else 8)) == 0
         and (cluster.k == 1 or frame.gathers)
+        and not (frame.few_rows and cluster.size > cluster.k)
         and tiling.resident <= frame.resident
         and tiling.stages >= 2
     )

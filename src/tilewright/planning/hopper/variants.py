@@ -173,10 +173,10 @@ def unit_of(product: Product, coding: Coding, frame: Frame) -> int:
 def scales_units(product: Product, coding: Coding, widest: Any, k: Any) -> Any:
     """Whether a unit has fewer sums than pairs of values, in one frame or in arrays of them.
 
-    A code less a fractional zero point would be rounded once more.
+    A code less any other zero point than an unsigned byte might be rounded once more.
     """
     unit = min(coding.block_k, 128) if coding.block_k < product.k else 128
-    whole = not (coding.zero and coding.zero.dtype.is_floating_point)
+    whole = coding.zero is None or coding.zero.dtype == torch.uint8
     return whole & (2 * widest <= unit) & (unit < k)
 
 

@@ -38,7 +38,7 @@ class Place(NamedTuple):
 
 @triton.jit
 def _mapped_place(at: Tensors, call: Call, token: tl.tensor) -> Place:
-    slot = entry(at.slots, call.strides.slots, token, 2**31 - 1)
+    slot = entry(call, at.slots, call.strides.slots, token, 2**31 - 1)
     page, row = divide(tl.maximum(slot, 0), call.cache.page_rows)
     nowhere = token * 0 - 1
     return Place(
@@ -98,7 +98,7 @@ def tilewright_append(
     key, query = place.key, place.query
     if at.positions is not None:
         given = at.positions + index.to(tl.int64) * call.strides.positions[1]
-        key = entry(given, call.strides.positions, row, TOO_LONG)
+        key = entry(call, given, call.strides.positions, row, TOO_LONG)
         query = key
     starts = at.k + offset_of(call.strides.k, index, row, kv_head)
     k = fetch(at, call, starts, call.strides.k[3], is_new, key + tl.zeros_like(kv_head))

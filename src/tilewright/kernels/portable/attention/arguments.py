@@ -58,5 +58,6 @@ class Call(NamedTuple):
     cache: Cache
     rotary: Rotary
     scoring: Scoring
-    # Query heads to a KV head. Unless a constant comes last, Triton 3.6 loses the nested ones.
-    group: tl.constexpr
+    group: tl.constexpr  # query heads to a KV head
+    # How lengths and pages are cached. Unless a constant is last, Triton 3.6 loses the nested ones.
+    reading: tl.constexpr

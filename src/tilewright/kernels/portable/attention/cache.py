@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from tilewright.kernels.codes import decode, encode
+from tilewright.kernels.dependent import prefetch_rows
 from tilewright.kernels.interpreter import bound, narrow, widen
 from tilewright.kernels.portable.attention.arguments import Cache, Call
 from tilewright.kernels.portable.attention.heads import load_heads, offset_of, store_heads
@@ -25,7 +26,9 @@ def _listed(
 ) -> tl.tensor:
     """Entries of the page table, unsigned, so that negative ones are too large."""
     row = at.table + sequence.number.to(tl.int64) * call.strides.table[0]
-    page = tl.load(row + column.to(tl.int64) * call.strides.table[1], live, 0)
+    page = tl.load(
+        row + column.to(tl.int64) * call.strides.table[1], live, 0, cache_modifier=call.reading
+    )
     return page.to(tl.uint64 if page.dtype == tl.int64 else tl.uint32)
 
 
@@ -96,6 +99,15 @@ def write(
 
 
 @triton.jit
+def prefetch(at: Tensors, call: Call, slots: Slots, head: tl.tensor) -> None:
+    real, key, value = slots.real[:, None], call.strides.k_cache[3], call.strides.v_cache[3]
+    starts = at.k_cache + offset_of(call.strides.k_cache, slots.page, slots.row, head)
+    prefetch_rows(starts[:, None], key, real, call.key.size, call.key.width)
+    starts = at.v_cache + offset_of(call.strides.v_cache, slots.page, slots.row, head)
+    prefetch_rows(starts[:, None], value, real, call.value.size, call.value.width)
+
+
+@triton.jit
 def _decoded(stored: tl.tensor, cache: Cache, DTYPE: tl.constexpr) -> tl.tensor:
     if cache.native:
         stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -114,6 +126,7 @@ def read(
     head: tl.tensor,
     block: tl.tensor,
     KEYS: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A block of keys and values, before their scales. Those that no query sees are zeros."""
     OFFSET: tl.constexpr = call.cache.offset_type
@@ -138,7 +151,7 @@ def read(
     if not call.cache.alike:
         of_v = row * call.strides.v_cache[1] + head * call.strides.v_cache[2]
         of_v += page * call.strides.v_cache[0]
-    k = load_heads(at.k_cache + of_k, call.strides.k_cache[3], live, call.key)
-    v = load_heads(at.v_cache + of_v, call.strides.v_cache[3], live, call.value)
+    k = load_heads(at.k_cache + of_k, call.strides.k_cache[3], live, call.key, EVICT)
+    v = load_heads(at.v_cache + of_v, call.strides.v_cache[3], live, call.value, EVICT)
     DTYPE: tl.constexpr = at.q.dtype.element_ty
     return _decoded(k, call.cache, DTYPE), _decoded(v, call.cache, DTYPE)

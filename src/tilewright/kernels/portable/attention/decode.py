@@ -15,11 +15,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent import await_inputs
+from tilewright.kernels.dependent import await_inputs, prefetch_rows
 from tilewright.kernels.interpreter import bound, narrow
 from tilewright.kernels.partition import divide
 from tilewright.kernels.portable.attention.arguments import Call
-from tilewright.kernels.portable.attention.cache import lists_bad_page, slots_of, write
+from tilewright.kernels.portable.attention.cache import lists_bad_page, prefetch, slots_of, write
 from tilewright.kernels.portable.attention.heads import fetch, load_heads, offset_of, turn
 from tilewright.kernels.portable.attention.merge import Team, arrive, merge
 from tilewright.kernels.portable.attention.queries import (
@@ -32,6 +32,8 @@ from tilewright.kernels.portable.attention.queries import (
 from tilewright.kernels.portable.attention.sequences import Sequence, sequence_of
 from tilewright.kernels.portable.attention.softmax import attend
 from tilewright.planning.attention.problem import Tensors
+
+LEAD = tl.constexpr(3)  # blocks that a worker has left when the next kernel may start
 
 
 class Split(NamedTuple):
@@ -115,18 +117,27 @@ def _append(
 
 
 @triton.jit
-def _run_piece(at: Tensors, call: Call, split: Split, tile: Tile, blocks: tl.tuple) -> Sums:
+def _run_piece(
+    at: Tensors, call: Call, split: Split, tile: Tile, blocks: tl.tuple, closing: tl.tensor | None
+) -> Sums:
     sequence, unturned = tile.sequence, fetch_queries(at, call, tile, split.rows)
     begin, stop = blocks[0] * split.keys, tl.minimum(blocks[1] * split.keys, sequence.stop)
     if at.k is not None:
         _append(at, call, tile, begin, stop, split.appended)
     bad_page = lists_bad_page(at, call, sequence, tl.maximum(begin, sequence.begin), stop)
     q = narrow(turn(unturned, call.rotary), at.q.dtype.element_ty)
-    return attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys)
+    return attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys, closing)
 
 
 @triton.jit
-def _work(at: Tensors, length: tl.tensor, workspace: tl.tuple, call: Call, split: Split) -> None:
+def _work(
+    at: Tensors,
+    length: tl.tensor,
+    workspace: tl.tuple,
+    call: Call,
+    split: Split,
+    DEPENDENT: tl.constexpr,
+) -> None:
     # The heads of a token lie side by side, so programs side by side take the same blocks.
     worker, lane = divide(tl.program_id(0), split.lanes)
     number, kv_head = divide(lane, call.kv_heads)
@@ -139,7 +150,9 @@ def _work(at: Tensors, length: tl.tensor, workspace: tl.tuple, call: Call, split
         tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
         first, count = _blocks_of(at, tile.sequence, split.keys)
         blocks = (first + step - start, first + tl.minimum(last_step - start, count))
-        sums = _run_piece(at, call, split, tile, blocks)
+        sums = _run_piece(
+            at, call, split, tile, blocks, last_step - step - LEAD if DEPENDENT else None
+        )
         team = Team(
             partials, counters, divide(start, quota)[0], divide(start + count - 1, quota)[0]
         )
@@ -155,6 +168,25 @@ def _work(at: Tensors, length: tl.tensor, workspace: tl.tuple, call: Call, split
 
 
 @triton.jit
+def _prefetch(at: Tensors, length: tl.tensor, call: Call, split: Split) -> None:
+    """The worker's first block and its rotation. The lengths may yet change, so it is a guess."""
+    worker, lane = divide(tl.program_id(0), split.lanes)
+    quota, total = _quota(at, length, call, split)
+    step = worker * quota
+    index, start = _find(at, length, call, split, step)
+    sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
+    block = _blocks_of(at, sequence, split.keys)[0] + step - start
+    position = block * split.keys + tl.arange(0, split.keys)
+    slots = slots_of(at, call, sequence, position, (position >= 0) & (step < total))
+    prefetch(at, call, slots, divide(lane, call.kv_heads)[1])
+    if call.rotary.pairs > 0:
+        row, known = sequence.past.to(tl.int64), sequence.past.to(tl.uint32) < call.rotary.positions
+        cos, sin = at.cos + row * call.strides.cos[0], at.sin + row * call.strides.sin[0]
+        prefetch_rows(cos, call.strides.cos[1], known, call.rotary.pairs, call.key.width)
+        prefetch_rows(sin, call.strides.sin[1], known, call.rotary.pairs, call.key.width)
+
+
+@triton.jit
 def tilewright_decode(
     at: Tensors,
     length: tl.tensor,
@@ -163,6 +195,8 @@ def tilewright_decode(
     split: Split,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    await_inputs(DEPENDENT)
+    if DEPENDENT:  # L1 must not keep what is read before the wait.
+        _prefetch(at, length, Call(*call[:-1], tl.constexpr(".cg")), split)
+    await_inputs(DEPENDENT, "later")
     if at.starts is None or settle_packing(at, call):
-        _work(at, length, workspace, call, split)
+        _work(at, length, workspace, call, split, DEPENDENT)

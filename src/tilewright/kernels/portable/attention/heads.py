@@ -38,9 +38,11 @@ def channels(
 
 
 @triton.jit
-def load_heads(starts: tl.tensor, stride: tl.tensor, live: tl.tensor, head: Head) -> tl.tensor:
+def load_heads(
+    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, head: Head, EVICT: tl.constexpr = ""
+) -> tl.tensor:
     pointers, mask = channels(starts, stride, live, head)
-    return tl.load(pointers, mask, 0)
+    return tl.load(pointers, mask, 0, eviction_policy=EVICT)
 
 
 @triton.jit

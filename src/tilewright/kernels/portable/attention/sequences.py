@@ -29,16 +29,16 @@ class Sequence(NamedTuple):
 
 @triton.jit
 def entry(
-    vector: tl.tensor, strides: tl.tuple, index: tl.tensor, HIGHEST: tl.constexpr
+    call: Call, vector: tl.tensor, strides: tl.tuple, index: tl.tensor, HIGHEST: tl.constexpr
 ) -> tl.tensor:
     """An integer of either width as int32. All negative ones become -1."""
-    value = tl.load(vector + index.to(tl.int64) * strides[0])
+    value = tl.load(vector + index.to(tl.int64) * strides[0], cache_modifier=call.reading)
     return tl.minimum(tl.maximum(value, -1), HIGHEST).to(tl.int32)
 
 
 @triton.jit
 def start_of(at: Tensors, call: Call, index: tl.tensor) -> tl.tensor:
-    return entry(at.starts, call.strides.starts, index, TOO_LONG)
+    return entry(call, at.starts, call.strides.starts, index, TOO_LONG)
 
 
 @triton.jit
@@ -52,16 +52,16 @@ def sequence_of(at: Tensors, length: tl.tensor, call: Call, index: tl.tensor) ->
         queries = start_of(at, call, index + 1) - first
         new = tl.minimum(queries, new)
     if at.lengths is not None:
-        past = entry(at.lengths, call.strides.lengths, index, TOO_LONG)
+        past = entry(call, at.lengths, call.strides.lengths, index, TOO_LONG)
     if at.leftpad is not None:
-        begin = entry(at.leftpad, call.strides.leftpad, index, TOO_LONG)
+        begin = entry(call, at.leftpad, call.strides.leftpad, index, TOO_LONG)
     end = tl.where((past < 0) | (queries + new == 0), 0, past + new)
     stop = tl.minimum(end, call.cache.capacity)
     faulty = (stop < end) | (begin < 0)
     if call.cache.packed:
         page = first
     if at.cache_rows is not None:
-        page = entry(at.cache_rows, call.strides.cache_rows, index, 2**31 - 1)
+        page = entry(call, at.cache_rows, call.strides.cache_rows, index, 2**31 - 1)
         lost = (page < 0) | (page >= call.cache.pages)
         stop, faulty = tl.where(lost, 0, stop), faulty | lost
     if call.rotary.pairs > 0:

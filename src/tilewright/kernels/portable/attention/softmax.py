@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tilewright.kernels.dependent import let_next_start
 from tilewright.kernels.interpreter import bound, dot, narrow, widen
 from tilewright.kernels.portable.attention.arguments import Call
 from tilewright.kernels.portable.attention.cache import read, scale_of
@@ -93,8 +94,13 @@ def attend(
     blocks: tl.tuple,
     spoiled: tl.tensor,
     KEYS: tl.constexpr,
+    closing: tl.tensor | None = None,
 ) -> Sums:
-    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`."""
+    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`.
+
+    With `closing` the blocks are read once, and from that step on the next kernel may start.
+    """
+    EVICT: tl.constexpr = "" if closing is None else "evict_first"
     ROWS: tl.constexpr = q.shape[0]
     PRECISION: tl.constexpr = call.scoring.precision
     # With few rows the warps lie along the keys, and a sum over those would cost a barrier a step.
@@ -110,7 +116,9 @@ def attend(
     # In a `while`, Triton 3.9 knows no alignment inside a loop that does not count from a constant.
     for step in range(bound(blocks[1] - blocks[0])):
         block = blocks[0] + step
-        k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS)
+        k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS, EVICT)
+        if closing is not None:
+            let_next_start(step >= closing)
         scores = dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
         if not call.scoring.plain:
             scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
