@@ -73,6 +73,18 @@ def test_gate_bias_and_residual(hopper, force, kernel):
         assert torch.equal(out, expected), (m, n, k, picks[-1])
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_rows_that_a_stage_lacks_reach_no_result(hopper, force, gated):
+    picks = force((candidates.FLAT, False))
+    for m, n, k in draws([(1, 8, 8), (5, 200, 520), (16, 3000, 2312)]):
+        x, weight = hopper.integers(m, k), hopper.integers(n * (1 + gated), k)
+        room = hopper.integers(m + 64, n + 16)
+        out, expected, product = room[:m, 8:-8], room.double(), exact(x, weight)
+        expected[:m, 8:-8] += torch.sub(*product.chunk(2, -1)) if gated else product
+        hopper.linear(x, weight, gate=torch.sub if gated else None, out=out, accumulate=True)
+        assert torch.equal(room, expected.bfloat16()), (m, n, k, picks[-1])
+
+
 @pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS, ids=name_of)
 def test_outputs_that_tma_cannot_write(hopper, force, kernel):
     picks = force(kernel)
