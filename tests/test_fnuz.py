@@ -41,7 +41,7 @@ def recode(out, FORMAT: tl.constexpr):
 @pytest.mark.parametrize("format, mantissa_bits", [("fp8", 3), ("bf8", 2)])
 def test_every_code_becomes_half_its_value(format, mantissa_bits):
     out = torch.empty(256, dtype=torch.uint8, device="cuda" if GPU else "cpu")
-    recode[(1,)](out, FORMATS[format])
+    recode[(1,)](out, FORMATS[format], **({"enable_fp_fusion": True} if GPU else {}))
     got = [2 * fnuz_value(code, mantissa_bits) for code in out.tolist()]
     wanted = [value if math.isfinite(value) else math.nan for value in TABLES[format]]
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)

@@ -89,6 +89,14 @@ def test_a_chosen_tile_can_be_pinned(size):
     assert planned(*size, tile=tuple(tile), pipeline="hopper").tile == tile
 
 
+@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize("n", [4096, 6144, 28672])
+def test_a_plan_for_few_rows_can_be_pinned_whole(m, n):
+    plan = planned(m, n, 4096)
+    assert planned(m, n, 4096, tile=tuple(plan.tile), pipeline="hopper").tile == plan.tile
+    assert planned(m, n, 4096, tile=(16, 48, 256), schedule=tw.DataParallel()).pipeline == "hopper"
+
+
 @pytest.mark.parametrize("tile", [(128, 256, 64), (128, 128, 128), (16, 64, 64), (136, 256, 64)])
 @pytest.mark.parametrize("schedule", [None, tw.StreamK(), tw.SplitK(2), tw.DataParallel()], ids=str)
 def test_hopper_takes_the_usual_tiles(tile, schedule):

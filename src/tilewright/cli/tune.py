@@ -14,10 +14,12 @@ from torch import Tensor
 from tilewright.cli.layers import Gate, operands
 from tilewright.cli.options import Activations, DType, Weights, best_device, three_sizes
 from tilewright.cli.timing import Run, race
+from tilewright.formats.quantized import Quantized
 from tilewright.ops.multiply import multiply
-from tilewright.ops.operands import paired
+from tilewright.ops.operands import input_block
 from tilewright.ops.prepared import Prepared, request_of
 from tilewright.ops.product import epilogue_of
+from tilewright.ops.quantize import quantize
 from tilewright.ops.recipes import Recipe
 from tilewright.planning.plan import Pins
 from tilewright.planning.tuning import key_of, shortlist
@@ -49,7 +51,8 @@ def search(
     advance: Callable[[float], None],
 ) -> Outcome:
     """`advance` is told each fraction of the work as it is done."""
-    x = paired(recipe, x, weights[0], None, None)[0]  # Only the product is timed.
+    if recipe.input_dtype and isinstance(weights[0], Quantized):  # Only the product is timed.
+        x = quantize(x, recipe.input_dtype, block=input_block(weights[0], None))
     recipe, target = recipe._replace(input_dtype=None), target_of(x.device)
     call = Prepared(request_of(recipe, x, weights[0], None, aux, None), target)
     picks = [option.identity for option in shortlist(call.product, target, best)]

@@ -20,7 +20,7 @@ from tilewright.formats.quantized import (
     check_blocks,
 )
 from tilewright.ops.layouts import Key, bare_key, check_dense, key_of
-from tilewright.ops.quantize import Quantizing, quantize_checked, quantizing, static_scales
+from tilewright.ops.quantize import Quantizing, quantizing, static_scales
 from tilewright.ops.recipes import Recipe
 from tilewright.planning.product import Coding, Matrix
 
@@ -158,13 +158,3 @@ def lined_up(
     if input_scale is None:
         return a, b, None, out
     return a, b, static_scales(input_scale, (*a.shape[:-1], 1), a, FORMATS[recipe.input_dtype]), out
-
-
-def paired(
-    recipe: Recipe, a: Tensor, b: Tensor, input_scale: Tensor | float | None, out: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`a`, `b` and `out` for the product alone: lined up, and with `a` quantized as asked."""
-    a, b, scales, out = lined_up(recipe, a, b, input_scale, out)
-    if recipe.input_dtype and isinstance(b, Quantized):
-        a = quantize_checked(a, FORMATS[recipe.input_dtype], input_block(b, scales), True, scales)
-    return a, b, out

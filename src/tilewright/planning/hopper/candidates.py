@@ -209,7 +209,8 @@ def candidates(kernels: tuple[Kernel, ...], layouts: Layouts, use: str, tile: Ti
     where the caller wants K in one piece, and "any" where a cluster may split it.
     """
     if tile is not None and tile.k in PINNED_KS and not layouts.scales:
-        deepened = [(replace(frame, k=tile.k), swap) for frame, swap in kernels]
+        # With few rows, a shorter step would leave `wgmma` too little of Q to read on into.
+        deepened = [(replace(f, k=tile.k), swap) for f, swap in kernels if not f.few_rows]
         kernels = tuple(dict.fromkeys([*kernels, *deepened]))
     return tabulate(
         tiling

@@ -13,7 +13,8 @@ from tilewright.planning.targets import Target
 TILES = (
     "its tiles are 64, 128, 192 or 256 by a multiple of 8 up to 256 (192 beside the last two), "
     "either way round, with a K of 64, 128 or 256 where two stages fit shared memory; "
-    "a gate halves N, a side that is contiguous in memory must be a multiple of 64, "
+    "up to 16 rows also take 16 by 16 to 64 by 256; a gate halves N, "
+    "a side that is contiguous in memory must be a multiple of 64, "
     "and quantized operands allow only some of these, which `tw.plan` shows"
 )
 
@@ -85,7 +86,8 @@ def searches(
         sharing = whole if tile else sharing
     elif tile is not None:
         whole = sharing = tables.ALL_KERNELS
-    elif schedule is None and product.m <= tables.FLAT.rows and product.a.row_major:
+    few_rows = product.dense and product.m <= tables.FLAT.rows and product.a.row_major
+    if few_rows and (schedule is None or isinstance(schedule, DataParallel)):
         whole = (*whole, (tables.FLAT, False))
     if schedule is None:
         return [
