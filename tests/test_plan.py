@@ -1,10 +1,13 @@
 """Planning, which needs no GPU."""
 
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,6 +15,7 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.planning import grouped
+from tilewright.planning.hopper import ranking
 from tilewright.planning.hopper.variants import variant_of
 from tilewright.planning.targets import TARGETS
 
@@ -185,3 +189,42 @@ def test_a_plan_of_experts_raises_what_the_call_would():
         planned_experts(40000, inner=64)
     with pytest.raises(ValueError, match="target is None and the tensors are on meta"):
         planned_experts(4, None)
+
+
+@pytest.mark.parametrize("size", [(1, 8, 8), (130, 4104, 1000), (10**6, 2**20, 2**20)])
+def test_the_network_only_reorders_the_formulas_favourites(monkeypatch, size):
+    seen = []
+
+    def spy(job, times):
+        seen.append((times.total, ranking.refined(job, times)))
+        return seen[-1][1]
+
+    monkeypatch.setattr("tilewright.planning.hopper.choice.refined", spy)
+    planned(*size)
+    before, after = seen[0]
+    legal = np.isfinite(before)
+    assert (np.isfinite(after) == legal).all() and before[after.argmin()] < 1.3 * before.min()
+    factors = after[legal] / before[legal]
+    assert 1 / 1.3 <= factors.min() <= factors.max() <= 1.3 + 1e-9
+    seen.clear()
+    planned(*size, schedule=tw.DataParallel())
+    assert not seen
+
+
+def test_the_network_was_trained_on_this_formula():
+    """The file holds a few shapes that neither was fitted on, each with its timed tilings."""
+    done = subprocess.run(
+        [sys.executable, "tools/fit_cost_model.py", "tests/data/sweep.jsonl", "--no-fit"],
+        cwd=Path(__file__).parents[1],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    formula, planner = map(float, re.findall(r"takes ([\d.]+)x", done.stdout))
+    assert planner < min(formula, 1.04)
+
+
+@pytest.mark.parametrize("n, k", [(4096, 4096), (5120, 13824), (7168, 8192)])
+def test_a_long_product_of_one_row_does_not_let_its_ctas_clump(n, k):
+    plan = planned(1, n, k)
+    assert plan.smem_bytes > TARGETS["h100"].smem_bytes / 2 or plan.grid > plan.max_workers / 2

@@ -15,10 +15,12 @@ import typer
 from scipy.optimize import least_squares
 from sweep import H100, Shape, decode
 
+from tilewright.planning.choice import options
 from tilewright.planning.hopper import constants
 from tilewright.planning.hopper.candidates import tabulate
 from tilewright.planning.hopper.constants import FITTED, Constants
 from tilewright.planning.hopper.cost import Job, estimate, job_of
+from tilewright.planning.plan import Pins
 from tilewright.planning.schedules import DataParallel, StreamK
 
 
@@ -28,11 +30,14 @@ def concatenate(parts: list[Any], sizes: list[int]) -> Any:
     return np.concatenate([np.broadcast_to(*pair) for pair in zip(parts, sizes, strict=True)])
 
 
+def records_of(files: list[Path]) -> list[dict[str, Any]]:
+    return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+
+
 def load(files: list[Path]) -> tuple[Job, np.ndarray, np.ndarray]:
     """All the timed tilings as one job, their times, and the number of each one's shape."""
     jobs, times, owners = [], [], []
-    records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
-    for number, record in enumerate(records):
+    for number, record in enumerate(records_of(files)):
         product = Shape(*record["shape"]).product()
         for shares, schedule in ((False, DataParallel()), (True, StreamK())):
             rows = [row for row in record["rows"] if row[1] == shares]
@@ -51,7 +56,7 @@ def fitted(job: Job, us: np.ndarray, owners: np.ndarray, only: str) -> Constants
     free = np.array([name.startswith(only) for name in Constants._fields])
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        error = np.log(estimate(job, Constants(*np.exp(np.where(free, logs, start)))) / us)
+        error = np.log(estimate(job, Constants(*np.exp(np.where(free, logs, start)))).total / us)
         common = np.bincount(owners, error * weight**2) / np.bincount(owners, weight**2)
         return np.concatenate([(error - 0.75 * common[owners]) * weight, 0.03 * (logs - start)])
 
@@ -62,22 +67,33 @@ def fitted(job: Job, us: np.ndarray, owners: np.ndarray, only: str) -> Constants
     return Constants(*np.exp(found.x))
 
 
-def report(job: Job, us: np.ndarray, owners: np.ndarray, values: Constants) -> None:
-    guess = estimate(job, values)
+def report(name: str, guess: np.ndarray, us: np.ndarray, owners: np.ndarray) -> None:
     groups = [owners == shape for shape in range(owners.max() + 1)]
     loss = np.array([us[group][guess[group].argmin()] / us[group].min() for group in groups])
-    mean, worst = np.exp(np.log(loss).mean()), loss.max()
-    print(
-        f"{len(loss)} shapes: the model's pick takes {mean:.3f}x the best time, worst {worst:.2f}x"
-    )
+    mean, most = np.exp(np.log(loss).mean()), np.quantile(loss, 0.95)
+    losses = f"{mean:.3f}x the best time, 95% within {most:.2f}x, worst {loss.max():.2f}x"
+    print(f"{len(loss)} shapes: {name} pick takes {losses}")
+
+
+def planned(files: list[Path]) -> np.ndarray:
+    """What the planner expects of each timed tiling, in the order of `load`."""
+    guesses = []
+    for record in records_of(files):
+        found, _ = options(Shape(*record["shape"]).product(), H100, Pins(), every=True)
+        us = {(x.tiling, isinstance(x.schedule, StreamK)): x.us for x in found}
+        rows = sorted(record["rows"], key=lambda row: row[1])
+        guesses += [us.get((decode(row[0]), row[1]), np.inf) for row in rows]
+    return np.array(guesses)
 
 
 def main(results: list[Path], fit: bool = True, only: str = "") -> None:
-    data = load(results)
-    report(*data, FITTED)
-    if fit:
-        values, file = fitted(*data, only), Path(constants.__file__)
-        report(*data, values)
+    job, *timed = load(results)
+    report("the formula's", estimate(job).total, *timed)
+    if not fit:
+        report("the planner's", planned(results), *timed)
+    else:
+        values, file = fitted(job, *timed, only), Path(constants.__file__)
+        report("the new formula's", estimate(job, values).total, *timed)
         text = file.read_text()
         for name, value in values._asdict().items():
             text = re.sub(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{value:.3g}", text)

@@ -22,7 +22,7 @@ from tilewright.ops.product import epilogue_of
 from tilewright.ops.quantize import quantize
 from tilewright.ops.recipes import Recipe
 from tilewright.planning.plan import Pins
-from tilewright.planning.tuning import key_of, shortlist
+from tilewright.planning.tuning import handicap_us, key_of, shortlist
 from tilewright.runtime import tuning
 from tilewright.runtime.devices import interpreting, target_of
 
@@ -55,8 +55,8 @@ def search(
         x = quantize(x, recipe.input_dtype, block=input_block(weights[0], None))
     recipe, target = recipe._replace(input_dtype=None), target_of(x.device)
     call = Prepared(request_of(recipe, x, weights[0], None, aux, None), target)
-    picks = [option.identity for option in shortlist(call.product, target, best)]
-    default, out = picks[0], call.out.empty()
+    picks = {x.identity: handicap_us(x, target) for x in shortlist(call.product, target, best)}
+    default, out = next(iter(picks)), call.out.empty()
 
     def run(pick: str, i: int) -> Tensor:
         return multiply(recipe._replace(pins=Pins(pick=pick)), x, weights[i], aux=aux, out=out)
@@ -70,9 +70,9 @@ def search(
         runs[pick] = partial(run, pick)
         advance(1 / (len(picks) + 1))
     heats = race(runs, len(weights), x.device, rounds=3, round_ms=1)
-    finalists = (default, *sorted(heats, key=heats.__getitem__)[:FINALISTS])
+    finalists = (default, *sorted(heats, key=lambda pick: heats[pick] + picks[pick])[:FINALISTS])
     us = race({pick: runs[pick] for pick in finalists}, len(weights), x.device)
-    winner = min(us, key=lambda pick: us[pick] * (1 - NOISE * (pick == default)))
+    winner = min(us, key=lambda pick: (us[pick] + picks[pick]) * (1 - NOISE * (pick == default)))
     advance(1 / (len(picks) + 1))
     return Outcome(key_of(call.product), winner, us[default], us[winner])
 

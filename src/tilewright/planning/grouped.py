@@ -86,7 +86,7 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
         # The tiles of one expert find its weights in L2.
         once = job_of(average._replace(batch=experts, m=product.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
         scattering = 1 + SHORT_READS * (t.k == 64) / t.stages
-        times = estimate(job._replace(memory_us=once.memory_us * scattering))
+        times = estimate(job._replace(memory_us=once.memory_us * scattering)).total
         if product.grouping and product.grouping.gathers:
             times -= EARLY_START_US * (t.resident > 1)
         found += [

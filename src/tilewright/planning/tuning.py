@@ -3,12 +3,13 @@
 from collections import Counter
 
 from tilewright.planning.choice import options
+from tilewright.planning.hopper.candidates import tabulate
+from tilewright.planning.hopper.cost import among_others_us, job_of
+from tilewright.planning.hopper.ranking import DOUBT
 from tilewright.planning.hopper.tilings import Tiling
 from tilewright.planning.plan import Option, Pins
 from tilewright.planning.product import Coding, Matrix, Product
 from tilewright.planning.targets import Target
-
-DOUBT = 1.3  # The Hopper cost model's worst measured miss: what it puts beyond that is not tried.
 
 
 def _operand(matrix: Matrix, coding: Coding | None) -> str:
@@ -43,3 +44,11 @@ def shortlist(product: Product, target: Target, best: int, of_each: int = 2) -> 
             if rank >= best and any(seen[kind] <= of_each for kind in kinds):
                 chosen.append(option)
     return chosen
+
+
+def handicap_us(option: Option, target: Target) -> float:
+    """What to add to its time in a race, where it follows only itself."""
+    if not isinstance(option.tiling, Tiling):
+        return 0
+    columns = tabulate([option.tiling]).columns
+    return among_others_us(job_of(option.product, columns, option.schedule, target)).item()

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tilewright.planning.hopper import candidates as tables
-from tilewright.planning.hopper.cost import estimate, job_of
+from tilewright.planning.hopper.cost import among_others_us, estimate, job_of
+from tilewright.planning.hopper.ranking import knows, refined
 from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
 from tilewright.planning.plan import Option, Pins
 from tilewright.planning.product import Coding, Matrix, Product, Tile, cdiv, round_up
@@ -108,11 +109,13 @@ def options(product: Product, target: Target, pins: Pins, every: bool = False) -
     """The best tiling under each schedule that has one, or `every` one."""
     found, (schedule, tile, *_) = [], pins
     open_to = [_invariant_search(product)] if pins.invariant else searches(product, schedule, tile)
+    ranked = not (schedule or tile or pins.invariant) and knows(product)
     for tried, table in open_to:
         job = job_of(product, table.columns, tried, target)
-        us = estimate(job)
+        times = estimate(job)
         if tried is not schedule and isinstance(tried, StreamK):
-            us[job.waves.sharers == 0] = np.inf  # It shares nothing, and would compile for nothing.
+            times.total[job.waves.sharers == 0] = np.inf  # It would compile for nothing.
+        us = (refined(job, times) if ranked else times.total) + among_others_us(job)
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
         found += [Option(float(us[i]), product, table.tilings[i], tried) for i in kept]

@@ -55,6 +55,19 @@ class Job(NamedTuple):
         return (self.tilings.per_sm > 1) & (self.tiles > self.seats)
 
 
+class Times(NamedTuple):
+    """An estimate, and what went into it. Those parts overlap."""
+
+    total: Array
+    loops: Array
+    tensor: Array
+    l2: Array
+    memory: Array
+    finish: Array
+    start: Array
+    meeting: Array
+
+
 def _fills(product: Product) -> list[float]:
     return [code_bits(product) / 16 or 1 if coding else 1 for coding in product.codings]
 
@@ -196,7 +209,7 @@ def _meeting_us(job: Job, c: Constants) -> Array:
     return (t.along_k > 1) * in_cluster + (sharers > 0) * in_workspace
 
 
-def estimate(job: Job, c: Constants = FITTED) -> Array:
+def estimate(job: Job, c: Constants = FITTED) -> Times:
     t, rounds, doubled = job.tilings, job.waves.rounds, job.doubled
     rounds = rounds + c.uneven * doubled * (2 * np.ceil(rounds / 2) - rounds)
     (tile, tensor), l2, finish = _main_loop_us(job, c), _l2_us(job, c), _finish_us(job, c)
@@ -210,6 +223,23 @@ def estimate(job: Job, c: Constants = FITTED) -> Array:
     # Workers that share tiles drift apart along K, and no longer meet in L2.
     drift = c.drift * (job.waves.sharers > 0) * l2 * np.minimum(2 / rounds, 1)
     power = c.l2_power * l2  # near the power limit, traffic costs clock speed
-    total = _start_us(job, c) + body + clumping + drift + power + finish + _meeting_us(job, c)
+    start, meeting = _start_us(job, c), _meeting_us(job, c)
+    total = start + body + clumping + drift + power + finish + meeting
     # Each CTA along K needs a step of its own.
-    return np.where(job.k > t.k * (t.along_k - 1), total, np.inf)
+    total = np.where(job.k > t.k * (t.along_k - 1), total, np.inf)
+    return Times(total, rounds * tile, rounds * tensor, l2, memory, finish, start, meeting)
+
+
+def among_others_us(job: Job) -> Array:
+    """What a product of few rows loses in a model, which timing it on its own does not show.
+
+    It starts while an unlike kernel still holds some SMs. If two of its CTAs fit one SM, the free
+    SMs get two each, and those finish late. Short steps lose up to a microsecond, as does a single
+    wave of narrow tiles. All were timed in Llama's and Qwen's layers, in bfloat16 and int4.
+    """
+    t, rows = job.tilings, np.where(job.p.is_b, job.q.size, job.p.size)
+    clumps = ((t.resident > 1) & ~job.doubled) * 0.3 * np.maximum(job.memory_us - 5, 0)
+    short_steps = np.log2(256 / t.k) * np.minimum(0.05 * job.memory_us, 1)
+    narrow = job.q.is_b & (t.width < 64) & (job.waves.rounds == 1)
+    lost = clumps + short_steps + narrow * np.minimum(0.1 * job.memory_us, 0.8)
+    return (rows <= 16) * (1 - t.promotes) * lost
