@@ -142,6 +142,23 @@ def test_block_scales_allow_these_pinned_tiles(tile):
     assert plan.tile == tile
 
 
+@pytest.mark.parametrize(
+    "tile, options",
+    [
+        ((16, 128, 2048), {}),
+        ((16, 256, 1024), {}),
+        ((16, 256, 256), {"schedule": tw.DataParallel()}),
+        ((16, 128, 256), {"schedule": tw.StreamK(), "gate": "silu"}),
+    ],
+)
+def test_zero_points_allow_the_pinned_tiles_of_symmetric_weights(tile, options):
+    x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta") for rows in (4, 8192))
+    for symmetric in (True, False):
+        codes = tw.prepack(tw.quantize(weight, "int4", block=(1, 128), symmetric=symmetric))
+        plan = tw.plan(tw.linear, x, codes, tile=tile, pipeline="hopper", target="h100", **options)
+        assert plan.tile == tile
+
+
 def planned_experts(tokens, target="h100", format=None, inner=768, **options):
     x, gate_up, down = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta")

@@ -194,3 +194,15 @@ def test_a_file_of_version_1_opens_whole(file, monkeypatch):
     monkeypatch.setattr("tilewright.ops.product.planned_target", lambda name, device: None)
     assert tw.plan(tw.linear, *on_meta(128, 4096, 4096)).note == "tuned"
     assert tw.plan(tw.linear, *on_meta(16, 28672, 4096, "int4"), gate="silu").note == "tuned"
+
+
+def test_a_saved_plan_runs_though_no_search_would_now_try_it(file, monkeypatch):
+    name = "hopper_16x128x256_groups1_swapped_cluster1x1x1_stages4_smem115712_dataparallel"
+    key = "4x13056x2560 bfloat16 by int4[1x128]+zero"
+    write(file, holding({"h100, 132 SMs": {key: name}}))
+    monkeypatch.setattr(prepared, "target_of", lambda device: TARGETS["h100"])
+    x, weight = on_meta(4, 13056, 2560)
+    weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128), symmetric=False))
+    call = prepared.Prepared(prepared.request_of(Recipe(True), x, weight, None, (), None))
+    assert call.plan.note == "tuned" and call.plan.tile == (16, 128, 256)
+    assert name not in [x.identity for x in shortlist(call.product, TARGETS["h100"], best=10**4)]

@@ -59,8 +59,6 @@ FP8_KERNELS: tuple[Kernel, ...] = (
     *combinations((FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
     (FP8_WIDEST, False),
 )
-# For a pinned tile that none of those makes up.
-FP8_PINNED_KERNELS: tuple[Kernel, ...] = ((replace(FP8_TALL, widths=range(64, 65, 8)), False),)
 # The others would spill registers, or are never the best.
 FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
     (FP8_TINY, True),
@@ -81,20 +79,30 @@ MIXED_FRAMES = (
 MIXED_SHARING_FRAMES = MIXED_FRAMES[5:6]
 
 
+def _mixed_kernels(product: Product, frames: Iterable[Frame]) -> tuple[Kernel, ...]:
+    swap, bits = bool(product.codings[1]), code_bits(product)
+    return tuple((replace(frame, code_bits=bits), swap) for frame in frames)
+
+
+def _spills(product: Product, frame: Frame) -> bool:
+    """With zero points, a thin tile's second block spills registers in the main loop."""
+    zeros = any(coding and coding.zero for coding in product.codings)
+    return zeros and frame.blocks > 1 and not frame.slots
+
+
 def quantized_kernels(product: Product) -> tuple[tuple[Kernel, ...], ...]:
     """Those for whole tiles, and those for shared ones."""
     if all(product.codings):
         return FP8_GROUPED_KERNELS if product.grouping else FP8_KERNELS, ()
-    swap, bits = bool(product.codings[1]), code_bits(product)
-    zeros = any(coding and coding.zero for coding in product.codings)
-    # With zero points, a second block would spill registers in the main loop.
-    whole = [
-        frame for frame in MIXED_FRAMES if not (zeros and frame.blocks > 1 and not frame.slots)
-    ]
-    return tuple(
-        tuple((replace(frame, code_bits=bits), swap) for frame in frames)
-        for frames in (whole, MIXED_SHARING_FRAMES)
-    )
+    whole = [frame for frame in MIXED_FRAMES if not _spills(product, frame)]
+    return _mixed_kernels(product, whole), _mixed_kernels(product, MIXED_SHARING_FRAMES)
+
+
+def reserve_kernels(product: Product) -> tuple[Kernel, ...]:
+    """Slower ones, for a pinned tile or a tuned plan that none of those makes up."""
+    if all(product.codings):
+        return ((replace(FP8_TALL, widths=range(64, 65, 8)), False),)
+    return _mixed_kernels(product, (frame for frame in MIXED_FRAMES if _spills(product, frame)))
 
 
 def invariant_kernel(product: Product) -> Kernel:

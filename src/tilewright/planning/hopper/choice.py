@@ -78,12 +78,12 @@ def searches(
 ) -> list[tuple[Schedule, tables.Table]]:
     """The schedules to try, each with its tilings."""
     layouts = tables.Layouts.of(product)
+    use = "any" if schedule is None else "whole" if isinstance(schedule, DataParallel) else "shared"
     whole, sharing = tables.WHOLE_TILE_KERNELS, tables.SHARING_KERNELS
     if not product.dense:
         whole, sharing = tables.quantized_kernels(product)
-        if tile and all(product.codings):
-            found = tables.candidates(whole, layouts, "any", tile).tilings
-            whole = whole if found else tables.FP8_PINNED_KERNELS
+        if tile and not tables.candidates(whole, layouts, use, tile).tilings:
+            whole = tables.reserve_kernels(product)
         sharing = whole if tile else sharing
     elif tile is not None:
         whole = sharing = tables.ALL_KERNELS
@@ -92,10 +92,9 @@ def searches(
         whole = (*whole, (tables.FLAT, False))
     if schedule is None:
         return [
-            (DataParallel(persistent=True), tables.candidates(whole, layouts, "any", tile)),
+            (DataParallel(persistent=True), tables.candidates(whole, layouts, use, tile)),
             (StreamK(), tables.candidates(sharing, layouts, "shared", tile)),
         ]
-    use = "whole" if isinstance(schedule, DataParallel) else "shared"
     return [(schedule, tables.candidates(whole, layouts, use, tile))]
 
 
@@ -105,12 +104,18 @@ def _invariant_search(product: Product) -> tuple[Schedule, tables.Table]:
     return DataParallel(persistent=True), tables.candidates(kernels, layouts, "whole", None)
 
 
+def _reserve_search(product: Product) -> tuple[Schedule, tables.Table]:
+    kernels, layouts = tables.reserve_kernels(product), tables.Layouts.of(product)
+    return DataParallel(persistent=True), tables.candidates(kernels, layouts, "any", None)
+
+
 def options(product: Product, target: Target, pins: Pins, every: bool = False) -> list[Option]:
     """The best tiling under each schedule that has one, or `every` one."""
-    found, (schedule, tile, *_) = [], pins
+    schedule, tile, *_ = pins
     open_to = [_invariant_search(product)] if pins.invariant else searches(product, schedule, tile)
     ranked = not (schedule or tile or pins.invariant) and knows(product)
-    for tried, table in open_to:
+
+    def rated(tried: Schedule, table: tables.Table) -> list[Option]:
         job = job_of(product, table.columns, tried, target)
         times = estimate(job)
         if tried is not schedule and isinstance(tried, StreamK):
@@ -118,5 +123,9 @@ def options(product: Product, target: Target, pins: Pins, every: bool = False) -
         us = (refined(job, times) if ranked else times.total) + among_others_us(job)
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
-        found += [Option(float(us[i]), product, table.tilings[i], tried) for i in kept]
+        return [Option(float(us[i]), product, table.tilings[i], tried) for i in kept]
+
+    found = [option for search in open_to for option in rated(*search)]
+    if pins.pick and not product.dense and all(x.identity != pins.pick for x in found):
+        found += [x for x in rated(*_reserve_search(product)) if x.identity == pins.pick]
     return found
