@@ -112,7 +112,7 @@ def invariant_kernel(product: Product) -> Kernel:
         return MEDIUM, True
     if weights and product.codings[0]:
         return (FP8_TINY, True) if scale_use(product, weights) == "row" else (FP8_SMALL, False)
-    return replace(MIXED_FRAMES[3], code_bits=code_bits(product)), bool(weights)
+    return _mixed_kernels(product, [MIXED_FRAMES[3]])[0]
 
 
 CLUSTERS = tuple(
