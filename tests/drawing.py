@@ -5,6 +5,7 @@
 
 import os
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from codes import FORMATS, STORAGE, coded
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
+from tilewright.ops import layouts
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 SCALE_DTYPES = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e8m0fnu)
@@ -122,22 +124,33 @@ def assert_nothing_beside(t):
     assert (room == POISON).all(), f"a write beside {t.dtype} {list(t.shape)}"
 
 
-class _Poisoning(TorchFunctionMode):
-    def __init__(self):
-        self.made = []
+class _Allocations(TorchFunctionMode):
+    def __init__(self, replace):
+        self.replace = replace
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         t = function(*args, **kwargs or {})
-        if function in ALLOCATING and t.numel() and not t.is_meta:
-            self.made.append(t := poisoned(t.shape, t.stride(), t))
-        return t
+        return self.replace(t) if function in ALLOCATING and t.numel() and not t.is_meta else t
+
+
+@contextmanager
+def allocations_through(replace):
+    """Each new tensor goes through `replace`. No mode sees `Layout.empty`'s shortcut on a GPU."""
+    with mock.patch.object(layouts, "_gpu_index", lambda device: None), _Allocations(replace):
+        yield
 
 
 @contextmanager
 def guarded(*outputs):
     """New results and scratch memory start as poison. Nothing beside them or `outputs` changes."""
-    with _Poisoning() as mode:
+    made = []
+
+    def poison(t):
+        made.append(poisoned(t.shape, t.stride(), t))
+        return made[-1]
+
+    with allocations_through(poison):
         yield
-    for t in (*mode.made, *outputs):
+    for t in (*made, *outputs):
         if t is not None:
             assert_nothing_beside(t)

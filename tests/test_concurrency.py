@@ -7,13 +7,13 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 
 import pytest
 import torch
 from calls import CALLS, assert_same, changed, decode, fused_moe, gemm, outcome
 from conftest import GPU, KERNELS, exact, needs_gpu
-from drawing import ALLOCATING
-from torch.overrides import TorchFunctionMode
+from drawing import allocations_through
 
 import tilewright as tw
 from tilewright.runtime import counters
@@ -134,14 +134,14 @@ def test_10000_shared_calls_keep_their_bits_on_a_crowded_gpu(kernels):
 
     def differences(i):
         with torch.cuda.stream(torch.cuda.Stream()):
-            count = torch.zeros((), dtype=torch.int64, device="cuda")
+            wrong = torch.zeros((), dtype=torch.int64, device="cuda")
             for turn in range(500):
-                count += (five_calls(inputs[i]) != expected[i]).sum()
+                wrong += (five_calls(inputs[i]) != expected[i]).sum()
                 if turn % 10 == 0:
                     replayed[i].zero_()
                     graphs[i].replay()
-                    count += (replayed[i] != expected[i]).sum()
-            return count.item()
+                    wrong += (replayed[i] != expected[i]).sum()
+            return wrong.item()
 
     with ThreadPoolExecutor(5) as pool:
         crowding = pool.submit(crowd)
@@ -153,21 +153,18 @@ def test_10000_shared_calls_keep_their_bits_on_a_crowded_gpu(kernels):
     assert set(kernels.ran) == {kernels.name} and len(kernels.ran) >= 10_000
 
 
-class _Exhausted(TorchFunctionMode):
+def exhausted(allowed):
     """After so many allocations, the next asks for more than any GPU has."""
+    made = count()
 
-    def __init__(self, allowed):
-        self.allowed = allowed
+    def allocate(t):
+        if next(made) < allowed:
+            return t
+        if GPU:
+            return torch.empty(2**44, dtype=torch.uint8, device="cuda")
+        raise torch.OutOfMemoryError
 
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if function in ALLOCATING and result.numel():
-            self.allowed -= 1
-            if self.allowed < 0 and GPU:
-                torch.empty(2**44, dtype=torch.uint8, device="cuda")
-            elif self.allowed < 0:
-                raise torch.OutOfMemoryError
-        return result
+    return allocations_through(allocate)
 
 
 @pytest.mark.parametrize("portable", [KERNELS[0]], indirect=True)
@@ -177,7 +174,7 @@ def test_a_call_after_running_out_of_memory_is_right(portable, make):
     op, given = make(portable)
     expected, got = outcome(portable, op, changed(given, torch.clone)), None
     for allowed in range(20):
-        with suppress(torch.OutOfMemoryError), _Exhausted(allowed):
+        with suppress(torch.OutOfMemoryError), exhausted(allowed):
             got = outcome(portable, op, given)
             break
     assert allowed > 0

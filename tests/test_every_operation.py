@@ -5,11 +5,12 @@ from itertools import count
 
 import pytest
 import torch
-from calls import CALLS, assert_same, changed, outcome
+from calls import CALLS, assert_same, changed, decode, linear, outcome, quantize, route
 from conftest import KERNELS
 from drawing import Draws, examples, guarded
 from torch.autograd import forward_ad
 
+import tilewright as tw
 from tilewright.formats.quantized import VALUE_DTYPES
 
 each_call = pytest.mark.parametrize("make", CALLS, ids=lambda make: make.__name__)
@@ -31,6 +32,16 @@ def test_any_layout_gives_the_result_of_compact_copies(portable, make, rng):
     with guarded(*(given.get(name) for name in ("out", "k_cache", "v_cache"))):
         got = outcome(portable, op, given)
     assert_same(got, expected)
+
+
+@pytest.mark.parametrize("make", [linear, quantize, route, decode], ids=lambda make: make.__name__)
+@pytest.mark.parametrize("portable", [KERNELS[0]], indirect=True)
+def test_the_guard_bands_notice_a_write_before_a_result(portable, make):
+    op, given = make(portable)
+    with pytest.raises(AssertionError, match="a write beside"), guarded():
+        result = outcome(portable, op, given)[0]
+        stored = result.parts.data if isinstance(result, tw.Quantized) else result
+        stored.as_strided((1,), (1,), stored.storage_offset() - 1).zero_()
 
 
 @each_call
