@@ -22,6 +22,13 @@ def veto_hopper(reason: str) -> None:
         warnings.warn(f"{words}: {reason}", stacklevel=2)
 
 
+def has_known_triton() -> bool:
+    """Whether it is the release on whose insides the Hopper family and direct launches rely."""
+    import triton
+
+    return triton.__version__.startswith(f"{HOPPER_TRITON}.")
+
+
 def interpreting() -> bool:
     """Whether CPU tensors run the portable kernels, in Triton's interpreter."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
@@ -73,7 +80,7 @@ def _gpu_target(index: int) -> Target:
             t.backend == backend,
         ),
     )
-    if arch == 90 and not triton.__version__.startswith(f"{HOPPER_TRITON}."):
+    if arch == 90 and not has_known_triton():
         veto_hopper(f"it is written for Triton {HOPPER_TRITON}, and this is {triton.__version__}")
     return replace(
         known,

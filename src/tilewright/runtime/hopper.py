@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.functions import device_function
@@ -30,21 +29,15 @@ from tilewright.planning.plan import Launch
 from tilewright.planning.product import Matrix, Product, cdiv
 from tilewright.runtime import arguments
 from tilewright.runtime.compiler import Pointer, TensorMap, compile_kernel, hinted
+from tilewright.runtime.direct import Direct
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
-
-# Not cooperative, but dependent: it may start before the kernel ahead of it ends.
-LAUNCH_FLAGS = (False, True)
-NO_HOOKS_OR_SCRATCH = (None,) * 5
 
 
 @cache
-def _load(compiled: Any, smem_bytes: int, device: int) -> tuple[Any, ...]:
-    """The launcher, the kernel's function on the device, and how its arguments are to be read."""
+def _load(compiled: Any, smem_bytes: int, device: int) -> int:
+    """The kernel's function on the device."""
     utils = triton.runtime.driver.active.utils
-    function = utils.load_binary(compiled.name, compiled.kernel, smem_bytes, device)[1]
-    maps, *rest = compiled.src.signature.values()
-    types = [(MAP_TYPES,) * len(maps), *rest]
-    return utils.launch, function, (annotate_arguments(types), make_kernel_signature(types))
+    return utils.load_binary(compiled.name, compiled.kernel, smem_bytes, device)[1]
 
 
 def _operands(product: Product, swap: bool) -> Operands:
@@ -105,7 +98,7 @@ class HopperKernel:
         if variant.gathered:
             self.scattered = (product.a.row_stride * product.a.dtype.itemsize, in_words(product).k)
         operands = _operands(product, tiling.swap)
-        self.grid = (launch.partition.workers, 1, 1)
+        self.grid = launch.partition.workers
         self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
         self.kept = (
             operands,
@@ -137,9 +130,11 @@ class HopperKernel:
         self.place = (launch.target.smem_bytes, device)
 
     @cached_property
-    def loaded(self) -> tuple[Any, ...]:
+    def loaded(self) -> Direct:
         """Apart from compiling: a GPU that is out of memory is no fault of this family."""
-        return _load(self.compiled, *self.place)
+        maps, *rest = self.compiled.src.signature.values()
+        function, types = _load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
+        return Direct(function, types, self.kept, self.grid, self.size, dependent=True)
 
     def __call__(
         self,
@@ -154,12 +149,9 @@ class HopperKernel:
         maps: tuple[Any, ...] = ()
         for place, geometry in self.geometries:
             maps += tensor_maps(addresses[place], geometry)
-        launch, function, types = self.loaded
         scattered = self.scattered and (addresses[0], *self.scattered)
         groups = None
         if self.group_sizes:
             groups = (*tensors[self.aux_end : self.aux_end + 2], *self.group_sizes)
-        output = (addresses[2], addresses[3:], numbers)
-        values = (maps, scales, scattered, *output, workspace, groups, *self.kept)
-        how = (stream, function, *LAUNCH_FLAGS, self.size, *NO_HOOKS_OR_SCRATCH)
-        launch(*self.grid, *how, *types, values)
+        output, aux = addresses[2], addresses[3:]
+        self.loaded((maps, scales, scattered, output, aux, numbers, workspace, groups), stream)

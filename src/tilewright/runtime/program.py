@@ -1,6 +1,7 @@
 """Launches a plain Triton kernel, on a GPU or in Triton's interpreter."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,8 @@ from triton import knobs
 from tilewright.formats.numbers import for_kernel
 from tilewright.planning.targets import Target
 from tilewright.runtime.compiler import compile_kernel
+from tilewright.runtime.devices import has_known_triton
+from tilewright.runtime.direct import Direct
 from tilewright.runtime.streams import on_stream
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
@@ -54,11 +57,16 @@ class Program:
             self._launch(fresh, stream)
 
     @cached_property
-    def _loaded(self) -> tuple[Any, tuple[Any, ...]]:
-        """Triton's launcher, and its arguments between the stream and the kernel's own."""
-        compiled = self.compiled
-        compiled[self.grid]  # This loads it onto the current device.
-        return compiled.run, (compiled.function, compiled.packed_metadata, *NO_HOOKS)
+    def _loaded(self) -> Callable[[tuple[Any, ...], int], None]:
+        """The shortest way to the driver that this Triton has."""
+        compiled, kept, grid = self.compiled, self.kept, self.grid
+        compiled[grid]  # This loads it onto the current device.
+        function, size, facts = compiled.function, compiled.packed_metadata, compiled.metadata
+        if facts.target.backend == "cuda" and has_known_triton() and not _needs_scratch(facts):
+            types = tuple(compiled.src.signature.values())
+            return Direct(function, types, kept, grid[0], size, facts.launch_pdl)
+        run, how = compiled.run, (function, size, *NO_HOOKS)
+        return lambda fresh, stream: run(*grid, stream, *how, *fresh, *kept)
 
     def _launch(self, fresh: tuple[Any, ...], stream: int) -> None:
         if self.compiled is None:
@@ -67,8 +75,11 @@ class Program:
         elif _hooked():
             self.compiled[self.grid](*fresh, *self.kept, stream=stream)
         else:
-            run, how = self._loaded
-            run(*self.grid, stream, *how, *fresh, *self.kept)
+            self._loaded(fresh, stream)
+
+
+def _needs_scratch(facts: Any) -> bool:
+    return bool(facts.global_scratch_size or facts.profile_scratch_size)
 
 
 def _hooked() -> bool:
