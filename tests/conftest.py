@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
+from filelock import FileLock
 
 GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -83,6 +84,27 @@ def ran(monkeypatch):
 @pytest.fixture
 def reference_only(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def room_on(tmp_path_factory):
+    """Makes a tensor of just over 8 GiB. The CPU commits only the pages that are touched.
+
+    The test processes share one GPU, so they take turns there, and each gives its memory back.
+    """
+    lock, made = FileLock(tmp_path_factory.getbasetemp().parent / "room.lock"), []
+
+    def make(device, dtype=torch.uint8):
+        if device == "cuda":
+            lock.acquire()
+        made.append(torch.empty(2**33 + 2**28, dtype=torch.uint8, device=device))
+        return made[-1].view(dtype)
+
+    yield make
+    for room in made:  # A failed test's traceback would keep it alive.
+        room.untyped_storage().resize_(0)
+    torch.cuda.empty_cache()
+    lock.release(force=True)
 
 
 KERNELS = [

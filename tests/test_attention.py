@@ -173,10 +173,9 @@ def test_empty_calls_give_empty_results_or_zeros(portable):
 
 
 @pytest.mark.parametrize("kernels, queries", [("decode", 1), ("append prompt", 20)])
-def test_offsets_pass_32_bits(portable, kernels, queries):
+def test_offsets_pass_32_bits(portable, kernels, queries, room_on):
     scene = Scene(portable, Case([9], queries, heads=(2, 1), page=32, cache_dtype=FP8))
-    # Only the pages in use are touched, so the CPU commits no memory for the rest.
-    arena = torch.empty(2**31 + 2**11, dtype=FP8, device=portable.device)
+    arena = room_on(portable.device, FP8)
     k, v = (arena.as_strided((3, 32, 1, 32), (2**30, 32, 32, 1), at) for at in (0, 2**10))
     page = scene.places[0][0][0]
     k[2], v[2] = (cache[page] for cache in scene.caches)

@@ -45,10 +45,9 @@ def test_the_guard_bands_notice_a_write_before_a_result(portable, make):
 
 
 @each_call
-def test_each_index_times_its_stride_may_pass_32_bits(portable, make):
+def test_each_index_times_its_stride_may_pass_32_bits(portable, make, room_on):
     op, given, expected = prepared(portable, make)
-    # Only the pages in use are touched, so the CPU commits no memory for the rest.
-    room = torch.empty(2**33 + 2**28, dtype=torch.uint8, device=portable.device)
+    room = room_on(portable.device)
 
     def spread(t):
         """Each stride still fits 32 bits. Every tensor keeps to its own lane of each period."""

@@ -185,10 +185,10 @@ def test_weights_with_a_perm(mixture):
     mixture.check_exact(arguments | {"input_smooth": mixture.backend.integers(3, 64)})
 
 
-def test_experts_past_2_to_the_31_elements(kernels, monkeypatch):
+def test_experts_past_2_to_the_31_elements(kernels, monkeypatch, room_on):
     mixture = Mixture.on(kernels, monkeypatch)
     arguments = mixture.arguments(19, 3, 2, 64, 32)
-    room = torch.empty(2**31 + 2**14, dtype=torch.bfloat16, device=kernels.device)
+    room = room_on(kernels.device, torch.bfloat16)
     for name, start in (("gate_up", 0), ("down", 2**13)):
         weight = arguments[name]
         arguments[name] = room.as_strided(weight.shape, (2**30, *weight.stride()[1:]), start).copy_(

@@ -153,8 +153,8 @@ def test_nan_stays_in_its_row_and_column(backend):
 
 
 @pytest.mark.skipif(not GPU, reason="the interpreter would copy the whole buffer")
-def test_offsets_pass_32_bits(kernels):
-    room = torch.empty(4 * 2**30, dtype=torch.bfloat16, device="cuda")
+def test_offsets_pass_32_bits(kernels, room_on):
+    room = room_on("cuda", torch.bfloat16)
     x, weight, aux, out = (room.as_strided((4, 64), (2**30, 1), 64 * i) for i in range(4))
     weight, aux, out = weight[:, :], aux[:, :4], out[:, :4]
     for t in (x, weight, aux):
