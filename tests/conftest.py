@@ -27,7 +27,7 @@ from tilewright.runtime.launcher import Launcher  # noqa: E402
 
 torch.set_num_threads(1)
 TARGET = target_of(torch.device("cuda", 0) if GPU else torch.device("cpu"))
-HOPPER = TARGET.arch == 90 and not TARGET.hopper_veto
+HOPPER = TARGET.runs_hopper
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.9")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")

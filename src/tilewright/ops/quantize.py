@@ -151,10 +151,7 @@ def quantize_checked(
 
 
 def _may_run_on_hopper(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return True
-    target = target_of(device)
-    return target.arch == 90 and not target.hopper_veto
+    return device.type != "cuda" or target_of(device).runs_hopper
 
 
 def prepack(weight: Weight) -> Weight:

@@ -17,6 +17,10 @@ class Target:
     hopper_veto: str = ""  # why the Hopper family may not run, although the chip is one
 
     @property
+    def runs_hopper(self) -> bool:
+        return self.arch == 90 and not self.hopper_veto
+
+    @property
     def warp_size(self) -> int:
         return 64 if self.backend == "hip" else 32
 

@@ -22,13 +22,6 @@ def veto_hopper(reason: str) -> None:
         warnings.warn(f"{words}: {reason}", stacklevel=2)
 
 
-def has_known_triton() -> bool:
-    """Whether it is the release on whose insides the Hopper family and direct launches rely."""
-    import triton
-
-    return triton.__version__.startswith(f"{HOPPER_TRITON}.")
-
-
 def interpreting() -> bool:
     """Whether CPU tensors run the portable kernels, in Triton's interpreter."""
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
@@ -52,7 +45,7 @@ def describe(device: torch.device, dtype: torch.dtype, weights: str | None = Non
     if target is CPU:
         how = "the portable kernels, interpreted" if interpreting() else "the PyTorch reference"
     else:
-        hopper = target.arch == 90 and dtype in PTX_TYPES and not target.hopper_veto
+        hopper = target.runs_hopper and dtype in PTX_TYPES
         how = "the portable kernels"
         if hopper:
             how = "the Hopper kernels where they apply" if weights else "the Hopper kernels"
@@ -80,7 +73,7 @@ def _gpu_target(index: int) -> Target:
             t.backend == backend,
         ),
     )
-    if arch == 90 and not has_known_triton():
+    if arch == 90 and not triton.__version__.startswith(f"{HOPPER_TRITON}."):
         veto_hopper(f"it is written for Triton {HOPPER_TRITON}, and this is {triton.__version__}")
     return replace(
         known,

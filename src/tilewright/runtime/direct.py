@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import triton
+from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 
 NO_HOOKS_OR_SCRATCH = (None,) * 5
 
@@ -21,8 +22,6 @@ def _leaves(tree: Any, types: Any) -> Iterator[Any]:
 @cache
 def _reading(fresh: tuple[Any, ...], kept: tuple[Any, ...]) -> tuple[Any, Any]:
     """How the launcher is to read arguments of these types, with the `kept` ones flattened."""
-    from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
-
     types = (*fresh, *_leaves(kept, kept))
     return annotate_arguments(types), make_kernel_signature(types)
 

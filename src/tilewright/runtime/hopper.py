@@ -1,6 +1,6 @@
 """Launches the Hopper product.
 
-It goes to Triton's C launcher directly, because the cluster's size and the amount of shared memory
+It has no way but the `Direct` one, because the cluster's size and the amount of shared memory
 belong to the launch here, and not to the compiled kernel.
 """
 

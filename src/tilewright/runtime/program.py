@@ -14,8 +14,6 @@ from triton import knobs
 from tilewright.formats.numbers import for_kernel
 from tilewright.planning.targets import Target
 from tilewright.runtime.compiler import compile_kernel
-from tilewright.runtime.devices import has_known_triton
-from tilewright.runtime.direct import Direct
 from tilewright.runtime.streams import on_stream
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
@@ -45,6 +43,7 @@ class Program:
             if dependent:
                 options["launch_pdl"] = True
         self.kernel, self.kept, self.grid, self.device = kernel, kept, (grid, 1, 1), device
+        self.beside_hopper = target.runs_hopper
         self.compiled: Any = None
         if target.backend != "cpu":
             self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
@@ -58,11 +57,13 @@ class Program:
 
     @cached_property
     def _loaded(self) -> Callable[[tuple[Any, ...], int], None]:
-        """The shortest way to the driver that this Triton has."""
+        """It relies on Triton's insides only where the Hopper family does too."""
         compiled, kept, grid = self.compiled, self.kept, self.grid
         compiled[grid]  # This loads it onto the current device.
         function, size, facts = compiled.function, compiled.packed_metadata, compiled.metadata
-        if facts.target.backend == "cuda" and has_known_triton() and not _needs_scratch(facts):
+        if self.beside_hopper and not (facts.global_scratch_size or facts.profile_scratch_size):
+            from tilewright.runtime.direct import Direct
+
             types = tuple(compiled.src.signature.values())
             return Direct(function, types, kept, grid[0], size, facts.launch_pdl)
         run, how = compiled.run, (function, size, *NO_HOOKS)
@@ -76,10 +77,6 @@ class Program:
             self.compiled[self.grid](*fresh, *self.kept, stream=stream)
         else:
             self._loaded(fresh, stream)
-
-
-def _needs_scratch(facts: Any) -> bool:
-    return bool(facts.global_scratch_size or facts.profile_scratch_size)
 
 
 def _hooked() -> bool:
