@@ -56,6 +56,7 @@ def product_of(kind, dtype=torch.bfloat16, m=1000):
     bias = Matrix(torch.float32, 0, 0, 1)
     return {
         "plain": plain,
+        "resting": plain._replace(resting=True),
         "gated": plain._replace(aux=(bias, bias), epilogue=Epilogue(True, GATES["silu"][0])),
         "residual": plain._replace(aux=(bias, out), epilogue=Epilogue(True, None, function)),
         "transposed": Product(2, m, n, k, *[Matrix(dtype, 2**31, 1, 2048)] * 3),

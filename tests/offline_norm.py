@@ -11,5 +11,5 @@ def compile_norm(target):
     from tilewright.runtime.norm import Normalizer
 
     matrices = [Matrix(torch.bfloat16, 4096, 4096, 1)] * 4
-    code = Normalizer((3, 1, 4096), matrices, TARGETS[target], None).program.compiled.asm
+    code = Normalizer((3, 1, 4096), 8, matrices, TARGETS[target], None).program.compiled.asm
     return code.get("ptx") or code["amdgcn"]

@@ -48,6 +48,7 @@ def elsewhere():
         *((kernel, "plain", False) for kernel in candidates.ALL_KERNELS),
         *((kernel, "plain", True) for kernel in candidates.SHARING_KERNELS),
         ((candidates.FLAT, False), "gated", False),
+        ((candidates.THIN, True), "resting", False),
         *crossed(
             candidates.WHOLE_TILE_KERNELS[:6],
             [("gated", True), ("residual", False), ("transposed", False)],

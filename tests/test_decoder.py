@@ -54,10 +54,11 @@ def test_quantized_weights_give_the_logits_of_their_values(
 
 
 @needs_triton
-def test_the_kernels_are_as_close_to_float64_as_the_stock_model(ran):
+@pytest.mark.parametrize("lengths", [(5, 10), (6,)])  # One token's experts are added by the norm.
+def test_the_kernels_are_as_close_to_float64_as_the_stock_model(ran, lengths):
     # Each token takes every expert, so that no rounding changes a choice.
     stock = tiny("qwen3_moe", DEVICE, torch.float16, num_experts=2)
-    inputs = prompts(DEVICE, (5, 10))
+    inputs = prompts(DEVICE, lengths)
     logits = decoded(tw.patch(copy.deepcopy(stock), merge=True), *inputs)
     assert ran and "reference" not in ran
     truth = alone(in_float64(stock), *inputs)

@@ -35,6 +35,15 @@ def test_an_addend_joins_the_stream_before_the_norm(portable, rms_norm, width, d
     assert torch.equal(x, total)
 
 
+@pytest.mark.parametrize("terms", [2, 16])
+def test_an_addends_terms_are_summed_and_rounded_once(portable, rms_norm, terms):
+    x, addend = portable.integers(3, 1, 100) * 64, portable.integers(3, terms, 100) / 4
+    total = (x.double() + addend.double().sum(1, keepdim=True)).bfloat16()
+    weight = portable.normal(100)
+    assert_rounded(rms_norm(x, weight, 0.25, addend=addend), exact(total, weight))
+    assert torch.equal(x, total)
+
+
 @pytest.mark.parametrize("start", [0, 1])
 def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, start):
     row = torch.full((3, 7 * 24 + 8), torch.nan, dtype=torch.bfloat16, device=portable.device)
@@ -51,6 +60,7 @@ def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, s
         ({"x": torch.ones(2, 1, 16)[..., ::2]}, "each token contiguous"),
         ({"weight": torch.ones(7)}, r"weight is \[7\].*want a contiguous \[8\]"),
         ({"addend": torch.ones(1, 1, 8)}, r"addend is \[1, 1, 8\].*\[2, 1, 8\]"),
+        ({"addend": torch.ones(2, 17, 8)}, r"addend is \[2, 17, 8\].*\[2, 16, 8\]"),
         ({"weight": torch.ones(8, requires_grad=True)}, "weight requires grad"),
     ],
 )

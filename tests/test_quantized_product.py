@@ -130,6 +130,32 @@ def test_inputs_are_quantized_to_match_the_weight(portable, format, scale):
     assert (y - expected).norm() < 2**-8 * expected.norm()
 
 
+@pytest.mark.parametrize(
+    "format, block", [("fp8", (1, -1)), ("fp8", (128, 128)), ("int8", (1, -1))]
+)
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_shortcut_quantizes_as_the_whole_way_does(portable, monkeypatch, format, block, biased):
+    weight, bias = tw.quantize(portable.normal(N, 256), format, block=block), portable.normal(N)
+    x = portable.normal(3, 2, 256).transpose(0, 1)
+    codes = tw.quantize(x, format, block=(1, block[1]))
+    monkeypatch.setattr("tilewright.ops.product.multiply", None)
+    y = tw.linear(x, weight, bias if biased else None, input_dtype=format)
+    assert len(portable.ran) == 1 and (portable.ran == ["reference"]) == (
+        portable.name == "reference"
+    )
+    expected = exact(values_of(codes), values_of(weight)) + bias * biased
+    assert y.shape == expected.shape and (y - expected).norm() < 2**-8 * expected.norm()
+
+
+@pytest.mark.parametrize("tracked", range(2))
+def test_the_shortcut_drops_no_gradient(reference_only, tracked):
+    weight = tw.quantize(torch.ones(8, 128), "fp8", block=(1, -1)).bfloat16()
+    x, bias = tensors = [torch.ones(shape, dtype=torch.bfloat16) for shape in ((2, 128), 8)]
+    tensors[tracked].requires_grad_()
+    tw.linear(x, weight, bias, input_dtype="fp8").sum().backward()
+    assert (tensors[tracked].grad == (8, 2)[tracked]).all()
+
+
 @pytest.mark.parametrize("format", ["fp8", "int8"])
 @pytest.mark.parametrize("m", [1, 5])  # A single row reads the caller's scale where it lies.
 def test_one_layout_of_x_serves_any_scale_and_may_be_overwritten(portable, format, m):

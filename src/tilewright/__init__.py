@@ -7,7 +7,7 @@ from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
 from tilewright.models.unpatch import unpatch
 from tilewright.ops.attention.calls import append_kv, attention_with_kvcache
-from tilewright.ops.invariance import batch_invariant
+from tilewright.ops.modes import batch_invariant
 from tilewright.ops.moe.experts import fused_moe
 from tilewright.ops.moe.route import route
 from tilewright.ops.plan import plan

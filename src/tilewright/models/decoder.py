@@ -1,7 +1,7 @@
 """A whole model's forward pass on our kernels alone, with its own cache and no wait for the host.
 
 A dense layer is seven launches: two norms, attention and four products, whose epilogues hold
-SwiGLU and both residual adds. The sum of a layer's experts is added by the norm that follows it.
+SwiGLU and both residual adds. The norm that follows a layer's experts adds up their results.
 A sharded model runs on the rank's own heads, and its layers add up what the ranks compute.
 """
 
@@ -11,13 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright.models import experts
 from tilewright.models.layers import Attention, Dense, Sparse, layers_of, obstacle
 from tilewright.models.merge import QKV
 from tilewright.models.replay import Replay
 from tilewright.nn.joint import Product
 from tilewright.ops.attention.calls import attention_with_kvcache
+from tilewright.ops.modes import resting_weights
 from tilewright.ops.moe.route import route
-from tilewright.ops.norm import rms_norm
+from tilewright.ops.norm import MAX_TERMS, rms_norm
 
 
 def _side_by_side(products: list[Product], x: Tensor) -> Tensor:
@@ -38,8 +40,11 @@ def _swiglu(mlp: Dense, x: Tensor) -> Tensor:
 
 
 def _experts(mlp: Sparse, x: Tensor) -> Tensor:
+    """`[tokens, terms, hidden]`, of which the layer's result is the sum."""
     weights, ids = route(mlp.router(x), mlp.top_k, renormalize=mlp.renormalize)
-    return mlp.experts(x, ids, weights)
+    if hasattr(mlp.experts, "ranks") or mlp.top_k > MAX_TERMS:
+        return mlp.experts(x, ids, weights)[:, None]
+    return experts.forward(mlp.experts, x, ids, weights, summed=False).view(len(x), -1, x.shape[1])
 
 
 class Decoder:
@@ -69,7 +74,6 @@ class Decoder:
         self.longest, self.replay = 0, Replay(device, ranks)
 
     def _norm(self, x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
-        addend = None if addend is None else addend[:, None]
         return rms_norm(x[:, None], weight, self.eps, addend=addend)[:, 0]
 
     def _attend(
@@ -121,7 +125,8 @@ class Decoder:
         return self.head(hidden[starts[1:] - 1])
 
     def _step(self) -> Tensor:
-        logits = self.head(self._hidden(self.tokens))
+        with resting_weights():
+            logits = self.head(self._hidden(self.tokens))
         self.lengths += 1
         return logits
 

@@ -145,8 +145,13 @@ def _run_stock(layer: Any, implementation: str | None, *inputs: Tensor) -> Tenso
 
 
 def forward(
-    layer: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    layer: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    summed: bool = True,
 ) -> Tensor:
+    """`summed` is as in `Options`."""
     inputs = (hidden_states, top_k_index, top_k_weights)
     if not hasattr(layer, "fused"):  # Its model only shares a config with a patched one.
         return _run_stock(layer, None, *inputs)
@@ -163,6 +168,7 @@ def forward(
         layer.has_gate,
         getattr(layer, "input_dtype", None),
         interleaved=layer.has_gate and not layer.is_concatenated,
+        summed=summed,
     )
     return (unfused.run if trains else run)(tensors, options).to(hidden_states.dtype)
 

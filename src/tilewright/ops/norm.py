@@ -14,6 +14,7 @@ from tilewright.reference import norm as reference
 from tilewright.runtime.devices import interpreting, target_of
 
 MAX_WIDTH = 32768
+MAX_TERMS = 16
 NAMES = ("x", "weight", "later_weight", "addend")
 
 
@@ -22,7 +23,9 @@ def _check(tensors: tuple[Tensor | None, ...], x: Tensor) -> None:
         came = f"x is {list(x.shape)} with strides {list(x.stride())}"
         wanted = f"[tokens, heads, 1 to {MAX_WIDTH}], with each token contiguous"
         raise ValueError(f"{came}: want {wanted}")
-    shapes = (x.shape, x.shape[2:], x.shape[2:], x.shape)
+    (tokens, heads, width), addend = x.shape, tensors[-1]
+    terms = 1 if addend is None or addend.dim() != 3 or heads != 1 else addend.shape[1]
+    shapes = (x.shape, (width,), (width,), (tokens, heads * min(max(terms, 1), MAX_TERMS), width))
     for name, t, shape in zip(NAMES, tensors, shapes, strict=True):
         if t is None:
             continue
@@ -42,7 +45,8 @@ def _normalizer(*keys: Key | None) -> Any:
     shape, _, _, device, _ = layouts[0]
     matrices = [t and Matrix(t.dtype, t.strides[0], shape[2], 1, t.offset_bytes) for t in layouts]
     index = device.index if device.type == "cuda" else None
-    return Normalizer(shape, matrices, target_of(device), index)
+    terms = layouts[-1].shape[1] // shape[1] if layouts[-1] else 1
+    return Normalizer(shape, terms, matrices, target_of(device), index)
 
 
 def rms_norm(
@@ -57,7 +61,7 @@ def rms_norm(
     """Each head of `x [tokens, heads, D]` over its root mean square, times `weight [D]`.
 
     Args:
-        addend: Added to `x` first, in place.
+        addend: Added to `x` first, in place. With one head, the sum of `[tokens, terms, D]`.
         later_weight: Stands in for `weight` after the `first_heads`.
     """
     tensors = (x, weight, later_weight, addend)

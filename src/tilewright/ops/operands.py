@@ -14,7 +14,6 @@ from tilewright.formats.quantized import (
     SCALE_DTYPES,
     VALUE_DTYPES,
     Block,
-    Parts,
     Quantized,
     block_sides,
     check_blocks,
@@ -68,9 +67,9 @@ def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
     return memo[2]
 
 
-def in_kernel_order(a: Tensor | Parts, b: Tensor, others: list[Any]) -> list[Any]:
+def in_kernel_order(a: Tensor | tuple[Any, ...], b: Tensor, others: list[Any]) -> list[Any]:
     """The data of both operands, the others, and then the operands' scales and zero points."""
-    of_a = a if type(a) is Parts else a.parts if isinstance(a, Quantized) else (a, None, None)
+    of_a = a if isinstance(a, tuple) else a.parts if isinstance(a, Quantized) else (a, None, None)
     of_b = b.parts if isinstance(b, Quantized) else (b, None, None)
     return [of_a[0], of_b[0], *others, of_a[1], of_a[2], of_b[1], of_b[2]]
 

@@ -11,7 +11,7 @@ from tilewright.formats.quantized import Parts, Quantized
 from tilewright.ops.checks import Request, check
 from tilewright.ops.layouts import Layout, bare_key, fold, key_of
 from tilewright.ops.operands import in_kernel_order, input_quantizing, keys_of, uses_tf32
-from tilewright.ops.recipes import NO_PINS, Recipe
+from tilewright.ops.recipes import NO_PINS, RESTING, Recipe
 from tilewright.planning import tuning
 from tilewright.planning.choice import choose
 from tilewright.planning.plan import Pins
@@ -112,17 +112,21 @@ class Prepared:
             (a_coding, b_coding),
             request.dtype,
         )
+        if request.recipe.pins.resting and B not in self.copies and product.gains_by_resting:
+            product = product._replace(resting=True)
         self.product, self.pins = product, request.recipe.pins
         self.on_cpu = self.out.device.type == "cpu"
         if target is None:
             target = target_of(self.out.device)
-            if self.pins == NO_PINS and (interpreting() or not self.on_cpu):
+            if self.pins in (NO_PINS, RESTING) and (interpreting() or not self.on_cpu):
                 self.pins = Pins(pick=picks_for(target).get(tuning.key_of(product)))
         self.launch, self.plan = choose(product, target, self.pins)
         for place, old, new in ((A, a, self.launch.product.a), (B, b, self.launch.product.b)):
             if old != new:
                 self.copies[place] = self._padded(place, new)
         self.dense, self.empty = product.dense, not all(self.out.shape)
+        idle = self.empty or not product.k
+        self.takes_addresses = self.out.device.type == "cuda" and not (idle or self.copies)
 
     def _operand(self, request: Request, place: int, extras: int) -> tuple[Matrix, Coding | None]:
         """An operand as `[batch, rows, k]`. Its scales and zero points go at `extras`."""
@@ -175,7 +179,10 @@ class Prepared:
         workspace: Tensor | None,
         input_scales: Tensor | None,
     ) -> Tensor:
-        first = a if self.quantizing is None else self.quantizing(a, input_scales)
+        first: Any = a
+        if self.quantizing is not None:
+            brief = self.takes_addresses and input_scales is None
+            first = self.quantizing.for_launch(a) if brief else self.quantizing(a, input_scales)
         if out is None:
             out = self.out.empty()
         if self.empty:

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
 from tilewright.formats.views import handles
+from tilewright.ops import custom
 from tilewright.ops.checks import check_workspace
 from tilewright.ops.layouts import check_dense
 from tilewright.ops.multiply import multiply
 from tilewright.ops.operands import autocast, check_input_dtype, lined_up
 from tilewright.ops.prepared import Prepared, request_of
 from tilewright.ops.recipes import Recipe, pins_of
+from tilewright.ops.shortcut import quantizing_linear
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import planned_target
@@ -94,6 +96,15 @@ def linear(
     if torch._C._is_any_autocast_enabled():
         x, weight = autocast(x), autocast(weight)
     if input_dtype is not None or input_scale is not None:
+        if (
+            not custom.tracing()
+            and gate is input_scale is epilogue is out is out_dtype is workspace is None
+            and schedule is tile is pipeline is None
+            and type(aux) is tuple
+            and not (aux or accumulate)
+            and (result := quantizing_linear(x, weight, bias, input_dtype)) is not None
+        ):
+            return result
         check_input_dtype(x, weight, input_dtype, input_scale)
     fused, numbers = epilogue_of(bias, gate, epilogue, aux, accumulate)
     recipe = Recipe(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)

@@ -23,11 +23,20 @@ from tilewright.formats.quantized import (
 from tilewright.ops import custom
 from tilewright.ops.layouts import Key, Layout, bare_key
 from tilewright.planning.choice import MAX_COUNT
+from tilewright.planning.product import LINE_BYTES, round_up
 from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
 
 Weight = TypeVar("Weight", bound=Tensor)
 NO_FACTORS = (None, None)
+PLAIN = (None, None)  # the kind of kernel that has neither given scales nor factors
+
+
+class Address(int):
+    """Stands for a tensor that only a compiled kernel reads."""
+
+    __slots__ = ()
+    data_ptr = int.__int__
 
 
 def static_scales(
@@ -104,10 +113,13 @@ class Quantizing:
         shape, _, dtype, device, _ = source
         self.format, self.block = FORMATS[format], block
         t = torch.empty(shape, dtype=dtype, device="meta")
-        data, scale, zero = _unfilled(t, self.format, block, symmetric)[:3]
+        self.unfilled = _unfilled(t, self.format, block, symmetric)
+        data, scale, zero = self.unfilled[:3]
         self.data, self.scale = (Layout.contiguous(x.shape, x.dtype, device) for x in (data, scale))
         self.zero = None if zero is None else Layout.contiguous(zero.shape, zero.dtype, device)
         self.on_cpu, self.idle = device.type == "cpu", device.type == "meta" or not all(shape)
+        self.scales_at = round_up(data.nbytes, LINE_BYTES)
+        self.together = Layout.contiguous((self.scales_at + scale.nbytes,), torch.uint8, device)
         self.kernels: dict[object, Any] = {}
 
     def __call__(self, t: Tensor, given: Tensor | None, factors: Any = NO_FACTORS) -> Parts:
@@ -125,12 +137,26 @@ class Quantizing:
             reference.quantize(t, parts, dynamic=given is None)
             return parts
         kind = (None if given is None else given.dtype, factors[1])
-        if (kernel := self.kernels.get(kind)) is None:
-            from tilewright.runtime.quantize import Quantizer
-
-            kernel = self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
-        kernel(t, parts, given, factors)
+        kernel = self.kernels.get(kind) or self._kernel(kind, t, parts, given, factors)
+        kernel(t, parts[:3], given, factors[0])
         return parts
+
+    def for_launch(self, t: Tensor) -> tuple[Tensor, Address, None]:
+        """On a GPU, for a kernel that needs only addresses. One allocation spares the host."""
+        kernel = self.kernels.get(PLAIN) or self._kernel(PLAIN, t, self.unfilled, None, NO_FACTORS)
+        together = self.together.empty()
+        start = together.data_ptr()
+        scales = Address(start + self.scales_at)
+        kernel(t, (start, scales, None), None, None)
+        return together, scales, None
+
+    def _kernel(
+        self, kind: object, t: Tensor, parts: Parts, given: Tensor | None, factors: Any
+    ) -> Any:
+        from tilewright.runtime.quantize import Quantizer
+
+        self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
+        return self.kernels[kind]
 
 
 quantizing = lru_cache(maxsize=4096)(Quantizing)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.ops.custom import epilogue_from, flat_epilogue, parsed
-from tilewright.ops.invariance import mode
+from tilewright.ops.modes import mode
 from tilewright.planning.choice import PIPELINES
 from tilewright.planning.plan import Pins
 from tilewright.planning.product import Tile
 from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
 from tilewright.pointwise.expression import Epilogue
 
-NO_PINS = Pins()
+NO_PINS, RESTING = Pins(), Pins(resting=True)
 SCHEDULES = {kind.__name__: kind for kind in (DataParallel, SplitK, StreamK)}
 
 
@@ -51,7 +51,7 @@ def recipe_from(text: str, out_dtype: torch.dtype | None) -> Recipe:
 def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
     invariant = mode.invariant
     if schedule is None and tile is None and pipeline is None and not invariant:
-        return NO_PINS
+        return RESTING if mode.resting else NO_PINS
     if schedule is not None and not isinstance(schedule, (DataParallel, SplitK, StreamK)):
         wanted = "tw.StreamK(), tw.SplitK(splits), tw.DataParallel() or None"
         raise TypeError(f"schedule must be {wanted}, got {schedule!r}")
@@ -64,4 +64,4 @@ def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
     for name, pinned in (("schedule", schedule), ("tile", tile)):
         if invariant and pinned is not None:
             raise ValueError(f"{name} is {pinned}: under tw.batch_invariant(), want None")
-    return Pins(schedule, tile, pipeline, invariant)
+    return Pins(schedule, tile, pipeline, invariant, resting=mode.resting)

@@ -53,6 +53,7 @@ class Pins(NamedTuple):
     pipeline: str | None = None
     invariant: bool = False  # whether a row's bits must not depend on the other rows
     pick: str | None = None  # an `Option.identity`, which is taken if it is open to this product
+    resting: bool = False  # as in `Product`
 
 
 class Option(NamedTuple):

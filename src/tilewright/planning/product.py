@@ -111,10 +111,16 @@ class Product(NamedTuple):
     value_dtype: torch.dtype | None = None  # that quantized operands are decoded to
     grouping: Grouping | None = None
     interleaved: bool = False  # whether gate rows and up rows alternate instead
+    resting: bool = False  # whether `b` may be read while the kernel before still runs
 
     @property
     def dtype(self) -> torch.dtype:
         return self.value_dtype or self.a.dtype
+
+    @property
+    def gains_by_resting(self) -> bool:
+        """Where memory is the only limit. Scales would queue behind quantized weights."""
+        return self.dense and self.m <= 16
 
     @property
     def dense(self) -> bool:

@@ -12,7 +12,9 @@ def rms_norm(
     eps: float,
     first_heads: int,
 ) -> Tensor:
-    values = (x if addend is None else x.add_(addend)).float()
+    if addend is not None:
+        x.add_(addend.unflatten(1, (x.shape[1], -1)).sum(2, dtype=torch.float32))
+    values = x.float()
     if later_weight is not None:
         weight = weight.where(torch.arange(x.shape[1])[:, None] < first_heads, later_weight)
     values = values * (values.square().mean(-1, keepdim=True) + eps).rsqrt()

@@ -103,7 +103,7 @@ def _kernel_of(launch: Append | Prompt | Decode) -> tuple[Any, tuple[Any, ...]]:
     partials = (launch.partial_rows, launch.partial_floats, launch.merged)
     constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
     return tilewright_decode, (
-        Split(launch.lanes, launch.workers, launch.least_blocks, *constants),
+        Split(launch.lanes, launch.workers, launch.least_blocks, launch.brief, *constants),
     )
 
 

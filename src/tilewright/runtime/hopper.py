@@ -5,7 +5,7 @@ belong to the launch here, and not to the compiled kernel.
 """
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, cast
 
 import torch
@@ -92,7 +92,8 @@ class HopperKernel:
         variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
         self.geometries = geometries(in_words(product), tiling, variant)
         sources = _sources(launch, tiling)
-        self.aux_end, self.scales = 3 + len(product.aux), [source[0] for source in sources]
+        self.aux_end = 3 + len(product.aux)
+        self.places = [*range(self.aux_end), *(source[0] for source in sources)]
         pipeline = dense if product.dense else mixed if variant.decoding else fp8
         self.group_sizes, self.scattered = arguments.group_sizes(product), None
         if variant.gathered:
@@ -144,14 +145,18 @@ class HopperKernel:
         stream: int,
     ) -> None:
         """`tensors` are in the order that `Product` gives."""
-        addresses = [t.data_ptr() for t in tensors[: self.aux_end]]
-        scales = [tensors[place].data_ptr() for place in self.scales]
-        maps: tuple[Any, ...] = ()
-        for place, geometry in self.geometries:
-            maps += tensor_maps(addresses[place], geometry)
-        scattered = self.scattered and (addresses[0], *self.scattered)
+        addressed = _addressed(self, *[tensors[place].data_ptr() for place in self.places])
         groups = None
         if self.group_sizes:
             groups = (*tensors[self.aux_end : self.aux_end + 2], *self.group_sizes)
-        output, aux = addresses[2], addresses[3:]
-        self.loaded((maps, scales, scattered, output, aux, numbers, workspace, groups), stream)
+        self.loaded((*addressed, numbers, workspace, groups), stream)
+
+
+@lru_cache(maxsize=4096)
+def _addressed(kernel: HopperKernel, *addresses: int) -> tuple[Any, ...]:
+    """The kernel's first arguments. PyTorch's allocator comes back to the same few addresses."""
+    maps: tuple[Any, ...] = ()
+    for place, geometry in kernel.geometries:
+        maps += tensor_maps(addresses[place], geometry)
+    scattered, end = kernel.scattered and (addresses[0], *kernel.scattered), kernel.aux_end
+    return maps, addresses[end:], scattered, addresses[2], addresses[3:end]

@@ -21,6 +21,7 @@ class Normalizer:
     def __init__(
         self,
         shape: Sequence[int],
+        terms: int,
         matrices: Sequence[Any],
         target: Target,
         device: int | None,
@@ -30,7 +31,7 @@ class Normalizer:
         vector, padded = VECTOR_BYTES // x.dtype.itemsize, power_of_two(width)
         warps = min(max(padded // (vector * target.warp_size), 1), MOST_WARPS)
         stand_ins = (*(m and pointer_to(m) for m in matrices), Pointer(x.dtype), 0.0, 0)
-        kept = (hinted(x.batch_stride, vector), *map(tl.constexpr, (heads, width, padded)))
+        kept = (hinted(x.batch_stride, vector), *map(tl.constexpr, (heads, terms, width, padded)))
         self.program = Program(
             tilewright_norm, stand_ins, kept, tokens * heads, target, device, num_warps=warps
         )

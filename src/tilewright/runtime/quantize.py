@@ -73,6 +73,10 @@ class Quantizer:
         device = t.device.index if t.is_cuda else None
         self.program = program_for(job_of(seen, parts, given), factors[1], target, device)
 
-    def __call__(self, t: Tensor, parts: Parts, given: Tensor | None, factors: Any) -> None:
+    def __call__(
+        self, t: Tensor, into: tuple[Any, ...], given: Tensor | None, factors: Any
+    ) -> None:
+        """`into` are the data, the scales and the zero points."""
         t = t.reshape(-1, *t.shape[-2:]) if self.copies else t
-        self.program((t, *parts[:3], given, factors[0]))
+        # Of a tensor, Triton would ask the driver where it lies.
+        self.program((t.data_ptr() if self.program.compiled else t, *into, given, factors))

@@ -50,6 +50,30 @@ def feeds_of(
 
 
 @gluon.jit
+def fill_early(
+    p: dense.Feed,
+    q: dense.Feed,
+    k: gl.tensor,
+    k_stride: gl.tensor,
+    stages: gl.tensor,
+    shape: Shape,
+    V: gl.constexpr,
+) -> None:
+    """Fill the first `stages`: with resting weights before the wait, and with `a` after it."""
+    a, b = (q, p) if V.swap else (p, q)
+    for stage in range(stages):
+        full = ring.barrier_at(ring.FULL + stage, V)
+        into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * (not V.swap)
+        ptx.barrier_expect(full, p.landing_bytes + q.landing_bytes, ptx.elected())
+        dense.load(b, k + stage * k_stride, into, full, V.b_side, V)
+    ptx.wait_for_previous_kernel()
+    for stage in range(stages):
+        full = ring.barrier_at(ring.FULL + stage, V)
+        into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * V.swap
+        dense.load(a, k + stage * k_stride, into, full, V.a_side, V)
+
+
+@gluon.jit
 def load_pieces(
     descriptors: gl.tuple,
     scattered: Scattered,
@@ -71,7 +95,13 @@ def load_pieces(
         corner = origin(work, groups, shape, 0, piece.tile, V)
         p, q = feeds_of(maps, operands, shape, corner, V)
         rows = gather.rows_of(groups.tokens, corner.span, V) if V.gathered else None
-        if V.settled:
+        begin = piece.k_begin
+        if V.resting:
+            if index == 0:
+                filled = gl.minimum(shape.stages, piece.k_end - begin)
+                fill_early(p, q, k_first + begin * k_stride, k_stride, filled, shape, V)
+                begin, cursor = begin + filled, ring.skip(cursor, filled, shape)
+        elif V.settled:
             if index == 0:
                 stop = gl.minimum(piece.k_begin + shape.prefetch_steps, piece.k_end)
                 for step in range(piece.k_begin, stop, shape.prefetch_stride):
@@ -79,7 +109,9 @@ def load_pieces(
                     dense.load(p if V.swap else q, k, None, None, V.b_side, V)
                 ptx.wait_for_previous_kernel()
         closing = piece.k_end - gl.where(index == share.pieces - 1, shape.lead, 0)
-        for step in range(piece.k_begin, piece.k_end):
+        if V.resting:
+            ptx.let_next_kernel_start(begin > closing)
+        for step in range(begin, piece.k_end):
             # Stages are read in order, so only a burst's first step really waits.
             last = ring.skip(cursor, ~step & shape.burst, shape)
             ptx.barrier_wait(ring.barrier_at(ring.EMPTY + last.stage, V), last.phase)

@@ -95,7 +95,7 @@ def advance(cursor: Cursor, shape: Shape) -> Cursor:
 
 @gluon.jit
 def skip(cursor: Cursor, steps: gl.tensor, shape: Shape) -> Cursor:
-    """Less than one lap ahead."""
+    """At most one lap ahead."""
     stage = cursor.stage + steps
     wraps = stage >= shape.stages
     return Cursor(gl.where(wraps, stage - shape.stages, stage), cursor.phase ^ wraps.to(gl.int32))

@@ -18,6 +18,7 @@ def tilewright_norm(
     first_heads: tl.tensor,
     token_stride: tl.tensor,
     HEADS: tl.constexpr,
+    TERMS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -37,7 +38,10 @@ def tilewright_norm(
         later = widen(tl.load(later_weight + cols, real, 0.0))
         scales = tl.where(head < first_heads, scales, later)
     if addend is not None:
-        values += widen(tl.load(addend + row * WIDTH + cols, real, 0.0))
+        added = tl.zeros([PADDED_WIDTH], tl.float32)
+        for term in tl.static_range(TERMS):
+            added += widen(tl.load(addend + (row * TERMS + term) * WIDTH + cols, real, 0.0))
+        values += added
         total = narrow(values, x.dtype.element_ty)
         # A row that is shorter than the program is read by several warps, and stored by one.
         tl.debug_barrier()

@@ -103,12 +103,18 @@ def _kernel_layouts(layouts: Tensors, options: Options) -> Tensors:
 
 
 class Prepared:
-    def __init__(self, keys: tuple[Key | None, ...], options: Options, has_length: bool) -> None:
+    def __init__(
+        self,
+        keys: tuple[Key | None, ...],
+        options: Options,
+        has_length: bool,
+        resting: bool = False,
+    ) -> None:
         given = Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in keys))
         checker = Checker(given, options, has_length)
         checker.check()
         self.layouts = _kernel_layouts(given, options)
-        self.problem = _problem(self.layouts, options, checker)
+        self.problem = _problem(self.layouts, options, checker)._replace(resting=resting)
         _check_sizes(self.problem)
         self.device = self.layouts.k_cache.device
         self.on_cpu, self.writes = self.device.type == "cpu", bool(given.k and given.k_cache)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.invariance import mode
 from tilewright.ops.layouts import Key, bare_key, check_dense
+from tilewright.ops.modes import mode
 from tilewright.planning.attention.problem import Options, Tensors
 
 INTS = (int, torch.SymInt)  # `index` would make `torch.compile` specialize on their values

@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.ops import custom
 from tilewright.ops.attention.prepared import prepare
 from tilewright.ops.attention.requests import Request, keys_of
+from tilewright.ops.modes import mode
 from tilewright.planning.attention.problem import Options, Tensors
 
 INPUTS = Tensors._fields.index("out")
@@ -32,7 +33,7 @@ def run(request: Request) -> tuple[Tensor | None, Tensor | None]:
 def _launch(
     t: Tensors, options: Options, length: int | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    return prepare(keys_of(t), options, length is not None)(t, length)
+    return prepare(keys_of(t), options, length is not None, mode.resting)(t, length)
 
 
 def _has_out(t: Tensors, options: Options) -> bool:

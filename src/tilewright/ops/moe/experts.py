@@ -11,7 +11,7 @@ from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
 from tilewright.ops import custom
 from tilewright.ops.aliasing import apart_from
-from tilewright.ops.invariance import mode
+from tilewright.ops.modes import mode
 from tilewright.ops.moe.checks import Recipe, Scales, Tensors, check, request_of
 from tilewright.ops.moe.prepared import Prepared, prepare
 from tilewright.ops.operands import autocast, check_static_scale, unpermuted
@@ -35,6 +35,7 @@ class Options(NamedTuple):
     hidden_scale: Tensor | float | None = None
     weight_on_input: bool = False
     interleaved: bool = False  # whether gate rows and up rows alternate, as gpt-oss stores them
+    summed: bool = True  # If not, the result may be `[T, top_k, H]`, and ids must be in range.
 
 
 def fused_moe(
@@ -144,7 +145,7 @@ def run(tensors: Tensors, options: Options) -> Tensor:
             )
     scales = (options.input_scale, options.hidden_scale)
     if not custom.tracing():
-        return _launch(t, recipe, numbers, scales)
+        return _launch(t, recipe, numbers, scales, options.summed)
     text = repr((custom.flat_epilogue(recipe.epilogue), *recipe[1:]))
     rest = (
         *[custom.as_tensor(scale, t.x) for scale in scales],
@@ -158,7 +159,9 @@ def run(tensors: Tensors, options: Options) -> Tensor:
     return t.out
 
 
-def _launch(t: Tensors, recipe: Recipe, numbers: tuple[float, ...], scales: Scales) -> Tensor:
+def _launch(
+    t: Tensors, recipe: Recipe, numbers: tuple[float, ...], scales: Scales, summed: bool = True
+) -> Tensor:
     request = request_of(t, recipe, scales)
     call, on_reference = prepare(request), t.x.is_cpu and not interpreting()
     if recipe.invariant and (not t.x.is_contiguous() or t.x.data_ptr() % VECTOR_BYTES):
@@ -187,7 +190,7 @@ def _launch(t: Tensors, recipe: Recipe, numbers: tuple[float, ...], scales: Scal
     if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
         torch.autograd.graph.increment_version(t.out)
     try:
-        return call(t, numbers, scales, _perm_of(t.down))
+        return call(t, numbers, scales, _perm_of(t.down), summed)
     except StalePlanError:
         prepare.cache_clear()
         return _launch(t, recipe, numbers, scales)

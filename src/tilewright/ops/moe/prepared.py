@@ -163,7 +163,12 @@ class Prepared:
         return out
 
     def __call__(
-        self, t: Tensors, numbers: tuple[float, ...], scales: Scales, perm: Tensor | None
+        self,
+        t: Tensors,
+        numbers: tuple[float, ...],
+        scales: Scales,
+        perm: Tensor | None,
+        summed: bool,
     ) -> Tensor:
         """`perm` is the order of `down`'s columns. Each step's input is freed before the next."""
         places, tokens, weights, tables = t.topk_ids, None, t.topk_weights, (t.topk_ids,) * 2
@@ -183,6 +188,8 @@ class Prepared:
         aux = [] if t.down_bias is None else [t.down_bias]
         aux += [] if self.request.weight_on_input else [weights]
         rows = self._multiply(SECOND, rows, t.down, [*aux, tables[SECOND], None], ())
+        if not (summed or self.sorts):
+            return rows.unflatten(0, t.topk_ids.shape)
         return self.mover.combine(rows, places, self.output.empty() if t.out is None else t.out)
 
 

@@ -11,6 +11,7 @@ from tilewright.planning.schedules import DataParallel, StreamK
 from tilewright.planning.targets import Target
 
 FEW_TOKENS = 16  # of a sequence, that decoding takes and appends itself
+BRIEF_BLOCKS = 3  # of a worker, which leave memory free for the resting weights that follow
 SCANS = (1, 32, 256)  # lengths that are read at a time: by a thread, a warp, or all
 THREADS_PER_SM = 1024  # that every card holds
 
@@ -34,6 +35,7 @@ class Decode(NamedTuple):
     lanes: int
     workers: int
     least_blocks: int
+    brief: int
     scan: int
     appended: int  # 0 if there is no append, or it is a launch of its own
     partial_rows: int
@@ -94,9 +96,8 @@ def _decode(problem: Problem, target: Target) -> Decode:
     floats = partial_rows * width + round_up(partial_rows, 32)  # whole cache lines
     merged = MERGED_FLOATS * tiling.warps * target.warp_size // (partial_rows * width)
     merged = min(max(merged, 1), 16)
-    return Decode(
-        tiling, lanes, workers, least_blocks, scan, appended, partial_rows, floats, merged
-    )
+    blocks = (least_blocks, BRIEF_BLOCKS * problem.resting)
+    return Decode(tiling, lanes, workers, *blocks, scan, appended, partial_rows, floats, merged)
 
 
 def _attention(problem: Problem, target: Target) -> Prompt | Decode:

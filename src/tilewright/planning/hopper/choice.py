@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilewright.planning.hopper import candidates as tables
-from tilewright.planning.hopper.cost import among_others_us, estimate, job_of
+from tilewright.planning.hopper.cost import among_others_us, estimate, job_of, resting_us
 from tilewright.planning.hopper.ranking import knows, refined
 from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
 from tilewright.planning.plan import Option, Pins
@@ -70,6 +70,7 @@ def with_copies(product: Product) -> Product:
     return product._replace(
         a=a if addressable(a) else aligned(a, product.m),
         b=b if b_fits else aligned(b, product.n * product.epilogue.sums),
+        resting=product.resting and b_fits,
     )
 
 
@@ -120,7 +121,10 @@ def options(product: Product, target: Target, pins: Pins, every: bool = False) -
         times = estimate(job)
         if tried is not schedule and isinstance(tried, StreamK):
             times.total[job.waves.sharers == 0] = np.inf  # It would compile for nothing.
-        us = (refined(job, times) if ranked else times.total) + among_others_us(job)
+        if product.resting and ranked:
+            us = resting_us(job, times)
+        else:
+            us = (refined(job, times) if ranked else times.total) + among_others_us(job)
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
         return [Option(float(us[i]), product, table.tilings[i], tried) for i in kept]

@@ -243,3 +243,19 @@ def among_others_us(job: Job) -> Array:
     narrow = job.q.is_b & (t.width < 64) & (job.waves.rounds == 1)
     lost = clumps + short_steps + narrow * np.minimum(0.1 * job.memory_us, 0.8)
     return (rows <= 16) * (1 - t.promotes) * lost
+
+
+def resting_us(job: Job, times: Times) -> Array:
+    """Resting weights keep memory busy between kernels, so little counts but idle SMs.
+
+    They want long steps, and all of an SM's shared memory to wait in. As P they are quicker to use
+    up, and as Q they fill several waves more evenly. Timed in Llama's and Qwen's layers.
+    """
+    t, rounds = job.tilings, np.ceil(job.waves.rounds)
+    as_p = job.p.is_b & (t.width < job.q.size + 8)
+    as_q = job.q.is_b & (t.width >= 32) & (rounds > 1)
+    alone = (t.resident == 1) & (t.along_p * t.along_q == 1) & ((t.along_k == 1) | (rounds == 1))
+    suits = (t.k == 256) & alone & (as_p | as_q) & np.isfinite(times.total)
+    ctas = job.tiles * t.along_k / rounds
+    idle = 1 - ctas / job.seats.max(initial=1)
+    return np.where(suits, job.memory_us * (1 + 0.15 * idle), times.total + job.memory_us)

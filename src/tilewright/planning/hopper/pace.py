@@ -2,6 +2,7 @@
 
 A kernel lets the next one start shortly before its own last loads. That one prefetches into L2
 while it waits, in the gap that memory would otherwise sit out. Any sooner, it would only compete.
+Resting weights go straight into the ring instead, which covers a gap of several microseconds.
 """
 
 from typing import NamedTuple
@@ -46,7 +47,7 @@ def pace_of(product: Product, tiling: Tiling) -> Pace:
     short = product.b.row_major and row_bytes <= 128 and rows <= MEMORY_BOUND_ROWS
     bursts = short and tiling.cluster.k == 1 and not frame.alternate
     return Pace(
-        lead=6 // tiling.resident,
+        lead=(12 if product.resting else 6) // tiling.resident,
         prefetches=max(round(1024 * kib / tiling.resident / step_bytes), 1),
         stride=2 if kib > 64 else 1,
         burst=1 if not bursts or tiling.stages < 4 else 2 if tiling.stages < 8 else 4,

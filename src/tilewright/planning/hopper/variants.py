@@ -59,6 +59,7 @@ class Variant:
     grouped: str  # the side whose rows are an expert's, or ""
     gathered: bool  # whether threads gather those rows, rather than TMA loading them
     settled: bool  # as in `Grouping`, and true without one
+    resting: bool  # as in `Product`
     strip: int  # how many of those rows TMA loads at a time
     interleaved: bool
     sharing: bool  # whether workers hand partial tiles over
@@ -106,6 +107,10 @@ class Variant:
     def gathered_lines(self) -> tuple[int, ...]:
         """Those that the first thread copies."""
         return tuple(range(0, self.lines(self.grouped), 16))
+
+    @property
+    def a_side(self) -> str:
+        return "q" if self.swap else "p"
 
     @property
     def b_side(self) -> str:
@@ -245,6 +250,7 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
         grouped=grouped,
         gathered=gathered,
         settled=settled,
+        resting=product.resting,
         strip=strip,
         interleaved=product.interleaved,
         sharing=sharing,

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.kernels.dependent import await_inputs, prefetch_rows
+from tilewright.kernels.dependent import await_inputs, let_next_start, prefetch_rows
 from tilewright.kernels.interpreter import bound, narrow
 from tilewright.kernels.partition import divide
 from tilewright.kernels.portable.attention.arguments import Call
@@ -40,6 +40,7 @@ class Split(NamedTuple):
     lanes: tl.tensor
     workers: tl.tensor  # of a lane
     least_blocks: tl.tensor  # that a worker takes
+    brief: tl.tensor  # the largest quota with which the next kernel starts before this one's wait
     rows: tl.constexpr  # of a tile
     keys: tl.constexpr  # of a block
     scan: tl.constexpr  # sequences whose lengths are read at a time
@@ -172,6 +173,7 @@ def _prefetch(at: Tensors, length: tl.tensor, call: Call, split: Split) -> None:
     """The worker's first block and its rotation. The lengths may yet change, so it is a guess."""
     worker, lane = divide(tl.program_id(0), split.lanes)
     quota, total = _quota(at, length, call, split)
+    let_next_start(quota <= split.brief)
     step = worker * quota
     index, start = _find(at, length, call, split, step)
     sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))

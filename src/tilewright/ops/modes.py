@@ -1,4 +1,4 @@
-"""`batch_invariant`."""
+"""What a thread has promised or asked for: `batch_invariant` and `resting_weights`."""
 
 import threading
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 class _Mode(threading.local):
     def __init__(self) -> None:
-        self.invariant = False
+        self.invariant = self.resting = False
 
 
 mode = _Mode()
@@ -25,3 +25,13 @@ def batch_invariant() -> Iterator[None]:
         yield
     finally:
         mode.invariant = before
+
+
+@contextmanager
+def resting_weights() -> Iterator[None]:
+    """Promises that no kernel on its way writes a product's second operand. It is not exported."""
+    before, mode.resting = mode.resting, True
+    try:
+        yield
+    finally:
+        mode.resting = before
