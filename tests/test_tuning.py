@@ -68,7 +68,7 @@ def last_wins(monkeypatch):
 
     def race(runs, *_, **__):
         races.append(list(runs))
-        return {pick: 100.0 - races[0].index(pick) * 2 for pick in runs}
+        return {pick: 1e6 * 0.98 ** races[0].index(pick) for pick in runs}
 
     monkeypatch.setattr(tune, "race", race)
     return races
