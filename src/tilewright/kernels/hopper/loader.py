@@ -50,27 +50,50 @@ def feeds_of(
 
 
 @gluon.jit
+def maps_of(descriptors: gl.tuple) -> gl.tuple:
+    """From one address, since four would hold more uniform registers than some kernels have."""
+    first = ptx.address_of(descriptors[0])
+    return first, first + MAP_BYTES, first + 2 * MAP_BYTES, first + 3 * MAP_BYTES
+
+
+@gluon.jit
 def fill_early(
-    p: dense.Feed,
-    q: dense.Feed,
-    k: gl.tensor,
-    k_stride: gl.tensor,
-    stages: gl.tensor,
-    shape: Shape,
-    V: gl.constexpr,
+    b: dense.Feed, k: gl.tensor, stages: gl.tensor, shape: Shape, V: gl.constexpr
 ) -> None:
-    """Fill the first `stages`: with resting weights before the wait, and with `a` after it."""
-    a, b = (q, p) if V.swap else (p, q)
+    """Load resting weights into the first `stages`.
+
+    Only a few are on their way at a time. With more, the kernel before would wait behind them.
+    """
     for stage in range(stages):
-        full = ring.barrier_at(ring.FULL + stage, V)
+        if stage >= shape.prefetch_steps:
+            before = ring.barrier_at(ring.EARLY + stage - shape.prefetch_steps, V)
+            ptx.barrier_wait(before, gl.to_tensor(0))
+        landed = ring.barrier_at(ring.EARLY + stage, V)
         into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * (not V.swap)
-        ptx.barrier_expect(full, p.landing_bytes + q.landing_bytes, ptx.elected())
-        dense.load(b, k + stage * k_stride, into, full, V.b_side, V)
-    ptx.wait_for_previous_kernel()
-    for stage in range(stages):
-        full = ring.barrier_at(ring.FULL + stage, V)
-        into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * V.swap
-        dense.load(a, k + stage * k_stride, into, full, V.a_side, V)
+        ptx.barrier_expect(landed, b.landing_bytes, ptx.elected())
+        dense.load(b, k + (stage * V.frame.k << shape.k_bits), into, landed, V.b_side, V)
+
+
+@gluon.jit
+def complete_early(
+    descriptors: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.constexpr
+) -> None:
+    """Meanwhile, another warp adds `a` to those stages as soon as it may be read."""
+    work, share = my_share(work, None, shape, V)
+    if share.pieces > 0:
+        piece = my_piece(work, shape, share, gl.to_tensor(0), V)
+        corner = origin(work, None, shape, 0, piece.tile, V)
+        a = feeds_of(maps_of(descriptors), operands, shape, corner, V)[V.swap]
+        stages = gl.minimum(shape.stages, piece.k_end - piece.k_begin)
+        ptx.wait_for_previous_kernel()
+        for stage in range(stages):
+            k = (ring.seat_of(shape).k + (piece.k_begin + stage << shape.k_bits)) * V.frame.k
+            into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * V.swap
+            dense.load(a, k, into, ring.barrier_at(ring.FULL + stage, V), V.a_side, V)
+        for stage in range(stages):
+            ptx.barrier_wait(ring.barrier_at(ring.EARLY + stage, V), gl.to_tensor(0))
+            full = ring.barrier_at(ring.FULL + stage, V)
+            ptx.barrier_expect(full, a.landing_bytes, ptx.elected())
 
 
 @gluon.jit
@@ -83,9 +106,7 @@ def load_pieces(
     shape: Shape,
     V: gl.constexpr,
 ) -> None:
-    # From one address, since four would hold more uniform registers than some kernels have.
-    first = ptx.address_of(descriptors[0])
-    maps = (first, first + MAP_BYTES, first + 2 * MAP_BYTES, first + 3 * MAP_BYTES)
+    maps = maps_of(descriptors)
     work, share = my_share(work, groups, shape, V)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
     k_first, k_stride = ring.seat_of(shape).k * V.frame.k, V.frame.k << shape.k_bits
@@ -99,7 +120,8 @@ def load_pieces(
         if V.resting:
             if index == 0:
                 filled = gl.minimum(shape.stages, piece.k_end - begin)
-                fill_early(p, q, k_first + begin * k_stride, k_stride, filled, shape, V)
+                fill_early(p if V.swap else q, k_first + begin * k_stride, filled, shape, V)
+                ptx.wait_for_previous_kernel()
                 begin, cursor = begin + filled, ring.skip(cursor, filled, shape)
         elif V.settled:
             if index == 0:
@@ -148,5 +170,7 @@ def produce(
         for i in gl.static_range(len(sources)):
             if warp == 1:
                 scales.prefetch(sources[i], shape)
+    if V.resting and warp == 1:
+        complete_early(maps, operands, work, shape, V)
     if V.gathered or warp == 0:
         load_pieces(maps, scattered, operands, work, groups, shape, V)

@@ -12,12 +12,14 @@ from triton.experimental.gluon import language as gl
 from tilewright.kernels.hopper import ptx
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, MAX_STAGES
 
+STAGES = gl.constexpr(MAX_STAGES)
 # The barriers, by their number. They lie just before the stages.
 FULL = gl.constexpr(0)  # one for each stage: its loads have landed
 EMPTY = gl.constexpr(MAX_STAGES)  # one for each stage: every CTA that shares loads has read it
 TURN = gl.constexpr(2 * MAX_STAGES)  # one for each group: the other has issued its tile's products
 INBOX = gl.constexpr(2 * MAX_STAGES + 4)  # one for each group: the cluster's partials have landed
 STAGED = gl.constexpr(2 * MAX_STAGES + 8)  # one for each group: its staged aux has landed
+EARLY = gl.constexpr(2 * MAX_STAGES + 12)  # one for each stage: its resting weights have landed
 BARRIERS = gl.constexpr(BARRIER_BYTES // 8)
 
 
@@ -33,7 +35,7 @@ class Shape(NamedTuple):
     k_bits: gl.tensor
     last_seats: gl.tensor  # how many of the CTAs along K have a part in the last step
     lead: gl.tensor  # steps that are still to be loaded when the next kernel may start
-    prefetch_steps: gl.tensor  # of the weights, while the kernel before ends
+    prefetch_steps: gl.tensor  # of the weights, on their way while the kernel before ends
     prefetch_stride: gl.tensor
     burst: gl.tensor  # one less than the steps that are loaded at a time, which is a power of two
     passing: gl.tensor  # 1 if L2 should give up the weights first, and keep code and activations
@@ -107,7 +109,7 @@ def set_up(shape: Shape, V: gl.constexpr) -> None:
     readers = (1 if V.frame.alternate else V.frame.groups) << shape.p_bits + shape.q_bits
     WRITERS: gl.constexpr = 1 + 128 * V.gathered
     warp, one = ptx.warp_in_group(), ptx.elected()
-    for first in gl.static_range(0, STAGED + 4, 4):
+    for first in gl.static_range(0, EARLY + STAGES * V.resting, 4):
         count = WRITERS if first < EMPTY else readers if first < TURN else 1
         ptx.barrier_init(barrier_at(first + warp, V), count, one)
 

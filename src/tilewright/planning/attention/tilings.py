@@ -8,7 +8,7 @@ from tilewright.planning.targets import Target
 
 SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
 RESERVED_BYTES = 1024  # that the driver keeps for each program
-BLOCK_BYTES = 32768  # of keys and values, with which one worker keeps its SM busy
+BLOCK_BYTES = 32768  # of keys and values, of which two workers with two each keep an SM busy
 MERGED_FLOATS = 64  # of partials that a thread holds at once
 
 
@@ -86,13 +86,13 @@ def _tile_rows(problem: Problem, most: int) -> int:
 def decode_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 64 if problem.value_size <= 128 else 32)
     keys = 32 if problem.dtype.itemsize == 4 or _key_bytes(problem) > 512 else 64
-    # A worker's pipeline drains between sequences. Where it has several, or its blocks are small,
-    # others on its SM keep memory busy. Otherwise more workers only mean more partials.
+    # While a worker multiplies, or its pipeline drains between sequences, others on its SM keep
+    # memory busy. With few sequences, more than two only mean more partials.
     if keys * _key_bytes(problem) < BLOCK_BYTES:
         return _fitted(Tiling(rows, keys, 4, 3, per_sm=2), problem, target)
     if problem.batch * problem.kv_heads > target.sms and rows == 16 and keys == 64:
         return _fitted(Tiling(rows, keys // 2, 2, 2, per_sm=4), problem, target)
-    return _fitted(Tiling(rows, keys, 4, 3), problem, target)
+    return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
 
 
 def prompt_tiling(problem: Problem, target: Target) -> Tiling:

@@ -18,7 +18,7 @@ MOST_SCALE_BYTES = 2**23  # that are worth a place in L2
 
 class Pace(NamedTuple):
     lead: int  # steps that are still to be loaded when the next kernel may start
-    prefetches: int  # steps
+    prefetches: int  # steps; of resting weights, those on their way at a time
     stride: int  # between those. With 2, memory has work while the ring catches up from L2.
     burst: int  # steps that are loaded at a time
     passing: bool  # whether L2 gives the weights up first, and keeps code and activations
@@ -31,6 +31,8 @@ def _rows_each(product: Product) -> float:
 def _prefetch_kib(product: Product, tiling: Tiling) -> int:
     """For each SM. Real loads queue behind prefetches, which pays only if memory is the limit."""
     rows = _rows_each(product)
+    if product.resting:  # on their way at a time
+        return 64
     if rows > MEMORY_BOUND_ROWS or product.n * product.k < SMALL_WEIGHTS:
         return 16
     if tiling.frame.code_bits:
@@ -49,7 +51,7 @@ def pace_of(product: Product, tiling: Tiling) -> Pace:
     return Pace(
         lead=(12 if product.resting else 6) // tiling.resident,
         prefetches=max(round(1024 * kib / tiling.resident / step_bytes), 1),
-        stride=2 if kib > 64 else 1,
+        stride=2 if kib > 64 and not product.resting else 1,
         burst=1 if not bursts or tiling.stages < 4 else 2 if tiling.stages < 8 else 4,
         passing=rows <= (MEMORY_BOUND_ROWS if product.grouping else PASSING_ROWS),
     )
