@@ -10,6 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import matplotlib
 import torch
 import torch.nn.functional as F
 import typer
@@ -49,6 +50,7 @@ def measure(results: Path, n: int = 4096, k: int = 4096, most: int = 4096) -> No
 @app.command()
 def draw(results: Path, picture: Path) -> None:
     saved = json.loads(results.read_text())
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "the same file each time"})
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, rows, flops = figure.subplots(), [*map(int, saved["us"])], 2 * saved["n"] * saved["k"]
     for name in ("cuBLAS", *PINS):
@@ -57,7 +59,7 @@ def draw(results: Path, picture: Path) -> None:
     title = f"N = {saved['n']} and K = {saved['k']} on {saved['device']}"
     axes.set(title=title, xlabel="M", ylabel="TFLOP/s")
     axes.legend()
-    figure.savefig(picture)
+    figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
 
 
 if __name__ == "__main__":
