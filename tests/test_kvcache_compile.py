@@ -77,8 +77,10 @@ def planned(shape, op=ATTEND, **changes):
 
 def test_scratch_does_not_grow_with_length():
     plans = [planned(Shape(keys=keys)) for keys in (64, 4096, 2**22)]
-    assert len({plan.workspace_bytes for plan in plans}) == 1
-    assert 0 < plans[0].workspace_bytes < 2**21 and plans[0].grid <= plans[0].max_workers
+    short, middling, long = (plan.workspace_bytes for plan in plans)
+    assert short <= middling == long  # A cache with few blocks has no use for all the workers.
+    assert len({plan.workspace_bytes / plan.grid for plan in plans}) == 1
+    assert 0 < long < 2**21 and all(plan.grid <= plan.max_workers for plan in plans)
     assert planned(PROMPT).workspace_bytes == 0
 
 
