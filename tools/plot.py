@@ -26,8 +26,12 @@ def suites() -> list[tuple[list[str], list[float]]]:
     ]
 
 
-def main(picture: Path) -> None:
+def save(figure: Figure, picture: Path) -> None:
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "the same file each time"})
+    figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
+
+
+def main(picture: Path) -> None:
     figure = Figure(figsize=(8.4, 4.2), layout="constrained")
     axes, labels = figure.subplots(), []
     for line, ((work, peers, mean, *_), speeds) in enumerate(suites()):
@@ -42,7 +46,7 @@ def main(picture: Path) -> None:
     axes.xaxis.set_major_formatter("{x:.1f}x")
     axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
-    figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
+    save(figure, picture)
 
 
 if __name__ == "__main__":

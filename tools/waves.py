@@ -10,11 +10,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import torch
 import torch.nn.functional as F
 import typer
 from matplotlib.figure import Figure
+from plot import save
 
 import tilewright as tw
 from tilewright.cli.layers import operands
@@ -50,7 +50,6 @@ def measure(results: Path, n: int = 4096, k: int = 4096, most: int = 4096) -> No
 @app.command()
 def draw(results: Path, picture: Path) -> None:
     saved = json.loads(results.read_text())
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "the same file each time"})
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, rows, flops = figure.subplots(), [*map(int, saved["us"])], 2 * saved["n"] * saved["k"]
     for name in ("cuBLAS", *PINS):
@@ -59,7 +58,7 @@ def draw(results: Path, picture: Path) -> None:
     title = f"N = {saved['n']} and K = {saved['k']} on {saved['device']}"
     axes.set(title=title, xlabel="M", ylabel="TFLOP/s")
     axes.legend()
-    figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
+    save(figure, picture)
 
 
 if __name__ == "__main__":

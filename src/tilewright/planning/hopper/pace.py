@@ -51,7 +51,7 @@ def pace_of(product: Product, tiling: Tiling) -> Pace:
     return Pace(
         lead=(12 if product.resting else 6) // tiling.resident,
         prefetches=max(round(1024 * kib / tiling.resident / step_bytes), 1),
-        stride=2 if kib > 64 and not product.resting else 1,
+        stride=2 if kib > 64 else 1,
         burst=1 if not bursts or tiling.stages < 4 else 2 if tiling.stages < 8 else 4,
         passing=rows <= (MEMORY_BOUND_ROWS if product.grouping else PASSING_ROWS),
     )
