@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 import tilewright as tw
-from tilewright.ops import layouts
+from tilewright.runtime import memory
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 SCALE_DTYPES = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e8m0fnu)
@@ -135,8 +135,12 @@ class _Allocations(TorchFunctionMode):
 
 @contextmanager
 def allocations_through(replace):
-    """Each new tensor goes through `replace`. No mode sees `Layout.empty`'s shortcut on a GPU."""
-    with mock.patch.object(layouts, "_gpu_index", lambda device: None), _Allocations(replace):
+    """Each new tensor goes through `replace`. No mode would see `empty_on_gpu`."""
+
+    def empty(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+
+    with mock.patch.object(memory, "empty_on_gpu", empty), _Allocations(replace):
         yield
 
 

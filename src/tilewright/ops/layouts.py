@@ -12,10 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tilewright.planning.product import LINE_BYTES, Matrix, round_up
+from tilewright.runtime import memory
 from tilewright.runtime.devices import interpreting
-
-# Inductor's way to allocate on the current GPU. It skips the dispatcher, which is most of the cost.
-_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @cache
@@ -39,7 +37,7 @@ class Layout(NamedTuple):
     def empty(self) -> Tensor:
         shape, strides, dtype, device, _ = self
         if (index := _gpu_index(device)) is not None and index == torch._C._cuda_getDevice():
-            return _empty_on_gpu(tuple(shape), tuple(strides), dtype)  # It refuses a `torch.Size`.
+            return memory.empty_on_gpu(tuple(shape), tuple(strides), dtype)  # not a `torch.Size`
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def transposed(self) -> "Layout":

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton.language as tl
 
 from tilewright.formats.numbers import FORMATS, kernel_dtype
@@ -18,6 +17,7 @@ from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import WORKSPACE
 from tilewright.runtime.compiler import Pointer, hinted
 from tilewright.runtime.counters import counters_for
+from tilewright.runtime.memory import scratch
 from tilewright.runtime.program import Program
 from tilewright.runtime.streams import on_stream
 
@@ -131,9 +131,8 @@ class Kernel:
             tensors = tensors._replace(**self.dropped)
         if not isinstance(self.launch, Decode):
             return self.program((tensors, length), stream)
-        device = tensors.q.device
-        partials = torch.empty(self.launch.workspace_floats, dtype=torch.float32, device=device)
-        counters = counters_for(self.launch.grid, device, stream)
+        partials = scratch(self.launch.workspace_floats, self.program.device)
+        counters = counters_for(self.launch.grid, self.program.device, stream)
         return self.program((tensors, length, (partials, counters)), stream)
 
 

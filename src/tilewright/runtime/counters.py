@@ -18,9 +18,9 @@ _slices: dict[int, dict[tuple[int, int], Tensor]] = {}
 _lock = threading.Lock()
 
 
-def _new_arena(device: torch.device) -> Tensor:
-    with torch.cuda.stream(side := torch.cuda.Stream(device)):
-        arena = torch.zeros(SLICES, SLICE, dtype=torch.int32, device=device)
+def _new_arena(gpu: int) -> Tensor:
+    with torch.cuda.stream(side := torch.cuda.Stream(gpu)):
+        arena = torch.zeros(SLICES, SLICE, dtype=torch.int32, device=gpu)
     side.synchronize()
     return arena
 
@@ -31,26 +31,30 @@ def _capture_id(stream: int) -> int:
     return int(driver.cuStreamGetCaptureInfo(stream)[2])
 
 
-def _slice_for(device: torch.device, stream: int) -> Tensor | None:
-    capturing = torch.cuda.is_current_stream_capturing()
-    if capturing and (torch.version.hip or device.index not in _arenas):
+def _slice_for(gpu: int, stream: int) -> Tensor | None:
+    capturing = torch._C._cuda_isCurrentStreamCapturing()
+    if capturing and (torch.version.hip or gpu not in _arenas):
         return None
     owner = (stream, _capture_id(stream) if capturing else -1)
+    if gpu in _slices and owner in _slices[gpu]:
+        return _slices[gpu][owner]
     with _lock:
-        if device.index not in _arenas:
+        if gpu not in _arenas:
             # On a thread of its own, so that it does not come from the memory pool of a graph.
             with ThreadPoolExecutor(1) as helper:
-                _arenas[device.index] = helper.submit(_new_arena, device).result()
-        taken = _slices.setdefault(device.index, {})
+                _arenas[gpu] = helper.submit(_new_arena, gpu).result()
+        taken = _slices.setdefault(gpu, {})
         if owner not in taken and len(taken) < SLICES:
-            taken[owner] = _arenas[device.index][len(taken)]
+            taken[owner] = _arenas[gpu][len(taken)]
         return taken.get(owner)
 
 
-def counters_for(count: int, device: torch.device, stream: int) -> Tensor:
+def counters_for(count: int, gpu: int | None, stream: int) -> Tensor:
     """At least `count` zeros. Where no slice is to be had, they are cleared on each call.
 
-    `device` must be current, since PyTorch says only of the current stream whether it captures.
+    A `gpu` must be current, since PyTorch says only of the current stream whether it captures.
     """
-    kept = _slice_for(device, stream) if device.type == "cuda" and count <= SLICE else None
-    return torch.zeros(count, dtype=torch.int32, device=device) if kept is None else kept
+    kept = _slice_for(gpu, stream) if gpu is not None and count <= SLICE else None
+    if kept is not None:
+        return kept
+    return torch.zeros(count, dtype=torch.int32, device="cpu" if gpu is None else gpu)

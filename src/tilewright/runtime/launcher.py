@@ -8,6 +8,7 @@ from torch import Tensor
 from tilewright.planning.plan import Launch
 from tilewright.runtime.counters import counters_for
 from tilewright.runtime.devices import veto_hopper
+from tilewright.runtime.memory import scratch
 from tilewright.runtime.streams import on_stream
 
 NO_WORKSPACE = (None, None)
@@ -30,7 +31,7 @@ def kernel_for(launch: Launch, device: int | None) -> Callable[..., None]:
 
 class Launcher:
     def __init__(self, launch: Launch, device: torch.device) -> None:
-        self.device, self.index = device, device.index if device.type == "cuda" else None
+        self.index = device.index if device.type == "cuda" else None
         self.counters, self.workspace_bytes = launch.counters, launch.workspace_bytes
         try:
             self.kernel = kernel_for(launch, self.index)
@@ -57,9 +58,8 @@ class Launcher:
         stream: int,
     ) -> None:
         if workspace is None:
-            floats = self.workspace_bytes // 4
-            partials = torch.empty(floats, dtype=torch.float32, device=self.device)
+            partials = scratch(self.workspace_bytes // 4, self.index)
         else:
             partials = workspace.view(-1)[: self.workspace_bytes].view(torch.float32)
-        counters = counters_for(self.counters, self.device, stream)
+        counters = counters_for(self.counters, self.index, stream)
         self.kernel(tensors, numbers, (partials, counters), stream)

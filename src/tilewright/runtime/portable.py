@@ -5,7 +5,6 @@ from typing import Any, cast
 
 import torch
 import triton.language as tl
-from torch import Tensor
 
 from tilewright.kernels.functions import device_function
 from tilewright.kernels.groups import Groups
@@ -89,10 +88,14 @@ class PortableKernel:
         self,
         tensors: Sequence[Any],
         numbers: tuple[float, ...],
-        workspace: tuple[Tensor | None, Tensor | None],
+        workspace: tuple[Any, Any],
         stream: int,
     ) -> None:
         """`tensors` are in the order that `Product` gives."""
+        if self.compiled:  # Of each tensor, Triton would ask the driver where it lies.
+            tensors = [x if x is None else x.data_ptr() for x in tensors]
+            if workspace[0] is not None:
+                workspace = (workspace[0].data_ptr(), workspace[1].data_ptr())
         a, b, out = tensors[:3]
         if not self.dense:
             a, b = (a, *tensors[-4:-2]), (b, *tensors[-2:])
