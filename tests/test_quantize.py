@@ -151,6 +151,7 @@ BYTES, ONE = torch.zeros(4, 8, dtype=torch.uint8), torch.ones(1, 1)
             "perm repeats",
         ),
         (lambda w: w[:, 3:], "start at a block border"),
+        (lambda w: w.view(torch.uint8), "view got torch.uint8: want a shape"),
         (lambda w: w[:, :3].copy_(w[:, 8:11]), "shares scales"),
         (lambda w: torch.cat([w, w], -1), "want joins at the borders"),
         (lambda w: w + 1, r"takes no Quantized tensor: dequantize\(\) it first"),

@@ -134,9 +134,12 @@ def test_inputs_are_quantized_to_match_the_weight(portable, format, scale):
     "format, block", [("fp8", (1, -1)), ("fp8", (128, 128)), ("int8", (1, -1))]
 )
 @pytest.mark.parametrize("biased", [False, True])
-def test_the_shortcut_quantizes_as_the_whole_way_does(portable, monkeypatch, format, block, biased):
+@pytest.mark.parametrize("first", [0, 1])  # With 1, `x` has to be copied.
+def test_the_shortcut_quantizes_as_the_whole_way_does(
+    portable, monkeypatch, format, block, biased, first
+):
     weight, bias = tw.quantize(portable.normal(N, 256), format, block=block), portable.normal(N)
-    x = portable.normal(3, 2, 256).transpose(0, 1)
+    x = portable.normal(3, 2, 256).transpose(0, first)
     codes = tw.quantize(x, format, block=(1, block[1]))
     monkeypatch.setattr("tilewright.ops.product.multiply", None)
     y = tw.linear(x, weight, bias if biased else None, input_dtype=format)

@@ -79,7 +79,9 @@ def _transpose(t: Quantized, first: int = 0, second: int = 1) -> Quantized:
 
 
 def _rebatched(operation: Any) -> Callable[[Quantized, Sequence[int]], Quantized]:
-    def handler(t: Quantized, size: Sequence[int], **_: Any) -> Quantized:
+    def handler(t: Quantized, size: Sequence[int] | torch.dtype, **_: Any) -> Quantized:
+        if isinstance(size, torch.dtype):
+            raise TypeError(f"view got {size}: want a shape, or view its codes, `qdata`")
         shape = operation(torch.empty(t.shape, device="meta"), size).shape
         if shape[-2:] != t.shape[-2:]:
             raise ValueError(

@@ -1,6 +1,6 @@
 """A checked and planned product. A request's first call makes one, and later ones reuse it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
@@ -125,8 +125,7 @@ class Prepared:
             if old != new:
                 self.copies[place] = self._padded(place, new)
         self.dense, self.empty = product.dense, not all(self.out.shape)
-        idle = self.empty or not product.k
-        self.takes_addresses = self.out.device.type == "cuda" and not (idle or self.copies)
+        self.shortcut: Callable[..., Tensor] | None = None  # `ops.shortcut` keeps its own here
 
     def _operand(self, request: Request, place: int, extras: int) -> tuple[Matrix, Coding | None]:
         """An operand as `[batch, rows, k]`. Its scales and zero points go at `extras`."""
@@ -179,10 +178,7 @@ class Prepared:
         workspace: Tensor | None,
         input_scales: Tensor | None,
     ) -> Tensor:
-        first: Any = a
-        if self.quantizing is not None:
-            brief = self.takes_addresses and input_scales is None
-            first = self.quantizing.for_launch(a) if brief else self.quantizing(a, input_scales)
+        first: Any = a if self.quantizing is None else self.quantizing(a, input_scales)
         if out is None:
             out = self.out.empty()
         if self.empty:

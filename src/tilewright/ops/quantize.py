@@ -23,20 +23,12 @@ from tilewright.formats.quantized import (
 from tilewright.ops import custom
 from tilewright.ops.layouts import Key, Layout, bare_key
 from tilewright.planning.choice import MAX_COUNT
-from tilewright.planning.product import LINE_BYTES, round_up
 from tilewright.reference import quantize as reference
 from tilewright.runtime.devices import interpreting, target_of
 
 Weight = TypeVar("Weight", bound=Tensor)
 NO_FACTORS = (None, None)
 PLAIN = (None, None)  # the kind of kernel that has neither given scales nor factors
-
-
-class Address(int):
-    """Stands for a tensor that only a compiled kernel reads."""
-
-    __slots__ = ()
-    data_ptr = int.__int__
 
 
 def static_scales(
@@ -118,8 +110,6 @@ class Quantizing:
         self.data, self.scale = (Layout.contiguous(x.shape, x.dtype, device) for x in (data, scale))
         self.zero = None if zero is None else Layout.contiguous(zero.shape, zero.dtype, device)
         self.on_cpu, self.idle = device.type == "cpu", device.type == "meta" or not all(shape)
-        self.scales_at = round_up(data.nbytes, LINE_BYTES)
-        self.together = Layout.contiguous((self.scales_at + scale.nbytes,), torch.uint8, device)
         self.kernels: dict[object, Any] = {}
 
     def __call__(self, t: Tensor, given: Tensor | None, factors: Any = NO_FACTORS) -> Parts:
@@ -141,14 +131,8 @@ class Quantizing:
         kernel(t, parts[:3], given, factors[0])
         return parts
 
-    def for_launch(self, t: Tensor) -> tuple[Tensor, Address, None]:
-        """On a GPU, for a kernel that needs only addresses. One allocation spares the host."""
-        kernel = self.kernels.get(PLAIN) or self._kernel(PLAIN, t, self.unfilled, None, NO_FACTORS)
-        together = self.together.empty()
-        start = together.data_ptr()
-        scales = Address(start + self.scales_at)
-        kernel(t, (start, scales, None), None, None)
-        return together, scales, None
+    def plain_kernel(self, t: Tensor) -> Any:
+        return self.kernels.get(PLAIN) or self._kernel(PLAIN, t, self.unfilled, None, NO_FACTORS)
 
     def _kernel(
         self, kind: object, t: Tensor, parts: Parts, given: Tensor | None, factors: Any

@@ -1,5 +1,7 @@
 """A plain `linear` with `input_dtype`. Two launches leave the host little time for all else."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +14,13 @@ from tilewright.ops.checks import Request
 from tilewright.ops.layouts import bare_key
 from tilewright.ops.modes import mode
 from tilewright.ops.operands import keys_of
-from tilewright.ops.prepared import prepare
+from tilewright.ops.prepared import Prepared, prepare
 from tilewright.ops.recipes import Recipe
+from tilewright.planning.product import LINE_BYTES, round_up
 from tilewright.pointwise.expression import Epilogue
+from tilewright.runtime import memory
 from tilewright.runtime.launcher import StalePlanError
+from tilewright.runtime.streams import on_stream
 
 PLAIN = (Tensor, torch.nn.Parameter)
 HALVES = (torch.bfloat16, torch.float16)
@@ -23,6 +28,37 @@ RECIPES = {
     name: [Recipe(True, Epilogue(bias), input_dtype=name) for bias in (False, True)]
     for name in INPUT_FORMATS
 }
+
+
+class Address(int):
+    """Stands for a tensor that only a compiled kernel reads."""
+
+    __slots__ = ()
+    data_ptr = int.__int__
+
+
+def _shortcut(call: Prepared, sample: Tensor) -> Callable[..., Tensor]:
+    """Where nothing is copied, the launches share a stream and the codes' one allocation."""
+    step, (shape, strides, dtype, device, _) = call.quantizing, call.out
+    assert step is not None
+    idle = call.empty or step.idle
+    if device.type != "cuda" or idle or call.copies or step.plain_kernel(sample).copies:
+        return lambda x, weight, bias: call(x, weight, bias, (), None, (), None, None)
+    quantize, multiply = step.plain_kernel(sample).program, call.launcher
+    scales_at = round_up(step.data.span_bytes, LINE_BYTES)
+    nbytes, shape = (scales_at + step.scale.span_bytes,), tuple(shape)
+
+    def launch(x: Tensor, weight: Quantized, bias: Tensor | None, stream: int) -> Tensor:
+        codes = memory.empty_on_gpu(nbytes, (1,), torch.uint8)
+        out = memory.empty_on_gpu(shape, strides, dtype)
+        start, parts = codes.data_ptr(), weight.parts
+        scales, aux = Address(start + scales_at), () if bias is None else (bias,)
+        quantize((x.data_ptr(), start, scales, None, None, None), stream)
+        tensors: Any = (codes, parts.data, out, *aux, scales, None, parts.scale, parts.zero)
+        multiply(tensors, (), None, stream)
+        return out
+
+    return partial(on_stream, device.index, launch)
 
 
 def _plain(t: Any) -> bool:
@@ -49,7 +85,9 @@ def quantizing_linear(x: Tensor, weight: Any, bias: Any, input_dtype: Any) -> Te
     request = Request(
         recipes[biased], of_x, of_weight, (None, coded), of_bias, (), None, False, None
     )
+    call = prepare(request)
     try:
-        return prepare(request)(x, weight, bias, (), None, (), None, None)
+        call.shortcut = call.shortcut or _shortcut(call, x)
+        return call.shortcut(x, weight, bias)
     except StalePlanError:
         return None

@@ -42,13 +42,19 @@ class Launcher:
             raise StalePlanError from error
 
     def __call__(
-        self, tensors: Sequence[Tensor], numbers: tuple[float, ...], workspace: Tensor | None
+        self,
+        tensors: Sequence[Tensor],
+        numbers: tuple[float, ...],
+        workspace: Tensor | None,
+        stream: int | None = None,
     ) -> None:
-        """`tensors` are in the order that `Product` gives."""
-        if self.counters:
-            on_stream(self.index, self._share_tiles, tensors, numbers, workspace)
+        """`tensors` are in the order that `Product` gives. `stream` is as for a `Program`."""
+        launch: Callable[..., None] = self._share_tiles if self.counters else self.kernel
+        given = workspace if self.counters else NO_WORKSPACE
+        if stream is None:
+            on_stream(self.index, launch, tensors, numbers, given)
         else:
-            on_stream(self.index, self.kernel, tensors, numbers, NO_WORKSPACE)
+            launch(tensors, numbers, given, stream)
 
     def _share_tiles(
         self,

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+Made = TypeVar("Made")
 
 
 class _Thread(threading.local):
@@ -14,7 +16,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def on_stream(device: int | None, launch: Callable[..., None], *arguments: Any) -> None:
+def on_stream(device: int | None, launch: Callable[..., Made], *arguments: Any) -> Made:
     """Calls `launch(*arguments, stream)` while `device` is current, with its current stream.
 
     The interpreter has no device, and its stream is 0.
