@@ -14,7 +14,7 @@ from tilewright.ops.moe import experts
 from tilewright.ops.moe.checks import Tensors, request_of
 from tilewright.planning import portable
 from tilewright.planning.choice import choose
-from tilewright.planning.hopper.candidates import Layouts, candidates
+from tilewright.planning.hopper.candidates import Layouts, candidates, with_sheets
 from tilewright.planning.plan import Option, Pins, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, Tile
 from tilewright.planning.routing import Routing
@@ -83,9 +83,10 @@ def compile_launch(launch):
     return Compiled(*sizes, int(re.search(r"STACK:(\d+)", dump)[1]), dump + compiled.asm["ptx"])
 
 
-def compile_hopper(kernel, kind, shares):
+def compile_hopper(kernel, kind, shares, sheets=False):
     product = product_of(kind)
-    tiling = candidates((kernel,), Layouts.of(product), "whole", None).tilings[-1]
+    table = candidates((kernel,), Layouts.of(product), "whole", None)
+    tiling = with_sheets(table).popitem()[1] if sheets else table.tilings[-1]
     schedule = SplitK(2) if shares else DataParallel()
     return compile_launch(launch_of(Option(0, product, tiling, schedule), TARGETS["h100"]))
 

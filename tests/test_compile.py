@@ -3,8 +3,11 @@
 import multiprocessing
 import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from unittest import mock
 
 import offline
@@ -87,6 +90,24 @@ def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
         <= min(products // 4, copies * frame.groups * frame.blocks)
     )
     assert compiled.spilled_bytes <= 32
+
+
+@needs_gluon
+@pytest.mark.parametrize("frame", [candidates.FP8_WIDEST, candidates.FP8_TALL])
+def test_sheets_leave_one_loop_and_no_spills(elsewhere, frame):
+    compiled = elsewhere(offline.compile_hopper, (frame, False), "fp8 blocks", False, True)
+    assert compiled.code.count("WARPGROUP.DEPBAR") == frame.groups * frame.blocks
+    assert "QGMMA" in compiled.code and not compiled.spilled_bytes
+
+
+@needs_gluon
+def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path):
+    code = "import offline; offline.compile_experts('h100', 1, None)"
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=env, cwd=Path(__file__).parent, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"") and any(tmp_path.iterdir())
 
 
 @needs_gluon

@@ -138,6 +138,43 @@ def test_fp8(hopper, force, kernel, pairing, fused):
         assert torch.equal(hopper.linear(x, weight, **options), expected.bfloat16()), picks[-1]
 
 
+SHEETS = {  # the blocks of both operands, the dtype of their scales, and whether A's lie in columns
+    "deepseek": ((1, 128), (128, 128), torch.float32, False),
+    "columns": ((1, 256), (256, 128), torch.float8_e8m0fnu, True),
+    "whole rows": ((1, -1), (384, 256), torch.bfloat16, False),
+}
+
+
+@pytest.mark.parametrize("scales", SHEETS)
+@pytest.mark.parametrize("frame", [candidates.FP8_WIDEST, candidates.FP8_TALL])
+@pytest.mark.parametrize("sheets", [False, True])
+def test_fp8_in_large_tiles(hopper, monkeypatch, frame, scales, sheets):
+    """Workers take several tiles, whose steps fill no whole number of sheets."""
+    (*blocks, dtype, by_column), rng, every = SHEETS[scales], random.Random(0), choice.options
+
+    def one_option(product, target, pins, _):
+        found = [x for x in every(product, target, pins, True) if x.tiling.frame.sheets == sheets]
+        sides = (frame.rows, frame.widths[-1])
+        return [rng.choice([x for x in found if (x.tiling.frame.rows, x.tiling.width) == sides])]
+
+    monkeypatch.setattr(choice, "options", one_option)
+    monkeypatch.setattr("tilewright.ops.multiply.prepare", prepare.__wrapped__)
+    for batch, m, n, k in [(1, 3, 400, 272), (3, 333, 1008, 1104), (1, 2601, 4008, 2448)]:
+        x, weight = (
+            coded(hopper, (batch, rows, k), ("fp8", block), dtype)
+            for rows, block in zip((m, n), blocks, strict=True)
+        )
+        if by_column:
+            x = tw.Quantized(x.qdata, x.scale.mT.contiguous().mT, block=x.block)
+        product = exact(values_of(x), values_of(weight))
+        for accumulate in (False, True) * 3:
+            room = hopper.integers(batch, m + 2, n + 16)
+            expected, out = room.double(), room[:, 1:-1, 8:-8]
+            expected[:, 1:-1, 8:-8] = product + out * accumulate
+            hopper.gemm(x, weight.mT, out=out, accumulate=accumulate)
+            assert torch.equal(room, expected.bfloat16()), (m, n, k)
+
+
 MIXED = {
     "int4": (torch.bfloat16, ("int4", (1, 128)), torch.float32),
     "int4 with zeros": (torch.float16, ("int4", (1, 64), torch.uint8), torch.float16),

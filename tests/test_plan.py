@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.planning import grouped
+from tilewright.planning.choice import choose
 from tilewright.planning.hopper import ranking
 from tilewright.planning.hopper.variants import variant_of
+from tilewright.planning.plan import Pins
 from tilewright.planning.targets import TARGETS
 
 seeded = settings(deadline=None, derandomize=True, max_examples=150, database=None)
@@ -245,3 +247,35 @@ def test_the_network_was_trained_on_this_formula():
 def test_a_long_product_of_one_row_does_not_let_its_ctas_clump(n, k):
     plan = planned(1, n, k)
     assert plan.smem_bytes > TARGETS["h100"].smem_bytes / 2 or plan.grid > plan.max_workers / 2
+
+
+def fp8(rows, k, block, scale_stride=None):
+    data = torch.empty(rows, k, dtype=torch.float8_e4m3fn, device="meta")
+    shape = (-(-rows // block[0]), k // block[1])
+    scale = torch.empty_strided(shape, (scale_stride or shape[1], 1), device="meta")
+    return tw.Quantized(data, scale, block=block)
+
+
+@pytest.mark.parametrize(
+    "of_x, block, options, sheets",
+    [
+        (((1, 128),), (128, 128), {}, True),
+        (((1, 256),), (256, 256), {}, True),
+        (((1, 128), 2**20), (128, 128), {}, False),
+        (((128, 128),), (128, 128), {}, False),
+        (((1, 128),), (64, 128), {}, False),
+        (((1, 128),), (128, 128), {"gate": "silu"}, False),
+        (((1, 128),), (128, 128), {"schedule": tw.StreamK()}, False),
+    ],
+)
+def test_large_fp8_tiles_take_sheets_only_where_those_are_right(of_x, block, options, sheets):
+    x, weight = fp8(5000, 4096, *of_x), fp8(6144, 4096, block)
+    assert ("sheets" in tw.plan(tw.linear, x, weight, target="h100", **options).name) == sheets
+
+
+def test_a_saved_plan_without_sheets_is_still_open():
+    product = tw.plan(
+        tw.linear, fp8(5000, 4096, (1, 128)), fp8(6144, 4096, (128, 128)), target="h100"
+    ).work._launch.product
+    pick = "hopper_512x128x128_groups2_cluster2x1x1_stages4_smem232448_dataparallel"
+    assert choose(product, TARGETS["h100"], Pins(pick=pick))[1].note == "tuned"

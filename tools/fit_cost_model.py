@@ -34,13 +34,17 @@ def records_of(files: list[Path]) -> list[dict[str, Any]]:
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
-def load(files: list[Path]) -> tuple[Job, np.ndarray, np.ndarray]:
-    """All the timed tilings as one job, their times, and the number of each one's shape."""
+def load(files: list[Path], sheets: bool = False) -> tuple[Job, np.ndarray, np.ndarray]:
+    """All the timed tilings as one job, their times, and the number of each one's shape.
+
+    Neither the formula nor the network knows those with `sheets`.
+    """
     jobs, times, owners = [], [], []
     for number, record in enumerate(records_of(files)):
         product = Shape(*record["shape"]).product()
+        known = [row for row in record["rows"] if sheets or not decode(row[0]).frame.sheets]
         for shares, schedule in ((False, DataParallel()), (True, StreamK())):
-            rows = [row for row in record["rows"] if row[1] == shares]
+            rows = [row for row in known if row[1] == shares]
             columns = tabulate(decode(row[0]) for row in rows).columns
             jobs.append(job_of(product, columns, schedule, H100))
             times.append([row[2] for row in rows])
@@ -90,7 +94,7 @@ def main(results: list[Path], fit: bool = True, only: str = "") -> None:
     job, *timed = load(results)
     report("the formula's", estimate(job).total, *timed)
     if not fit:
-        report("the planner's", planned(results), *timed)
+        report("the planner's", planned(results), *load(results, sheets=True)[1:])
     else:
         values, file = fitted(job, *timed, only), Path(constants.__file__)
         report("the new formula's", estimate(job, values).total, *timed)

@@ -3,7 +3,8 @@
     python tools/sweep.py results.jsonl --seed 1 --shapes 200
 
 Each shape gets the tilings that the model now likes best, and the best few of every kernel and of
-every cluster, so that the next fit can also learn what the model wrongly dislikes.
+every cluster, so that the next fit can also learn what the model wrongly dislikes. With
+`--exhaustive`, every legal tiling is first timed briefly, and the quickest join those.
 """
 
 import json
@@ -12,6 +13,7 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import astuple
+from itertools import islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -21,16 +23,19 @@ import typer
 
 from tilewright.cli.timing import Run, copies_for, race
 from tilewright.formats.numbers import FORMATS
+from tilewright.planning.choice import options
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
-from tilewright.planning.plan import Launch, launch_of
+from tilewright.planning.plan import Launch, Pins, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, cdiv
 from tilewright.planning.targets import TARGETS
 from tilewright.planning.tuning import shortlist
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
+from tilewright.runtime import counters
 from tilewright.runtime.launcher import Launcher, kernel_for
 
 H100 = TARGETS["h100"]
+BEST = 24
 DTYPE = torch.bfloat16
 FP8 = FORMATS["fp8"]
 INT4 = FORMATS["int4"]
@@ -104,15 +109,17 @@ def decode(fields: list) -> Tiling:
     return Tiling(frame, swap, width, Cluster(*cluster), resident)
 
 
-def launches(shape: Shape) -> list[Launch]:
-    return [launch_of(option, H100) for option in shortlist(shape.product(), H100, best=24)]
+def launches(shape: Shape, every: bool = False) -> list[Launch]:
+    product = shape.product()
+    found = options(product, H100, Pins(), True)[0] if every else shortlist(product, H100, BEST)
+    return [launch_of(option, H100) for option in found]
 
 
 def compile_ahead(launch: Launch) -> None:
     kernel_for(launch, None)
 
 
-def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
+def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[str, object]:
     device, product = torch.device("cuda", 0), shape.product()
     calls = copies_for(product.b.dtype.itemsize * shape.n * product.b.row_stride, device)
     sizes = [(shape.m, shape.k), (calls, shape.n, product.b.row_stride), (shape.m, product.n)]
@@ -130,21 +137,36 @@ def measure(shape: Shape, tried: list[Launch]) -> dict[str, object]:
         launcher = Launcher(launch, device)
         return lambda i: launcher((x, weights[i], out, *extras[i]), (), None)
 
-    order = random.Random(0).sample(range(len(tried)), len(tried))
-    us = race({i: run_of(tried[i]) for i in order}, calls, device, rounds=3, round_ms=0.2)
-    rows = [(encode(one.tiling), one.counters > 0, round(us[i], 2)) for i, one in enumerate(tried)]
-    return {"shape": shape, "rows": rows}
+    def timed(tried: list[Launch], calls: int, rounds: int, round_ms: float) -> dict[Launch, float]:
+        counters._slices.clear()  # Each capture takes one, and those before are gone.
+        order = random.Random(0).sample(tried, len(tried))
+        return race({one: run_of(one) for one in order}, calls, device, rounds, round_ms)
+
+    brief: dict[Launch, float] = {}
+    for first in range(0, len(others), 256):
+        brief |= timed(others[first : first + 256], min(calls, 8), 1, 0)
+    finalists = list(dict.fromkeys(listed + sorted(brief, key=brief.get)[:BEST]))
+    us = timed(finalists, calls, 3, 0.2)
+    rows = [(encode(one.tiling), one.counters > 0, round(us[one], 2)) for one in finalists]
+    return {"shape": shape, "rows": rows, "timed": len({*listed, *others})}
 
 
 def main(
-    results: Path, seed: int = 1, shapes: int = 200, seconds: float = 600, family: Family = "dense"
+    results: Path,
+    seed: int = 1,
+    shapes: int = 200,
+    seconds: float = 600,
+    family: Family = "dense",
+    exhaustive: bool = False,
 ) -> None:
-    drawn = draw(seed, family)
-    work = {shape: launches(shape) for shape in (next(drawn) for _ in range(shapes))}
+    work = {
+        shape: (launches(shape), launches(shape, every=True) if exhaustive else [])
+        for shape in islice(draw(seed, family), shapes)
+    }
     kernels = {
         (shape.kind, one.tiling.frame, one.tiling.swap, one.counters > 0): one
-        for shape, tried in work.items()
-        for one in tried
+        for shape, (listed, others) in work.items()
+        for one in listed + others
     }
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.map(compile_ahead, kernels.values(), chunksize=1)
@@ -152,7 +174,7 @@ def main(
     with results.open("w") as file:
         for shape, tried in work.items():
             if time.monotonic() < deadline:
-                print(json.dumps(measure(shape, tried)), file=file, flush=True)
+                print(json.dumps(measure(shape, *tried)), file=file, flush=True)
 
 
 if __name__ == "__main__":

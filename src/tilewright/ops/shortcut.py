@@ -38,24 +38,26 @@ class Address(int):
 
 
 def _shortcut(call: Prepared, sample: Tensor) -> Callable[..., Tensor]:
-    """Where nothing is copied, the launches share a stream and the codes' one allocation."""
+    """Where nothing is copied, the launches share a stream, and the codes need no tensor."""
     step, (shape, strides, dtype, device, _) = call.quantizing, call.out
     assert step is not None
     idle = call.empty or step.idle
     if device.type != "cuda" or idle or call.copies or step.plain_kernel(sample).copies:
         return lambda x, weight, bias: call(x, weight, bias, (), None, (), None, None)
-    quantize, multiply = step.plain_kernel(sample).program, call.launcher
-    scales_at = round_up(step.data.span_bytes, LINE_BYTES)
-    nbytes, shape = (scales_at + step.scale.span_bytes,), tuple(shape)
+    quantize, launcher = step.plain_kernel(sample).program.launch, call.launcher
+    scales_at, (take, free) = round_up(step.data.span_bytes, LINE_BYTES), memory.bare_allocator()
+    nbytes, shape = scales_at + step.scale.span_bytes, tuple(shape)
 
     def launch(x: Tensor, weight: Quantized, bias: Tensor | None, stream: int) -> Tensor:
-        codes = memory.empty_on_gpu(nbytes, (1,), torch.uint8)
-        out = memory.empty_on_gpu(shape, strides, dtype)
-        start, parts = codes.data_ptr(), weight.parts
-        scales, aux = Address(start + scales_at), () if bias is None else (bias,)
-        quantize((x.data_ptr(), start, scales, None, None, None), stream)
-        tensors: Any = (codes, parts.data, out, *aux, scales, None, parts.scale, parts.zero)
-        multiply(tensors, (), None, stream)
+        out, parts = memory.empty_on_gpu(shape, strides, dtype), weight.parts
+        codes = Address(take(nbytes, stream))
+        try:
+            scales, aux = Address(codes + scales_at), () if bias is None else (bias,)
+            quantize((x.data_ptr(), codes, scales, None, None, None), stream)
+            tensors: Any = (codes, parts.data, out, *aux, scales, None, parts.scale, parts.zero)
+            launcher(tensors, (), None, stream)
+        finally:
+            free(codes)
         return out
 
     return partial(on_stream, device.index, launch)

@@ -20,6 +20,7 @@ from tilewright.planning.targets import Target
 
 PERSISTENT = DataParallel(persistent=True)
 SHORT_READS = 0.25  # more memory time, over the stages, where a step reads 128 bytes of each row
+TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weights spares
 EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
 
 
@@ -87,6 +88,8 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
         once = job_of(average._replace(batch=experts, m=product.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
         scattering = 1 + SHORT_READS * (t.k == 64) / t.stages
         times = estimate(job._replace(memory_us=once.memory_us * scattering)).total
+        halved = t.promotes * t.swap * (t.blocks - 1)
+        times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.seats
         if product.grouping and product.grouping.gathers:
             times -= EARLY_START_US * (t.resident > 1)
         found += [

@@ -1,13 +1,13 @@
 """Calls the launcher that Triton 3.9 has in C for NVIDIA's cards, without the Python around it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import triton
 from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 
-NO_HOOKS_OR_SCRATCH = (None,) * 5
+Direct = Callable[[tuple[Any, ...], int], None]  # It takes a call's arguments and a stream.
 
 
 def _leaves(tree: Any, types: Any) -> Iterator[Any]:
@@ -26,31 +26,31 @@ def _reading(fresh: tuple[Any, ...], kept: tuple[Any, ...]) -> tuple[Any, Any]:
     return annotate_arguments(types), make_kernel_signature(types)
 
 
-class Direct:
-    """A loaded `function`, and the arguments that stay, which follow those of each call.
+def direct(
+    function: int,
+    types: tuple[Any, ...],
+    kept: tuple[Any, ...],
+    grid: int,
+    size: tuple[int, int, int],
+    dependent: bool,
+) -> Direct:
+    """Launches a loaded `function` with each call's arguments, and then those that are `kept`.
 
-    They are flattened here, since the launcher would copy each record of them into a list.
+    Those are flattened here, since the launcher would copy each record of them into a list.
 
     Args:
         size: The warps, the CTAs of a cluster, and the bytes of shared memory.
         dependent: Whether it may start before the kernel ahead of it ends.
     """
+    first_kept, run = len(types) - len(kept), triton.runtime.driver.active.utils.launch
+    annotations, signature = _reading(types[:first_kept], types[first_kept:])
+    flat, cooperative = tuple(_leaves(kept, types[first_kept:])), False
 
-    def __init__(
-        self,
-        function: int,
-        types: tuple[Any, ...],
-        kept: tuple[Any, ...],
-        grid: int,
-        size: tuple[int, int, int],
-        dependent: bool,
-    ) -> None:
-        first_kept = len(types) - len(kept)
-        of_fresh, of_kept = types[:first_kept], types[first_kept:]
-        self.launch, self.grid = triton.runtime.driver.active.utils.launch, grid
-        cooperative, reading = False, _reading(of_fresh, of_kept)
-        self.how = (function, cooperative, dependent, size, *NO_HOOKS_OR_SCRATCH, *reading)
-        self.kept = tuple(_leaves(kept, of_kept))
+    def launch(fresh: tuple[Any, ...], stream: int) -> None:
+        run(
+            grid, 1, 1, stream, function, cooperative, dependent, size,
+            None, None, None, None, None,  # no hooks and no scratch memory
+            annotations, signature, fresh + flat,
+        )  # fmt: skip
 
-    def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
-        self.launch(self.grid, 1, 1, stream, *self.how, fresh + self.kept)
+    return launch

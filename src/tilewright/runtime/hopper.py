@@ -1,9 +1,11 @@
 """Launches the Hopper product.
 
-It has no way but the `Direct` one, because the cluster's size and the amount of shared memory
+It has no way but the `direct` one, because the cluster's size and the amount of shared memory
 belong to the launch here, and not to the compiled kernel.
 """
 
+import atexit
+import sys
 from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any, cast
@@ -12,10 +14,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.functions import device_function
-from tilewright.kernels.hopper import dense, fp8, mixed
+from tilewright.kernels.hopper import dense, fp8, mixed, sheets
 from tilewright.kernels.hopper.gather import Scattered
 from tilewright.kernels.hopper.loader import Operands
 from tilewright.kernels.hopper.ring import Shape
@@ -29,8 +32,17 @@ from tilewright.planning.plan import Launch
 from tilewright.planning.product import Matrix, Product, cdiv
 from tilewright.runtime import arguments
 from tilewright.runtime.compiler import Pointer, TensorMap, compile_kernel, hinted
-from tilewright.runtime.direct import Direct
+from tilewright.runtime.direct import Direct, direct
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
+
+
+@atexit.register
+def _let_gluon_go() -> None:
+    """Triton 3.9 never frees Gluon's layout classes, and would print a page on what they keep.
+
+    Python empties each module that is still held when it ends, so one of the classes holds them.
+    """
+    gl.BlockedLayout.modules = [m for name, m in sys.modules.items() if ".gluon" in name]
 
 
 @cache
@@ -95,6 +107,7 @@ class HopperKernel:
         self.aux_end = 3 + len(product.aux)
         self.places = [*range(self.aux_end), *(source[0] for source in sources)]
         pipeline = dense if product.dense else mixed if variant.decoding else fp8
+        pipeline = sheets if tiling.frame.sheets else pipeline
         self.group_sizes, self.scattered = arguments.group_sizes(product), None
         if variant.gathered:
             self.scattered = (product.a.row_stride * product.a.dtype.itemsize, in_words(product).k)
@@ -126,7 +139,8 @@ class HopperKernel:
             num_warps=4,
             maxnreg=tiling.frame.registers,
         )
-        if self.compiled.metadata.shared > variant.ring_offset - BARRIER_BYTES:
+        room = variant.ring_offset - BARRIER_BYTES - tiling.frame.sheet_bytes
+        if self.compiled.metadata.shared > room:
             raise RuntimeError(f"the compiler took shared memory that the ring needs in {variant}")
         self.place = (launch.target.smem_bytes, device)
 
@@ -135,7 +149,7 @@ class HopperKernel:
         """Apart from compiling: a GPU that is out of memory is no fault of this family."""
         maps, *rest = self.compiled.src.signature.values()
         function, types = _load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
-        return Direct(function, types, self.kept, self.grid, self.size, dependent=True)
+        return direct(function, types, self.kept, self.grid, self.size, dependent=True)
 
     def __call__(
         self,

@@ -40,6 +40,8 @@ class Launcher:
                 raise
             veto_hopper(f"it did not compile ({error!r})")
             raise StalePlanError from error
+        # A bound method is quicker to call than an object.
+        self.launch: Callable[..., None] = self.kernel.__call__  # type: ignore[operator]
 
     def __call__(
         self,
@@ -48,8 +50,8 @@ class Launcher:
         workspace: Tensor | None,
         stream: int | None = None,
     ) -> None:
-        """`tensors` are in the order that `Product` gives. `stream` is as for a `Program`."""
-        launch: Callable[..., None] = self._share_tiles if self.counters else self.kernel
+        """`tensors` are in the order that `Product` gives. Only `on_stream` gives a `stream`."""
+        launch: Callable[..., None] = self._share_tiles if self.counters else self.launch
         given = workspace if self.counters else NO_WORKSPACE
         if stream is None:
             on_stream(self.index, launch, tensors, numbers, given)
@@ -68,4 +70,4 @@ class Launcher:
         else:
             partials = workspace.view(-1)[: self.workspace_bytes].view(torch.float32)
         counters = counters_for(self.counters, self.index, stream)
-        self.kernel(tensors, numbers, (partials, counters), stream)
+        self.launch(tensors, numbers, (partials, counters), stream)

@@ -101,4 +101,4 @@ class PortableKernel:
             a, b = (a, *tensors[-4:-2]), (b, *tensors[-2:])
         aux, routes = tuple(tensors[3 : self.aux_end]), tensors[self.aux_end : self.aux_end + 2]
         groups = Groups(*routes, *self.group_sizes) if self.group_sizes else None
-        self.program(((a, b), out, aux, numbers, workspace, groups), stream)
+        self.program.launch(((a, b), out, aux, numbers, workspace, groups), stream)

@@ -48,12 +48,8 @@ class Program:
         if target.backend != "cpu":
             self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
 
-    def __call__(self, fresh: tuple[Any, ...], stream: int | None = None) -> None:
-        """Only a caller that `on_stream` has called gives a `stream`."""
-        if stream is None:
-            on_stream(self.device, self._launch, fresh)
-        else:
-            self._launch(fresh, stream)
+    def __call__(self, fresh: tuple[Any, ...]) -> None:
+        on_stream(self.device, self.launch, fresh)
 
     @cached_property
     def _loaded(self) -> Callable[[tuple[Any, ...], int], None]:
@@ -62,14 +58,15 @@ class Program:
         compiled[grid]  # This loads it onto the current device.
         function, size, facts = compiled.function, compiled.packed_metadata, compiled.metadata
         if self.beside_hopper and not (facts.global_scratch_size or facts.profile_scratch_size):
-            from tilewright.runtime.direct import Direct
+            from tilewright.runtime.direct import direct
 
             types = tuple(compiled.src.signature.values())
-            return Direct(function, types, kept, grid[0], size, facts.launch_pdl)
+            return direct(function, types, kept, grid[0], size, facts.launch_pdl)
         run, how = compiled.run, (function, size, *NO_HOOKS)
         return lambda fresh, stream: run(*grid, stream, *how, *fresh, *kept)
 
-    def _launch(self, fresh: tuple[Any, ...], stream: int) -> None:
+    def launch(self, fresh: tuple[Any, ...], stream: int) -> None:
+        """For a caller that `on_stream` has called."""
         if self.compiled is None:
             with _interpreter, np.errstate(all="ignore"):
                 self.kernel[self.grid](*_for_interpreter(fresh + self.kept))

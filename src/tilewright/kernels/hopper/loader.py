@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.groups import Groups
-from tilewright.kernels.hopper import dense, gather, ptx, ring, scales
+from tilewright.kernels.hopper import dense, gather, ptx, ring, scales, sheets
 from tilewright.kernels.hopper.gather import Scattered
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
@@ -62,12 +62,15 @@ def fill_early(
 ) -> None:
     """Load resting weights into the first `stages`.
 
-    Only a few are on their way at a time. With more, the kernel before would wait behind them.
+    While the kernel before runs, only a few are on their way at a time, or it would wait behind
+    them. A CTA that had to wait for that kernel's SM is late, and asks for all at once.
     """
+    ended, phase = ring.barrier_at(ring.ENDED, V), gl.to_tensor(0)
     for stage in range(stages):
         if stage >= shape.prefetch_steps:
             before = ring.barrier_at(ring.EARLY + stage - shape.prefetch_steps, V)
-            ptx.barrier_wait(before, gl.to_tensor(0))
+            while not (ptx.barrier_test(before, phase) | ptx.barrier_test(ended, phase)):
+                pass
         landed = ring.barrier_at(ring.EARLY + stage, V)
         into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * (not V.swap)
         ptx.barrier_expect(landed, b.landing_bytes, ptx.elected())
@@ -83,9 +86,10 @@ def complete_early(
     if share.pieces > 0:
         piece = my_piece(work, shape, share, gl.to_tensor(0), V)
         corner = origin(work, None, shape, 0, piece.tile, V)
-        a = feeds_of(maps_of(descriptors), operands, shape, corner, V)[V.swap]
+        a = feeds_of(maps_of(descriptors), operands, shape, corner, V)[1 if V.swap else 0]
         stages = gl.minimum(shape.stages, piece.k_end - piece.k_begin)
         ptx.wait_for_previous_kernel()
+        ptx.barrier_arrive(ring.barrier_at(ring.ENDED, V), ptx.elected())
         for stage in range(stages):
             k = (ring.seat_of(shape).k + (piece.k_begin + stage << shape.k_bits)) * V.frame.k
             into = ring.stage_at(shape, stage, V) + V.frame.p_bytes * V.swap
@@ -172,5 +176,7 @@ def produce(
                 scales.prefetch(sources[i], shape)
     if V.resting and warp == 1:
         complete_early(maps, operands, work, shape, V)
+    if V.frame.sheets and warp >= 2:
+        sheets.fill(sources, work, shape, warp - 2, V)
     if V.gathered or warp == 0:
         load_pieces(maps, scattered, operands, work, groups, shape, V)

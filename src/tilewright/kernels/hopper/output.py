@@ -140,6 +140,9 @@ def write_results(
 ) -> gl.tensor:
     """Finish the live chunks. Returns the next staging slot."""
     AUX: gl.constexpr = V.all_aux
+    if V.by_tma and V.frame.slot_for_each and not V.stages_aux:
+        tma.store_wait(0)
+        gl.barrier()  # The last tile has left the slots.
     for i in gl.static_range(len(sums)):
         if live[i]:
             aux = [aux_of(outlet, early[j], region, j, i, V) for j in AUX]
@@ -148,7 +151,7 @@ def write_results(
                 store(outlet.output, block_of(region, i, values.type.layout, V), values)
             elif not V.by_tma:
                 store_in_lines(outlet, values, region, i, V)
-            elif V.stages_aux:
+            elif V.frame.slot_for_each:
                 store_staged(outlet, values, i, box_of(region, i, V), V)
             else:
                 tma.store_wait(V.frame.slots - 1)

@@ -18,8 +18,10 @@ FULL = gl.constexpr(0)  # one for each stage: its loads have landed
 EMPTY = gl.constexpr(MAX_STAGES)  # one for each stage: every CTA that shares loads has read it
 TURN = gl.constexpr(2 * MAX_STAGES)  # one for each group: the other has issued its tile's products
 INBOX = gl.constexpr(2 * MAX_STAGES + 4)  # one for each group: the cluster's partials have landed
-STAGED = gl.constexpr(2 * MAX_STAGES + 8)  # one for each group: its staged aux has landed
+STAGED = gl.constexpr(2 * MAX_STAGES + 8)  # for each of three groups: its staged aux has landed
+ENDED = gl.constexpr(2 * MAX_STAGES + 11)  # the kernel before has ended
 EARLY = gl.constexpr(2 * MAX_STAGES + 12)  # one for each stage: its resting weights have landed
+WRITTEN, READ = EARLY, gl.constexpr(EARLY + 4)  # in their place, one of each for each sheet
 BARRIERS = gl.constexpr(BARRIER_BYTES // 8)
 
 
@@ -109,8 +111,9 @@ def set_up(shape: Shape, V: gl.constexpr) -> None:
     readers = (1 if V.frame.alternate else V.frame.groups) << shape.p_bits + shape.q_bits
     WRITERS: gl.constexpr = 1 + 128 * V.gathered
     warp, one = ptx.warp_in_group(), ptx.elected()
-    for first in gl.static_range(0, EARLY + STAGES * V.resting, 4):
+    for first in gl.static_range(0, EARLY + STAGES * V.resting + 8 * V.frame.sheets, 4):
         count = WRITERS if first < EMPTY else readers if first < TURN else 1
+        count = 4 if V.frame.sheets and first == READ else count  # the warps of a group
         ptx.barrier_init(barrier_at(first + warp, V), count, one)
 
 

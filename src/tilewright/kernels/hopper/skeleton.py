@@ -48,7 +48,8 @@ def consume(
     TURNS: gl.constexpr = 2 if V.frame.alternate else 1
     ring.join_cluster(launched)
     work, share = my_share(work, groups, launched, V)
-    cursor, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
+    start, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
+    cursor: gl.tuple = (start, gl.to_tensor(0)) if V.frame.sheets else start
     # Groups that alternate take whole tiles in turn: one's epilogue hides behind the other's loop.
     for index in range(group % TURNS, share.pieces, TURNS):
         piece = my_piece(work, launched, share, index, V)

@@ -69,7 +69,7 @@ def _products(v: Variant, width: int, blocks: int, ks: range, adds: bool) -> str
                     _descriptor(p, p_operand, v.p_along_k, frame.rows, frame.k, block * 64, k)
                 )
             sums = _registers(range(block * each, block * each + width // 2))
-            keeps = 1 if adds or k > ks.start else "never"
+            keeps = 1 if adds or k > ks.start else 0 if len(v.widths) == 1 else "never"
             lines.append(f"wgmma.mma_async.sync.aligned.{shape} {sums}, {p}, q, {keeps}{flags};")
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
 

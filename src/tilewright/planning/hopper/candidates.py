@@ -62,6 +62,7 @@ FP8_KERNELS: tuple[Kernel, ...] = (
 # The others would spill registers, or are never the best.
 FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
     (FP8_TINY, True),
+    (replace(FP8_TINY, blocks=2, widths=_up_to(16), slots=2), True),  # for a short K
     *combinations((FP8_SMALL, FP8_WIDE, FP8_TRIPLE), (False,)),
 )
 
@@ -103,6 +104,24 @@ def reserve_kernels(product: Product) -> tuple[Kernel, ...]:
     if all(product.codings):
         return ((replace(FP8_TALL, widths=range(64, 65, 8)), False),)
     return _mixed_kernels(product, (frame for frame in MIXED_FRAMES if _spills(product, frame)))
+
+
+def suits_sheets(product: Product) -> bool:
+    """Whether each row of A has its scales, within 32 bits' reach, and B has blocks of 128 rows."""
+    a, b = product.codings
+    if not (a and b) or product.epilogue.gate or scale_use(product, b) != "chunk":
+        return False
+    return a.block_rows == 1 and b.block_rows % 128 == 0 and product.m * a.scale.row_stride < 2**31
+
+
+def with_sheets(table: "Table") -> dict[int, Tiling]:
+    """The twins of its largest fp8 tilings, by their numbers. They trade a stage for more slots."""
+    t, twins = table.columns, {}
+    for i in np.flatnonzero((t.groups == 2) & (t.blocks * t.width >= 192) & (t.swap == 0)).tolist():
+        frame = table.tilings[i].frame
+        frame = replace(frame, slots=len(frame.all_chunks), sheets=True)
+        twins[i] = replace(table.tilings[i], frame=frame)
+    return twins
 
 
 def invariant_kernel(product: Product) -> Kernel:

@@ -3,7 +3,13 @@
 import numpy as np
 
 from tilewright.planning.hopper import candidates as tables
-from tilewright.planning.hopper.cost import among_others_us, estimate, job_of, resting_us
+from tilewright.planning.hopper.cost import (
+    among_others_us,
+    estimate,
+    job_of,
+    resting_us,
+    sheets_gain_us,
+)
 from tilewright.planning.hopper.ranking import knows, refined
 from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
 from tilewright.planning.plan import Option, Pins
@@ -125,9 +131,14 @@ def options(product: Product, target: Target, pins: Pins, every: bool = False) -
             us = resting_us(job, times)
         else:
             us = (refined(job, times) if ranked else times.total) + among_others_us(job)
+        tilings = table.tilings
+        if isinstance(tried, DataParallel) and tables.suits_sheets(product):
+            twins = tables.with_sheets(table)
+            tilings += tuple(twins.values())
+            us = np.append(us, (us - sheets_gain_us(times))[list(twins)])
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
-        return [Option(float(us[i]), product, table.tilings[i], tried) for i in kept]
+        return [Option(float(us[i]), product, tilings[i], tried) for i in kept]
 
     found = [option for search in open_to for option in rated(*search)]
     if pins.pick and not product.dense and all(x.identity != pins.pick for x in found):

@@ -245,6 +245,11 @@ def among_others_us(job: Job) -> Array:
     return (rows <= 16) * (1 - t.promotes) * lost
 
 
+def sheets_gain_us(times: Times) -> Array:
+    """Over the same tiling without them, which is the one that the model knows."""
+    return 0.1 * times.tensor
+
+
 def resting_us(job: Job, times: Times) -> Array:
     """Resting weights keep memory busy between kernels, so little counts but idle SMs.
 

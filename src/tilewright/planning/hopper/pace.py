@@ -13,6 +13,7 @@ from tilewright.planning.product import VECTOR_BYTES, Matrix, Product, cdiv
 MEMORY_BOUND_ROWS = 128
 PASSING_ROWS = 512  # Past these, a weight is read again too much later.
 SMALL_WEIGHTS = 2**21  # elements, which take memory less time than a launch does
+WAITING_WEIGHTS = 20 * 2**20  # elements, most of which fit the rings, so that they need not hurry
 MOST_SCALE_BYTES = 2**23  # that are worth a place in L2
 
 
@@ -32,7 +33,7 @@ def _prefetch_kib(product: Product, tiling: Tiling) -> int:
     """For each SM. Real loads queue behind prefetches, which pays only if memory is the limit."""
     rows = _rows_each(product)
     if product.resting:  # on their way at a time
-        return 64
+        return 32 if product.n * product.epilogue.sums * product.k <= WAITING_WEIGHTS else 64
     if rows > MEMORY_BOUND_ROWS or product.n * product.k < SMALL_WEIGHTS:
         return 16
     if tiling.frame.code_bits:

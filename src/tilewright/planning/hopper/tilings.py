@@ -13,6 +13,7 @@ from tilewright.planning.targets import Target
 MAX_STAGES = 16
 BARRIER_BYTES = 512
 SCRATCH_BYTES = 1536  # what the compiler may take beside the staging buffers
+SHEET_BYTES = 17 * 1024  # for all of `kernels/hopper/sheets.py`
 SM_SMEM_BYTES = 233472  # of which each resident CTA costs 1,024 more than it asks for
 SM_REGISTERS = 65536
 
@@ -33,6 +34,7 @@ class Frame:
     itemsize: int = 2  # of the operands' elements, as the tensor cores take them
     code_bits: int = 0  # of P's elements, if they are decoded in registers
     few_rows: int = 0  # all that P has. `wgmma` reads on into Q, for sums that are never stored.
+    sheets: bool = False  # whether fp8's scales come through shared memory
 
     @property
     def rows(self) -> int:
@@ -50,6 +52,11 @@ class Frame:
     def all_chunks(self) -> tuple[int, ...]:
         """The numbers of one group's chunks, block after block."""
         return tuple(range(self.blocks * self.chunks))
+
+    @property
+    def slot_for_each(self) -> bool:
+        """Whether no chunk has to wait until another of its tile has left."""
+        return self.slots >= len(self.all_chunks)
 
     @property
     def group_rows(self) -> int:
@@ -102,8 +109,13 @@ class Frame:
         return tuple(range(self.groups + 1))
 
     @property
+    def sheet_bytes(self) -> int:
+        return self.sheets * SHEET_BYTES
+
+    @property
     def ring_offset(self) -> int:
-        return self.groups * self.slots * 64 * self.chunk * 2 + SCRATCH_BYTES + BARRIER_BYTES
+        staging_bytes = self.groups * self.slots * 64 * self.chunk * 2
+        return staging_bytes + SCRATCH_BYTES + self.sheet_bytes + BARRIER_BYTES
 
 
 class Cluster(NamedTuple):
@@ -145,7 +157,7 @@ class Tiling:
     @property
     def label(self) -> str:
         frame, cluster = self.frame, "x".join(map(str, self.cluster))
-        way = "_swapped" * self.swap + "_pingpong" * frame.alternate
+        way = "_swapped" * self.swap + "_pingpong" * frame.alternate + "_sheets" * frame.sheets
         return f"groups{frame.groups}{way}_cluster{cluster}_stages{self.stages}"
 
     @property

@@ -225,7 +225,7 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
     if frame.slots and product.out.dtype.itemsize == 2:
         store = "along_q" if product.out.row_major != swap else "along_p"
     by_tma = store != "direct" and writable(product)
-    staged = stageable_aux(product) if frame.slots >= len(frame.all_chunks) else None
+    staged = stageable_aux(product) if frame.slot_for_each else None
 
     def fetch(index: int, matrix: Matrix) -> str:
         along_p, along_q = (matrix.row_stride, matrix.col_stride)[:: -1 if swap else 1]
