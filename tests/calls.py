@@ -17,7 +17,7 @@ F32 = torch.float32
 def launching(backend, expected=True):
     """Proves that a kernel ran, or on the reference's backend, that none did."""
     with (
-        mock.patch.object(Program, "__call__", autospec=True, side_effect=Program.__call__) as one,
+        mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as one,
         mock.patch.object(
             Launcher, "__call__", autospec=True, side_effect=Launcher.__call__
         ) as two,

@@ -17,9 +17,7 @@ FP8, BF8 = torch.float8_e4m3fn, torch.float8_e5m2
 def call(backend, op, kernels, *args, **options):
     """Proves that exactly these `kernels` ran, or on the reference's backend only the reference."""
     with (
-        mock.patch.object(
-            Program, "__call__", autospec=True, side_effect=Program.__call__
-        ) as launch,
+        mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as launch,
         mock.patch.object(reference, "run", wraps=reference.run) as evaluate,
     ):
         result = op(*args, **options)
