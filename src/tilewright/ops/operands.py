@@ -57,9 +57,9 @@ def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
     """A `Quantized` remembers its own, for as long as its parts stay where they are."""
     if not isinstance(operand, Quantized):
         return key_of(argument, operand), None
-    parts, memo = operand.parts, operand.memo
+    parts, memo = operand.parts, operand.memo  # its parts, their addresses, and its keys
     data, scale, zero, _, block, format, _, shuffled = parts
-    places = (data.data_ptr(), scale.data_ptr(), zero is None or zero.data_ptr())
+    places = (data.data_ptr(), scale.data_ptr(), None if zero is None else zero.data_ptr())
     if memo is None or memo[0] is not parts or memo[1] != places:
         stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
         coded = _coded_key(format.name, block, operand.transposed, shuffled, stored)

@@ -30,15 +30,8 @@ RECIPES = {
 }
 
 
-class Address(int):
-    """Stands for a tensor that only a compiled kernel reads."""
-
-    __slots__ = ()
-    data_ptr = int.__int__
-
-
 def _shortcut(call: Prepared, sample: Tensor) -> Callable[..., Tensor]:
-    """Where nothing is copied, the launches share a stream, and the codes need no tensor."""
+    """Where nothing is copied, the codes, their scales and any workspace need no tensor."""
     step, (shape, strides, dtype, device, _) = call.quantizing, call.out
     assert step is not None
     idle = call.empty or step.idle
@@ -46,16 +39,16 @@ def _shortcut(call: Prepared, sample: Tensor) -> Callable[..., Tensor]:
         return lambda x, weight, bias: call(x, weight, bias, (), None, (), None, None)
     quantize, launcher = step.plain_kernel(sample).program.launch, call.launcher
     scales_at, (take, free) = round_up(step.data.span_bytes, LINE_BYTES), memory.bare_allocator()
-    nbytes, shape = scales_at + step.scale.span_bytes, tuple(shape)
+    workspace_at = round_up(scales_at + step.scale.span_bytes, LINE_BYTES)
+    nbytes, shape = workspace_at + launcher.workspace_bytes, tuple(shape)
 
     def launch(x: Tensor, weight: Quantized, bias: Tensor | None, stream: int) -> Tensor:
-        out, parts = memory.empty_on_gpu(shape, strides, dtype), weight.parts
-        codes = Address(take(nbytes, stream))
+        out, (data, scale, zero) = memory.empty_on_gpu(shape, strides, dtype), weight.memo[1]
+        aux, codes = () if bias is None else (bias.data_ptr(),), take(nbytes, stream)
         try:
-            scales, aux = Address(codes + scales_at), () if bias is None else (bias,)
-            quantize((x.data_ptr(), codes, scales, None, None, None), stream)
-            tensors: Any = (codes, parts.data, out, *aux, scales, None, parts.scale, parts.zero)
-            launcher(tensors, (), None, stream)
+            quantize((x.data_ptr(), codes, codes + scales_at, None, None, None), stream)
+            addresses = (codes, data, out.data_ptr(), *aux, codes + scales_at, None, scale, zero)
+            launcher(addresses, (), codes + workspace_at, stream)
         finally:
             free(codes)
         return out
@@ -84,12 +77,11 @@ def quantizing_linear(x: Tensor, weight: Any, bias: Any, input_dtype: Any) -> Te
     if recipes is None or len(of_x[0]) < 2 or of_weight[2] not in HALVES:
         return None
     of_bias = bare_key(bias) if biased else None
-    request = Request(
-        recipes[biased], of_x, of_weight, (None, coded), of_bias, (), None, False, None
-    )
-    call = prepare(request)
+    fields = (recipes[biased], of_x, of_weight, (None, coded), of_bias, (), None, False, None)
+    call = prepare(tuple.__new__(Request, fields))  # twice as quick as `Request(*fields)`
     try:
-        call.shortcut = call.shortcut or _shortcut(call, x)
+        if call.shortcut is None:
+            call.shortcut = _shortcut(call, x)
         return call.shortcut(x, weight, bias)
     except StalePlanError:
         return None

@@ -6,14 +6,12 @@ belong to the launch here, and not to the compiled kernel.
 
 import atexit
 import sys
-from collections.abc import Sequence
 from functools import cache, cached_property, lru_cache
 from typing import Any, cast
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.epilogue import Strides
@@ -105,7 +103,7 @@ class HopperKernel:
         self.geometries = geometries(in_words(product), tiling, variant)
         sources = _sources(launch, tiling)
         self.aux_end = 3 + len(product.aux)
-        self.places = [*range(self.aux_end), *(source[0] for source in sources)]
+        self.scale_places = [source[0] for source in sources]
         pipeline = dense if product.dense else mixed if variant.decoding else fp8
         pipeline = sheets if tiling.frame.sheets else pipeline
         self.group_sizes, self.scattered = arguments.group_sizes(product), None
@@ -153,24 +151,23 @@ class HopperKernel:
 
     def __call__(
         self,
-        tensors: Sequence[Tensor],
+        addresses: tuple[Any, ...],
         numbers: tuple[float, ...],
-        workspace: tuple[Tensor | None, Tensor | None],
+        workspace: tuple[int | None, int | None],
         stream: int,
     ) -> None:
-        """`tensors` are in the order that `Product` gives."""
-        addressed = _addressed(self, *[tensors[place].data_ptr() for place in self.places])
-        groups = None
-        if self.group_sizes:
-            groups = (*tensors[self.aux_end : self.aux_end + 2], *self.group_sizes)
-        self.loaded((*addressed, numbers, workspace, groups), stream)
+        """`addresses` are in the order that `Product` gives."""
+        maps, scales, scattered, out, aux, groups = _addressed(self, addresses)
+        self.loaded((maps, scales, scattered, out, aux, numbers, workspace, groups), stream)
 
 
 @lru_cache(maxsize=4096)
-def _addressed(kernel: HopperKernel, *addresses: int) -> tuple[Any, ...]:
-    """The kernel's first arguments. PyTorch's allocator comes back to the same few addresses."""
+def _addressed(kernel: HopperKernel, addresses: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments that they make. PyTorch's allocator comes back to the same few addresses."""
     maps: tuple[Any, ...] = ()
     for place, geometry in kernel.geometries:
         maps += tensor_maps(addresses[place], geometry)
-    scattered, end = kernel.scattered and (addresses[0], *kernel.scattered), kernel.aux_end
-    return maps, addresses[end:], scattered, addresses[2], addresses[3:end]
+    scales, end = tuple(addresses[place] for place in kernel.scale_places), kernel.aux_end
+    scattered = kernel.scattered and (addresses[0], *kernel.scattered)
+    groups = (*addresses[end : end + 2], *kernel.group_sizes) if kernel.group_sizes else None
+    return maps, scales, scattered, addresses[2], addresses[3:end], groups

@@ -1,6 +1,7 @@
 """A planned product, compiled and ready to run on one device."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,11 @@ def kernel_for(launch: Launch, device: int | None) -> Callable[..., None]:
     return PortableKernel(launch, device)
 
 
+def _addresses(tensors: Sequence[Tensor | None]) -> tuple[int | None, ...]:
+    """What a kernel takes on a GPU. Of a tensor, Triton would ask the driver where it lies."""
+    return tuple([None if t is None else t.data_ptr() for t in tensors])
+
+
 class Launcher:
     def __init__(self, launch: Launch, device: torch.device) -> None:
         self.index = device.index if device.type == "cuda" else None
@@ -45,29 +51,39 @@ class Launcher:
 
     def __call__(
         self,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Any],
         numbers: tuple[float, ...],
-        workspace: Tensor | None,
+        workspace: Any,
         stream: int | None = None,
     ) -> None:
-        """`tensors` are in the order that `Product` gives. Only `on_stream` gives a `stream`."""
-        launch: Callable[..., None] = self._share_tiles if self.counters else self.launch
-        given = workspace if self.counters else NO_WORKSPACE
-        if stream is None:
-            on_stream(self.index, launch, tensors, numbers, given)
-        else:
-            launch(tensors, numbers, given, stream)
+        """`tensors` are in the order that `Product` gives.
 
-    def _share_tiles(
+        A caller that `on_stream` has called gives its `stream`, and addresses for all tensors.
+        """
+        if stream is None:
+            on_stream(self.index, self._with_tensors, tensors, numbers, workspace)
+        elif self.counters:
+            counters = counters_for(self.counters, self.index, stream)
+            self.launch(tensors, numbers, (workspace, counters.data_ptr()), stream)
+        else:
+            self.launch(tensors, numbers, NO_WORKSPACE, stream)
+
+    def _with_tensors(
         self,
-        tensors: Sequence[Tensor],
+        tensors: Sequence[Tensor | None],
         numbers: tuple[float, ...],
         workspace: Tensor | None,
         stream: int,
     ) -> None:
+        meeting = self._meeting(workspace, stream) if self.counters else NO_WORKSPACE
+        if self.index is None:
+            self.launch(tensors, numbers, meeting, stream)
+        else:
+            self.launch(_addresses(tensors), numbers, _addresses(meeting), stream)
+
+    def _meeting(self, workspace: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
         if workspace is None:
             partials = scratch(self.workspace_bytes // 4, self.index)
         else:
             partials = workspace.view(-1)[: self.workspace_bytes].view(torch.float32)
-        counters = counters_for(self.counters, self.index, stream)
-        self.launch(tensors, numbers, (partials, counters), stream)
+        return partials, counters_for(self.counters, self.index, stream)

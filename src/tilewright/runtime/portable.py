@@ -91,14 +91,11 @@ class PortableKernel:
         workspace: tuple[Any, Any],
         stream: int,
     ) -> None:
-        """`tensors` are in the order that `Product` gives."""
-        if self.compiled:  # Of each tensor, Triton would ask the driver where it lies.
-            tensors = [x if x is None else x.data_ptr() for x in tensors]
-            if workspace[0] is not None:
-                workspace = (workspace[0].data_ptr(), workspace[1].data_ptr())
-        a, b, out = tensors[:3]
+        """`tensors`, or on a GPU their addresses, are in the order that `Product` gives."""
+        a, b, out, end, groups = tensors[0], tensors[1], tensors[2], self.aux_end, None
         if not self.dense:
-            a, b = (a, *tensors[-4:-2]), (b, *tensors[-2:])
-        aux, routes = tuple(tensors[3 : self.aux_end]), tensors[self.aux_end : self.aux_end + 2]
-        groups = Groups(*routes, *self.group_sizes) if self.group_sizes else None
+            a, b = (a, tensors[-4], tensors[-3]), (b, tensors[-2], tensors[-1])
+        if self.group_sizes:
+            groups = Groups(tensors[end], tensors[end + 1], *self.group_sizes)
+        aux = tuple(tensors[3:end])
         self.program.launch(((a, b), out, aux, numbers, workspace, groups), stream)
