@@ -105,12 +105,24 @@ def load_scales(
 
 
 @gluon.jit
+def await_stage(now: Step, V: gl.constexpr) -> None:
+    if not now.landed:
+        ptx.barrier_wait(ring.barrier_at(ring.FULL + now.cursor.stage, V), now.cursor.phase)
+
+
+@gluon.jit
+def leave_stage(shape: Shape, now: Step, following: Cursor, V: gl.constexpr) -> gl.tensor:
+    """Once the step's last products are done. Returns whether the following stage has landed."""
+    ring.release(shape, now.cursor.stage, True, V)
+    return ptx.barrier_test(ring.barrier_at(ring.FULL + following.stage, V), following.phase)
+
+
+@gluon.jit
 def start_step(
     parts: wgmma.Sums, shape: Shape, now: Step, top: gl.tensor, V: gl.constexpr
 ) -> wgmma.Sums:
     """Start the products of a step's first block."""
-    if not now.landed:
-        ptx.barrier_wait(ring.barrier_at(ring.FULL + now.cursor.stage, V), now.cursor.phase)
+    await_stage(now, V)
     return wgmma.issue_fresh(parts, now.operands, top, shape.width, V)
 
 
@@ -140,9 +152,7 @@ def finish_step(
             parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, V)
         parts = wgmma.drain(parts)
         if block == BLOCKS - 1:
-            ring.release(shape, now.cursor.stage, True, V)
-            full = ring.barrier_at(ring.FULL + following.stage, V)
-            landed = ptx.barrier_test(full, following.phase)
+            landed = leave_stage(shape, now, following, V)
         own = sums[block * CHUNKS : (block + 1) * CHUNKS]
         added += add_scaled(own, parts, of_p[block], of_q, V)
     return added, parts, Step(following, ring.operands_at(shape, following.stage, V), landed)

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.codes import widen_scale
 from tilewright.kernels.hopper import ptx, ring, wgmma
-from tilewright.kernels.hopper.fp8 import Step
+from tilewright.kernels.hopper.fp8 import Step, await_stage, leave_stage
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Shape
 from tilewright.kernels.hopper.scales import Source, places
@@ -111,8 +111,7 @@ def _step(
     """The new sums and parts, and the next step."""
     BLOCKS: gl.constexpr = V.frame.blocks
     CHUNKS: gl.constexpr = V.frame.chunks
-    if not now.landed:
-        ptx.barrier_wait(ring.barrier_at(ring.FULL + now.cursor.stage, V), now.cursor.phase)
+    await_stage(now, V)
     factors = _factors_at(place, late_border, V)
     following = ring.advance(now.cursor, shape)
     added: gl.tuple = ()
@@ -120,9 +119,7 @@ def _step(
         parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, V)
         parts = wgmma.drain(parts)
         if block == BLOCKS - 1:
-            ring.release(shape, now.cursor.stage, True, V)
-            full = ring.barrier_at(ring.FULL + following.stage, V)
-            landed = ptx.barrier_test(full, following.phase)
+            landed = leave_stage(shape, now, following, V)
         for i in gl.static_range(CHUNKS):
             added += (sums[block * CHUNKS + i] + parts[i] * factors[block * CHUNKS + i][:, None],)
     return added, parts, Step(following, ring.operands_at(shape, following.stage, V), landed)
