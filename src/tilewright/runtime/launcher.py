@@ -79,7 +79,8 @@ class Launcher:
         if self.index is None:
             self.launch(tensors, numbers, meeting, stream)
         else:
-            self.launch(_addresses(tensors), numbers, _addresses(meeting), stream)
+            at = _addresses(meeting) if self.counters else NO_WORKSPACE
+            self.launch(_addresses(tensors), numbers, at, stream)
 
     def _meeting(self, workspace: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
         if workspace is None:
