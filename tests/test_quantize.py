@@ -52,6 +52,27 @@ def test_values_round_to_the_nearest_code_with_ties_to_even(quantize, portable, 
     assert torch.equal(values_of(quantize(t, format, block=(-1, -1), scale=1.0))[:, 0], expected)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_quotients_are_rounded_once_beside_every_tie_at_any_scale(quantize, portable, format):
+    """Each row has its largest value, and then what lies up to two floats from a tie."""
+    grid = values_of(all_codes(format, "cpu"))[:, 0]
+    grid = grid[grid.isfinite() & (grid >= 0)].unique()
+    ties, generator = (grid[1:] + grid[:-1]) / 2, torch.Generator().manual_seed(0)
+    largest = (1 + torch.rand(250, 1, generator=generator)) * 2.0 ** torch.arange(-124, 126)[
+        :, None
+    ]
+    scale = quantize(largest.expand(-1, 2).to(portable.device), format, block=(1, -1)).scale
+    scale = scale.cpu().float()
+    near = (ties * scale).float().view(torch.int32)[..., None] + torch.arange(-2, 3).int()
+    near = near.clamp(min=0).view(torch.float32).flatten(1).minimum(largest)
+    t = torch.cat([largest, -largest, near, -near], 1)
+    quotients = (t.double() / scale.double()).float().to(portable.device)
+    expected = quantize(quotients, format, block=(-1, -1), scale=1.0)
+    found = quantize(t.to(portable.device), format, block=(1, -1))
+    assert torch.equal(found.scale.cpu().float(), scale)
+    assert torch.equal(values_of(found).cpu(), values_of(expected).cpu() * scale.double())
+
+
 @pytest.mark.parametrize("block", BLOCKS)
 @pytest.mark.parametrize(
     "format, symmetric", [*((f, True) for f in FORMATS), ("int4", False), ("int8", False)]

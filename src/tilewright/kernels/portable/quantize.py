@@ -8,7 +8,7 @@ import triton.language as tl
 from tilewright.kernels.codes import encode, nearest_even, widen_scale
 from tilewright.kernels.dependent import await_inputs
 from tilewright.kernels.epilogue import Strides
-from tilewright.kernels.interpreter import bound, widen
+from tilewright.kernels.interpreter import bound, fma, widen
 from tilewright.kernels.partition import divide
 from tilewright.kernels.portable.pairs import Factors, multiplied
 
@@ -65,6 +65,21 @@ def choose_scales(
         if ZEROS:
             zero = nearest_even(tl.div_rn(below, scale)) + FORMAT.lowest
     return scale, zero
+
+
+@triton.jit
+def divided(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """As `tl.div_rn` rounds them, for a column of the scales that `choose_scales` gives.
+
+    Each row has one reciprocal, and each quotient is corrected by its remainder. That would
+    underflow unless a tiny scale is raised first, and an infinity's would be NaN.
+    """
+    up = tl.where(scale < 2.0**-64, 2.0**64, 1.0)
+    values, scale = values * up, scale * up
+    inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    rough = values * inverse
+    exact = fma(fma(-scale, rough, values), inverse, rough)
+    return tl.where(tl.abs(rough) < 2.0**32, exact, rough)
 
 
 @triton.jit
@@ -141,17 +156,16 @@ def tilewright_quantize(
                 Source(t, strides, factors, first_pair), row + rows, col + cols, end
             )
             if given is None:
-                divisor, offset = tl.broadcast_to(scale, (ROWS, COLS)), zero
+                scaled, offset = divided(values, scale), zero
             else:
                 at = batch * tl.cdiv(size.rows, block.rows) + (row + rows) // block.rows
                 at = at * tl.cdiv(size.cols, block.cols) + (col + cols) // block.cols
                 divisor, offset = widen_scale(tl.load(given + at, inside, 1), None), FORMAT.zero
                 if not FORMAT.has_nan:
                     store_scales(scales + at, values, values != values)
-            # Dividing a zero takes a slow path, and one by a zero scale must stay a zero.
-            scaled = tl.where(
-                values == 0, 0.0, tl.div_rn(tl.where(values == 0, 1.0, values), divisor)
-            )
+                # Dividing a zero takes a slow path, and one by a zero scale must stay a zero.
+                scaled = tl.div_rn(tl.where(values == 0, 1.0, values), divisor)
+                scaled = tl.where(values == 0, 0.0, scaled)
             if CONVERTS:
                 codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
             else:
