@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from tilewright.planning.choice import choose
 from tilewright.planning.hopper.candidates import Layouts, candidates, with_sheets
 from tilewright.planning.plan import Option, Pins, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, Tile
-from tilewright.planning.routing import Routing
+from tilewright.planning.routing import Layer, Routing
 from tilewright.planning.schedules import DataParallel, SplitK
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
@@ -63,9 +64,17 @@ def product_of(kind, dtype=torch.bfloat16, m=1000):
     }[kind]
 
 
-def compile_launch(launch):
+def dump_of(compiled, *flags):
     import triton
 
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, *flags, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def compile_launch(launch):
     compiled = kernel_for(launch, None).compiled
     sizes = (compiled.metadata.shared, launch.tiling.smem_bytes)
     if launch.target.backend == "hip":
@@ -73,13 +82,7 @@ def compile_launch(launch):
         return Compiled(
             *sizes, int(re.search(r"private_segment_fixed_size: *(\d+)", code)[1]), code
         )
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
-        if launch.tiling.pipeline == "hopper":
-            command.append("-sass")
-        dump = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    dump = dump_of(compiled, "-res-usage", *["-sass"] * (launch.tiling.pipeline == "hopper"))
     return Compiled(*sizes, int(re.search(r"STACK:(\d+)", dump)[1]), dump + compiled.asm["ptx"])
 
 
@@ -130,6 +133,26 @@ def compile_experts(target, tokens, format):
     for name in ("counter", "sorter") * call.sorts + ("combiner",):
         assert getattr(call.mover, name).compiled
     return [compile_launch(launch) for launch, _ in call.chosen]
+
+
+def compile_movers():
+    """The machine code of the small kernels that read whole rows, for an H100."""
+    from tilewright.runtime.moe import Mover
+    from tilewright.runtime.norm import Normalizer
+    from tilewright.runtime.quantize import job_of, program_for
+
+    x, target = torch.ones(1, 16, 4096, dtype=torch.bfloat16), TARGETS["h100"]
+    rows = Matrix(x.dtype, 4096, 4096, 1)
+    weights, ids = (Matrix(dtype, 0, 8, 1) for dtype in (torch.float32, torch.int32))
+    layer = Layer(16, 8, 64, 4096, 0, rows, weights, ids, None, None, rows, True, ((64, 64),) * 2)
+    mover, parts = Mover(layer, target, x.device), tw.quantize(x, "fp8", block=(1, -1)).parts
+    programs = {
+        "combine": mover.combiner,
+        "spread": mover.spreader,
+        "quantize": program_for(job_of(x, parts, None), None, replace(target, sms=1), None),
+        "norm": Normalizer((3, 1, 4096), 8, [rows] * 4, target, None).program,
+    }
+    return {name: dump_of(program.compiled, "-sass") for name, program in programs.items()}
 
 
 def count_kernels(target, n, k):

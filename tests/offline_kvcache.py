@@ -1,12 +1,11 @@
 """Compiles the kernels of a call on a KV cache with no GPU, as `offline.py` does for products."""
 
 import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from offline import dump_of
 
 import tilewright as tw
 from tilewright.ops.attention.prepared import Prepared
@@ -71,17 +70,9 @@ def _launcher(op, shape, target):
 
 def compile_call(op, shape, target):
     """All its kernels are compiled, and the last is described."""
-    import triton
-
     kernel = _launcher(op, shape, target).kernels[-1]
     compiled, plan = kernel.program.compiled, tw.plan(op, **arguments_of(shape), target=target)
-    code = compiled.asm.get("amdgcn")
-    if code is None:
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(compiled.asm["cubin"])
-            cubin.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
-            code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    code = compiled.asm.get("amdgcn") or dump_of(compiled, "-res-usage", "-sass")
     rings = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"])
     planned = getattr(kernel.launch.tiling, "buffers", 0)
     sizes = (compiled.metadata.shared, plan.smem_bytes)

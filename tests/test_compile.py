@@ -131,6 +131,14 @@ def test_experts_compile_for_hopper(elsewhere, tokens, format):
         assert compiled.code.count("GMMA") > compiled.code.count("WARPGROUP.DEPBAR") > 0
 
 
+@needs_gluon
+def test_rows_are_read_in_vectors_and_a_tokens_all_at_once(elsewhere):
+    codes = elsewhere(offline.compile_movers)
+    for name, code in codes.items():
+        assert "LDG.E.128" in code and "LDG.E.U16" not in code, name
+    assert codes["combine"].split("FADD")[0].count("LDG.E.128") == 8
+
+
 @pytest.mark.parametrize("target", [name for name in ARCHITECTURES if TARGETS[name].arch != 90])
 def test_experts_compile_for_other_targets(elsewhere, target):
     for compiled in elsewhere(offline.compile_experts, target, 300, None):

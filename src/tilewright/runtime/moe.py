@@ -45,8 +45,11 @@ class _OnDevice:
         self.target, self.device = target, device
         self.index = device.index if device.type == "cuda" else None
 
-    def _program(self, kernel: Any, stand_ins: Any, kept: Any, grid: int, warps: int) -> Program:
-        return Program(kernel, stand_ins, kept, grid, self.target, self.index, num_warps=warps)
+    def _program(
+        self, kernel: Any, stand_ins: Any, kept: Any, grid: int, warps: int, **options: int
+    ) -> Program:
+        where = (self.target, self.index)
+        return Program(kernel, stand_ins, kept, grid, *where, num_warps=warps, **options)
 
 
 class Router(_OnDevice):
@@ -115,7 +118,9 @@ class Mover(_OnDevice):
         kept = (strides_of(layer.out), hinted(layer.hidden, 8), self.pairs, *constants)
         stand_ins = (Pointer(layer.x.dtype), places, pointer_to(layer.out))
         grid = layer.tokens * cdiv(layer.hidden, COLS)
-        return self._program(tilewright_combine, stand_ins, kept, grid, 4)
+        # Left to itself, `ptxas` saves registers by waiting for some rows before it asks for more.
+        room = {"maxnreg": 128} if self.target.backend == "cuda" else {}
+        return self._program(tilewright_combine, stand_ins, kept, grid, 4, **room)
 
     def _empty(self, size: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)

@@ -95,7 +95,7 @@ def tilewright_combine(
             rows += (row_of(places, pairs, pair, real, SORTED),)
         await_inputs(DEPENDENT, "before")
         for slot in tl.static_range(SLOTS):
-            at = y + rows[slot] * width + cols
-            total += widen(tl.load(at, tl.where(rows[slot] >= 0, cols, width) < width, 0.0))
+            end = tl.where(rows[slot] >= 0, width, 0)
+            total += widen(tl.load(y + rows[slot] * width + cols, cols < end, 0.0))
     at = out + token.to(tl.int64) * strides.row + cols.to(tl.int64) * strides.col
     tl.store(at, narrow(total, out.dtype.element_ty), cols < width)
