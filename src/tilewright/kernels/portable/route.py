@@ -18,6 +18,16 @@ def key_of(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def scores_of(some: tl.tensor, logits: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
+    """Of `some` of each row's `logits`."""
+    if SIGMOID:
+        return 1.0 / (1.0 + tl.exp(-some))
+    else:
+        top = tl.max(logits, 1, keep_dims=True)
+        return tl.exp(some - top) / tl.sum(tl.exp(logits - top), 1, keep_dims=True)
+
+
+@triton.jit
 def first_best(keys: tl.tensor, numbers: tl.tensor) -> tl.tensor:
     """In each row, the lowest of the `numbers` that have the largest key."""
     best = tl.max(keys, 1, keep_dims=True)
@@ -75,15 +85,14 @@ def tilewright_route(
     places = tl.arange(0, GROUPS * SIZE)[None, :]
     experts = places // SIZE * R.group_size + places % SIZE
     real = (places // SIZE < R.groups) & (places % SIZE < R.group_size)
-    at = logits + tokens * strides.row + experts.to(tl.int64) * strides.col
+    logits += tokens * strides.row
+    at = logits + experts.to(tl.int64) * strides.col
     x = tl.where(real, widen(tl.load(at, real & (tokens < count), 0.0)), -float("inf"))
-    if R.sigmoid:
-        scores = 1.0 / (1.0 + tl.exp(-x))
-    else:
-        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
-        scores /= tl.sum(scores, 1, keep_dims=True)
-    # Logits order as their scores do, and do not tie where those have saturated.
-    choice = x if bias is None else scores + widen(tl.load(bias + experts * bias_stride, real, 0.0))
+    choice = x  # Logits order as their scores do, and do not tie where those have saturated.
+    if bias is not None:
+        choice = scores_of(x, x, R.sigmoid) + widen(
+            tl.load(bias + experts * bias_stride, real, 0.0)
+        )
     keys = tl.where(real, key_of(choice), TAKEN)
     if R.top_groups < R.groups:
         BY_TWO: tl.constexpr = bias is not None and R.group_size > 1
@@ -93,9 +102,11 @@ def tilewright_route(
     for slot in range(TOP_K):
         best = first_best(keys, places)
         chosen, keys = tl.where(slots == slot, best, chosen), tl.where(places == best, TAKEN, keys)
-    found = tl.where(slots < TOP_K, tl.gather(scores, chosen, 1), 0.0)
+    chosen, kept = chosen // SIZE * R.group_size + chosen % SIZE, (tokens < count) & (slots < TOP_K)
+    # Reading their logits again is quicker than passing their scores round the warp.
+    again = widen(tl.load(logits + chosen.to(tl.int64) * strides.col, tokens < count, 0.0))
+    found = tl.where(slots < TOP_K, scores_of(again, x, R.sigmoid), 0.0)
     if R.renormalize:
         found /= tl.sum(found, 1, keep_dims=True) + 1e-20
-    kept = (tokens < count) & (slots < TOP_K)
     tl.store(weights + tokens * TOP_K + slots, found * scale, kept)
-    tl.store(ids + tokens * TOP_K + slots, chosen // SIZE * R.group_size + chosen % SIZE, kept)
+    tl.store(ids + tokens * TOP_K + slots, chosen, kept)
