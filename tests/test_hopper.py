@@ -242,6 +242,26 @@ def test_experts(hopper, monkeypatch, weights, tokens, turn):
         assert (error <= 2**-9 * expected.float().norm(dim=1)).all(), picks[-2:]
 
 
+def test_plain_experts_in_every_tiling(hopper, monkeypatch):
+    """The smallest leave the second CTA of a pair no rows, and the largest fills several bands."""
+    counts = torch.tensor([1, 8, 9, 0, 161, 330, 385, 3000])
+    mixture, options = Mixture.on(hopper, monkeypatch), grouped.hopper_options
+    arguments = mixture.arguments(int(counts.sum()), len(counts), 1, 584, 392)
+    order = torch.randperm(int(counts.sum()), generator=hopper.generator)
+    arguments["topk_ids"] = torch.repeat_interleave(counts)[order, None].to(hopper.device)
+    expected = by_token(**arguments, rounding=torch.bfloat16).bfloat16()
+    monkeypatch.setattr("tilewright.ops.moe.experts.prepare", Prepared)
+    found = []
+    monkeypatch.setattr(
+        grouped, "hopper_options", lambda *a: found.append(options(*a)) or found[-1]
+    )
+    mixture.run(arguments)
+    assert any(option.tiling.cluster.q > 1 for option in found[0])
+    for turn, option in enumerate(found[0]):
+        monkeypatch.setattr(grouped, "hopper_options", lambda *a, i=turn: [options(*a)[i]])
+        assert torch.equal(mixture.run(arguments), expected), option.tiling
+
+
 def test_the_plan_for_a_named_h100_is_the_real_one(hopper):
     x, weight = hopper.integers(300, 512), hopper.integers(1024, 512)
     if TARGET.sms != 132:

@@ -8,7 +8,11 @@ from conftest import GPU, needs_gpu
 from mixtures import Mixture, by_token
 
 import tilewright as tw
-from tilewright.ops.moe import experts
+from tilewright.ops.moe import experts, prepared
+from tilewright.planning.plan import launch_of, plan_of
+from tilewright.planning.portable import options
+from tilewright.planning.product import Tile
+from tilewright.planning.schedules import DataParallel
 
 
 @pytest.fixture
@@ -33,6 +37,24 @@ def test_sizes(mixture, tokens, count, top_k, hidden, inner):
 def test_sizes_that_nothing_divides(portable, monkeypatch):
     mixture = Mixture.on(portable, monkeypatch)
     mixture.check_exact(mixture.arguments(11, 3, 2, 37, 21))
+
+
+def test_an_experts_tiles_go_in_bands_of_their_own(portable, monkeypatch):
+    """In tiles of 16 rows and bands of 3, the experts have 2, 1, 0 and 7 rows of tiles."""
+    mixture, counts = Mixture.on(portable, monkeypatch), torch.tensor([17, 3, 0, 100])
+
+    def in_small_bands(product, target, pins):
+        (option,) = options(
+            product._replace(grouping=None), target, DataParallel(), Tile(16, 16, 32)
+        )
+        launch = launch_of(option._replace(product=product), target)
+        launch = launch._replace(grid=launch.grid._replace(band=3))
+        return launch, plan_of(launch, option.schedule, "")
+
+    monkeypatch.setattr(prepared, "choose", in_small_bands)
+    arguments = mixture.arguments(120, 4, 1, 40, 24)
+    arguments["topk_ids"] = torch.repeat_interleave(counts).flip(0)[:, None].to(portable.device)
+    mixture.check_exact(arguments)
 
 
 def test_1024_experts_mostly_idle(mixture):

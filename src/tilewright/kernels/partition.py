@@ -69,13 +69,20 @@ def piece_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) 
 
 
 @triton.jit
-def locate(grid: Grid, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The batch, tile row and tile column of the tile whose turn it is."""
-    batch, turn = divide(turn, grid.tiles_m * grid.tiles_n)
+def in_bands(grid: Grid, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The tile row and tile column within one matrix."""
     band, within = divide(turn, grid.band * grid.tiles_n)
     top = band * grid.band
     col, row = divide(within, tl.minimum(grid.tiles_m - top, grid.band))
-    return batch, top + row, col
+    return top + row, col
+
+
+@triton.jit
+def locate(grid: Grid, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The batch, tile row and tile column of the tile whose turn it is."""
+    batch, turn = divide(turn, grid.tiles_m * grid.tiles_n)
+    row, col = in_bands(grid, turn)
+    return batch, row, col
 
 
 @triton.jit

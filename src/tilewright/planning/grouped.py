@@ -12,15 +12,18 @@ from tilewright.planning import portable
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper import choice as hopper
 from tilewright.planning.hopper.cost import estimate, job_of
-from tilewright.planning.hopper.tilings import Frame, Tiling
+from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
 from tilewright.planning.plan import Option
 from tilewright.planning.product import Product, round_up
 from tilewright.planning.schedules import DataParallel
 from tilewright.planning.targets import Target
 
 PERSISTENT = DataParallel(persistent=True)
-SHORT_READS = 0.25  # more memory time, over the stages, where a step reads 128 bytes of each row
+SHORT_READS = 0.3  # more memory time, over the stages, where a step reads 128 bytes of each row
 TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weights spares
+HALVED = 0.03  # of the time, that it spares beside
+PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
+DOUBLED = 0.01  # more time for the first product with two CTAs to an SM, which end unevenly
 EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
 
 
@@ -56,21 +59,29 @@ def _narrows(frame: Frame) -> bool:
     return frame.widths.step == 8 and (widest <= 32 or widest % 32 == 0)
 
 
+def _serves(tiling: Tiling) -> bool:
+    """A tile is only as wide as its rows, so a lower limit gains nothing but stages.
+
+    The largest tiles are short of those. Two of them may also share one expert's weights.
+    """
+    frame, cluster = tiling.frame, tiling.cluster
+    if frame.groups > 1 and frame.itemsize == 2 and not frame.code_bits:
+        return tiling.width in (128, 160, 192) and cluster in (Cluster(), Cluster(q=2))
+    return tiling.width == frame.widths[-1] and cluster.size == cluster.k
+
+
 @lru_cache(maxsize=256)
 def _by_height(
     kernels: tuple[tables.Kernel, ...], layouts: tables.Layouts, single: bool
 ) -> dict[int, tables.Table]:
-    """A tile is only as wide as its rows, so each frame counts once. Experts share no loads.
-
-    Only where each tile has a `single` row is their number known, so that clusters may split K.
-    """
+    """Only with a `single` row in each is the number of tiles known, so clusters may split K."""
     found: dict[int, list[Tiling]] = {}
     if single:
-        thin = [frame for frame, swap in kernels if swap and not frame.slots]
+        thin = [frame for frame, swap in kernels if swap and frame.widths[-1] <= 64]
         kernels = tuple(dict.fromkeys((replace(f, widths=range(8, 9, 8)), True) for f in thin))
     kernels = tuple((frame, swap) for frame, swap in kernels if not swap or _narrows(frame))
     for tiling in tables.candidates(kernels, layouts, "any" if single else "whole", None).tilings:
-        if tiling.width == tiling.frame.widths[-1] and tiling.cluster.size == tiling.cluster.k:
+        if _serves(tiling):
             found.setdefault(tiling.tile(layouts.sums).m, []).append(tiling)
     return {height: tables.tabulate(tilings) for height, tilings in found.items()}
 
@@ -82,7 +93,7 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
     experts, found = _expected_tiles(product, product.m), []
     for height, table in _by_height(kernels, tables.Layouts.of(product), single).items():
         average, t = _average(product, height), table.columns
-        t = t._replace(width=np.where(t.swap, round_up(average.m + 1, 8), t.width))
+        t = t._replace(width=np.where(t.swap, round_up(average.m // t.along_q + 1, 8), t.width))
         job = job_of(average, t, PERSISTENT, target)
         # The tiles of one expert find its weights in L2.
         once = job_of(average._replace(batch=experts, m=product.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
@@ -90,7 +101,9 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
         times = estimate(job._replace(memory_us=once.memory_us * scattering)).total
         halved = t.promotes * t.swap * (t.blocks - 1)
         times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.seats
+        times *= 1 + PAIRED * (t.along_q > 1) - HALVED * halved
         if product.grouping and product.grouping.gathers:
+            times *= 1 + DOUBLED * job.doubled * (1 - t.promotes)
             times -= EARLY_START_US * (t.resident > 1)
         found += [
             Option(us, product, tiling, PERSISTENT)

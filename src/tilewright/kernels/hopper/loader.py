@@ -5,13 +5,14 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kernels.groups import Groups
+from tilewright.kernels.groups import Groups, Span
 from tilewright.kernels.hopper import dense, gather, ptx, ring, scales, sheets
 from tilewright.kernels.hopper.gather import Scattered
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.kernels.hopper.tiles import my_piece, my_share, origin
 from tilewright.kernels.partition import Work, divide
+from tilewright.planning.schedules import Piece
 
 MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
 
@@ -101,6 +102,27 @@ def complete_early(
 
 
 @gluon.jit
+def prefetch(b: dense.Feed, piece: Piece, shape: Shape, V: gl.constexpr) -> None:
+    """The weights of a first piece, while the kernel before ends."""
+    stop = gl.minimum(piece.k_begin + shape.prefetch_steps, piece.k_end)
+    for step in range(piece.k_begin, stop, shape.prefetch_stride):
+        k = (ring.seat_of(shape).k + (step << shape.k_bits)) * V.frame.k
+        dense.load(b, k, None, None, V.b_side, V)
+
+
+@gluon.jit
+def prefetch_by_guess(
+    maps: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.constexpr
+) -> None:
+    """While the pairs are sorted, suppose that each expert gets one row of tiles."""
+    expert, col = divide(ring.worker_of(shape), work.grid.tiles_n)
+    n = col * (V.frame.rows if V.swap else shape.width)
+    corner = Corner(expert, n, n, Span(expert, 0, 0, 0))
+    b = feeds_of(maps, operands, shape, corner, V)[0 if V.swap else 1]
+    prefetch(b, Piece(0, 0, work.grid.steps), shape, V)
+
+
+@gluon.jit
 def load_pieces(
     descriptors: gl.tuple,
     scattered: Scattered,
@@ -111,6 +133,8 @@ def load_pieces(
     V: gl.constexpr,
 ) -> None:
     maps = maps_of(descriptors)
+    if V.gathered and ptx.warp_in_group() == 0:
+        prefetch_by_guess(maps, operands, work, shape, V)
     work, share = my_share(work, groups, shape, V)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
     k_first, k_stride = ring.seat_of(shape).k * V.frame.k, V.frame.k << shape.k_bits
@@ -129,10 +153,7 @@ def load_pieces(
                 begin, cursor = begin + filled, ring.skip(cursor, filled, shape)
         elif V.settled:
             if index == 0:
-                stop = gl.minimum(piece.k_begin + shape.prefetch_steps, piece.k_end)
-                for step in range(piece.k_begin, stop, shape.prefetch_stride):
-                    k = k_first + step * k_stride
-                    dense.load(p if V.swap else q, k, None, None, V.b_side, V)
+                prefetch(p if V.swap else q, piece, shape, V)
                 ptx.wait_for_previous_kernel()
         closing = piece.k_end - gl.where(index == share.pieces - 1, shape.lead, 0)
         if V.resting:

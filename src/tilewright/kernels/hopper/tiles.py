@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from tilewright.kernels.groups import Groups, Span, counted, span_of
+from tilewright.kernels.groups import Groups, Span, counted, part_of, tile_of
 from tilewright.kernels.hopper import ptx, ring
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Shape
@@ -35,16 +35,19 @@ def my_piece(work: Work, shape: Shape, share: Share, index: gl.tensor, V: gl.con
 def origin(
     work: Work, groups: Groups, shape: Shape, m: gl.tensor, turn: gl.tensor, V: gl.constexpr
 ) -> Corner:
-    batch, row, col = locate(work.grid, turn)
     seat = ring.seat_of(shape)
-    p = (((col if V.swap else row) << shape.p_bits) + seat.p) * V.frame.rows
-    q = (((row if V.swap else col) << shape.q_bits) + seat.q) * shape.width
     if groups is None:
+        batch, row, col = locate(work.grid, turn)
+        p = (((col if V.swap else row) << shape.p_bits) + seat.p) * V.frame.rows
+        q = (((row if V.swap else col) << shape.q_bits) + seat.q) * shape.width
         return Corner(batch, p, q, Span(batch, 0, m, 0))
     else:
-        found = span_of(groups, row)
+        found, col = tile_of(groups, work.grid, turn)
+        if V.swap and V.frame.groups > 1:  # Their CTAs may share an expert's weights.
+            found = part_of(found, seat.q, shape.q_bits)
         span = Span(*[ptx.uniform(field) for field in found])
-        return Corner(span.expert, p if V.swap else span.first, span.first if V.swap else q, span)
+        n = ptx.uniform(col) * (V.frame.rows if V.swap else shape.width)
+        return Corner(span.expert, n if V.swap else span.first, span.first if V.swap else n, span)
 
 
 @gluon.jit

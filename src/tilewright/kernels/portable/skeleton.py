@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.kernels.dependent import await_inputs
 from tilewright.kernels.epilogue import Block, Output, Result, finish, load_aux, store
-from tilewright.kernels.groups import counted, sources, span_of
+from tilewright.kernels.groups import counted, sources, tile_of
 from tilewright.kernels.handover import Meeting, hand_over
 from tilewright.kernels.interpreter import bound
 from tilewright.kernels.partition import Work, locate, piece_of, share_of
@@ -56,12 +56,12 @@ def tilewright_portable_product(
     share = share_of(work, tl.program_id(0), SHARING)
     for index in range(bound(share.pieces)):
         piece = piece_of(work, share, index, SHARING)
-        batch, row, col = locate(work.grid, piece.tile)
         if groups is None:
+            batch, row, col = locate(work.grid, piece.tile)
             block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
             a_rows = block.row + rows
         else:
-            span = span_of(groups, row)
+            span, col = tile_of(groups, work.grid, piece.tile)
             block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
             a_rows = sources(groups.tokens, span, block.row + rows)
         sums = PIPELINE(operands, layouts, block, a_rows, piece, TILE_K, SUMS)

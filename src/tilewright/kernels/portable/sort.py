@@ -99,14 +99,16 @@ def list_tiles(table: tl.tensor, height: tl.tensor, starts: tl.tensor, counts: t
     """An expert's rows are spread evenly over its tiles. The programs take turns to write them."""
     tiles = tl.cdiv(counts, height)
     each = tl.cdiv(counts, tl.maximum(tiles, 1) * 8) * 8
-    lines = table + (tl.cumsum(tiles, 0) - tiles + 1) * LINE
+    tops = tl.cumsum(tiles, 0) - tiles
     if tl.program_id(0) == 0:
         tl.store(table, tl.sum(tiles))
     for tile in range(bound(tl.program_id(0)), bound(tl.max(tiles)), bound(tl.num_programs(0))):
-        line, real = lines + tile * LINE, tile < tiles
+        line, real = table + (tops + tile + 1) * LINE, tile < tiles
         tl.store(line, tl.arange(0, counts.shape[0]), real)
         tl.store(line + 1, starts + tile * each, real)
         tl.store(line + 2, starts + tl.minimum((tile + 1) * each, counts), real)
+        tl.store(line + 3, tops, real)
+        tl.store(line + 4, tiles, real)
 
 
 @triton.jit

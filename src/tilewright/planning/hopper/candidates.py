@@ -42,7 +42,7 @@ WHOLE_TILE_KERNELS: tuple[Kernel, ...] = (
 )
 SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
 GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
-    (frame, True) for frame in (TINY, MEDIUM, PING_PONG, TALL)
+    (frame, True) for frame in (TINY, MEDIUM, PING_PONG, replace(TALL, chunk=32))
 )
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(FRAMES, (False, True)))
 

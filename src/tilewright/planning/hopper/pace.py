@@ -34,6 +34,8 @@ def _prefetch_kib(product: Product, tiling: Tiling) -> int:
     rows = _rows_each(product)
     if product.resting:  # on their way at a time
         return 32 if product.n * product.epilogue.sums * product.k <= WAITING_WEIGHTS else 64
+    if rows <= MEMORY_BOUND_ROWS and (how := product.grouping) and how.sorted and how.gathers:
+        return 64  # Memory is idle while the pairs are sorted.
     if rows > MEMORY_BOUND_ROWS or product.n * product.k < SMALL_WEIGHTS:
         return 16
     if tiling.frame.code_bits:
