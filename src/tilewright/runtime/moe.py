@@ -48,8 +48,8 @@ class _OnDevice:
     def _program(
         self, kernel: Any, stand_ins: Any, kept: Any, grid: int, warps: int, **options: int
     ) -> Program:
-        where = (self.target, self.index)
-        return Program(kernel, stand_ins, kept, grid, *where, num_warps=warps, **options)
+        options["num_warps"] = warps
+        return Program(kernel, stand_ins, kept, grid, self.target, self.index, **options)
 
 
 class Router(_OnDevice):
