@@ -24,6 +24,7 @@ TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weight
 HALVED = 0.03  # of the time, that it spares beside
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
 DOUBLED = 0.01  # more time for the first product with two CTAs to an SM, which end unevenly
+ALTERNATING = 0.04  # likewise for groups in turn, whose smaller tiles gather more
 EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
 
 
@@ -66,7 +67,7 @@ def _serves(tiling: Tiling) -> bool:
     """
     frame, cluster = tiling.frame, tiling.cluster
     if frame.groups > 1 and frame.itemsize == 2 and not frame.code_bits:
-        return tiling.width in (128, 160, 192) and cluster in (Cluster(), Cluster(q=2))
+        return tiling.width in (160, 192) and cluster in (Cluster(), Cluster(q=2))
     return tiling.width == frame.widths[-1] and cluster.size == cluster.k
 
 
@@ -103,7 +104,7 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
         times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.seats
         times *= 1 + PAIRED * (t.along_q > 1) - HALVED * halved
         if product.grouping and product.grouping.gathers:
-            times *= 1 + DOUBLED * job.doubled * (1 - t.promotes)
+            times *= 1 + ALTERNATING * t.alternate + DOUBLED * job.doubled * (1 - t.promotes)
             times -= EARLY_START_US * (t.resident > 1)
         found += [
             Option(us, product, tiling, PERSISTENT)

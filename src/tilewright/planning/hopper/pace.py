@@ -34,10 +34,12 @@ def _prefetch_kib(product: Product, tiling: Tiling) -> int:
     rows = _rows_each(product)
     if product.resting:  # on their way at a time
         return 32 if product.n * product.epilogue.sums * product.k <= WAITING_WEIGHTS else 64
-    if rows <= MEMORY_BOUND_ROWS and (how := product.grouping) and how.sorted and how.gathers:
-        return 64  # Memory is idle while the pairs are sorted.
-    if rows > MEMORY_BOUND_ROWS or product.n * product.k < SMALL_WEIGHTS:
+    if rows > MEMORY_BOUND_ROWS:
         return 16
+    if (how := product.grouping) and how.sorted and how.gathers:
+        return 256 if rows >= 1 else 128  # It is a guess, made while memory waits for the sort.
+    if product.n * product.k < SMALL_WEIGHTS:
+        return 64 if how and not tiling.frame.code_bits else 16
     if tiling.frame.code_bits:
         return 32 if rows <= 16 else 16
     return 128 if product.dense and rows <= 16 else 64
