@@ -25,6 +25,7 @@ HALVED = 0.03  # of the time, that it spares beside
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
 DOUBLED = 0.01  # more time for the first product with two CTAs to an SM, which end unevenly
 ALTERNATING = 0.04  # likewise for groups in turn, whose smaller tiles gather more
+WIDEST = 0.15  # likewise for the frame that gathers up to 256 rows
 EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
 
 
@@ -105,6 +106,7 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
         times *= 1 + PAIRED * (t.along_q > 1) - HALVED * halved
         if product.grouping and product.grouping.gathers:
             times *= 1 + ALTERNATING * t.alternate + DOUBLED * job.doubled * (1 - t.promotes)
+            times *= 1 + WIDEST * (t.widest > 192)
             times -= EARLY_START_US * (t.resident > 1)
         found += [
             Option(us, product, tiling, PERSISTENT)
