@@ -198,6 +198,11 @@ def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, for
         assert not swap or set(widths) <= set(variant.widths)
 
 
+def test_large_experts_get_four_stages_and_int4_ones_gather_at_most_128_rows():
+    assert planned_experts(4096).name.endswith("stages4")
+    assert planned_experts(5000, format="int4").tile.m == 128
+
+
 def test_a_plan_of_experts_stops_growing_at_32768_tokens():
     assert planned_experts(10**6, "a100") == planned_experts(32768, "a100")
     assert planned_experts(16384, "a100").grid < planned_experts(32768, "a100").grid

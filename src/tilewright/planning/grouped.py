@@ -11,17 +11,18 @@ import numpy as np
 from tilewright.planning import portable
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper import choice as hopper
-from tilewright.planning.hopper.cost import estimate, job_of
+from tilewright.planning.hopper.cost import Job, estimate, job_of
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
 from tilewright.planning.plan import Option
 from tilewright.planning.product import Product, round_up
 from tilewright.planning.schedules import DataParallel
 from tilewright.planning.targets import Target
+from tilewright.planning.waves import Array
 
 PERSISTENT = DataParallel(persistent=True)
 SHORT_READS = 0.3  # more memory time, over the stages, where a step reads 128 bytes of each row
 TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weights spares
-HALVED = 0.03  # of the time, that it spares beside
+HALVED = 0.03  # of all the time, that such a block also spares
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
 DOUBLED = 0.01  # more time for the first product with two CTAs to an SM, which end unevenly
 ALTERNATING = 0.04  # likewise for groups in turn, whose smaller tiles gather more
@@ -88,6 +89,13 @@ def _by_height(
     return {height: tables.tabulate(tilings) for height, tilings in found.items()}
 
 
+def _as_first_us(job: Job, us: Array) -> Array:
+    """What the first product takes, which gathers its rows and has the second one behind it."""
+    t = job.tilings
+    us = us * (1 + ALTERNATING * t.alternate + DOUBLED * job.doubled * (1 - t.promotes))
+    return us * (1 + WIDEST * (t.widest > 192)) - EARLY_START_US * (t.resident > 1)
+
+
 def hopper_options(product: Product, target: Target, invariant: bool) -> list[Option]:
     kernels = tables.GROUPED_KERNELS if product.dense else tables.quantized_kernels(product)[0]
     kernels = (tables.invariant_kernel(product),) if invariant else kernels
@@ -105,9 +113,7 @@ def hopper_options(product: Product, target: Target, invariant: bool) -> list[Op
         times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.seats
         times *= 1 + PAIRED * (t.along_q > 1) - HALVED * halved
         if product.grouping and product.grouping.gathers:
-            times *= 1 + ALTERNATING * t.alternate + DOUBLED * job.doubled * (1 - t.promotes)
-            times *= 1 + WIDEST * (t.widest > 192)
-            times -= EARLY_START_US * (t.resident > 1)
+            times = _as_first_us(job, times)
         found += [
             Option(us, product, tiling, PERSISTENT)
             for us, tiling in zip(times, table.tilings, strict=True)

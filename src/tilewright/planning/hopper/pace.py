@@ -53,13 +53,13 @@ def pace_of(product: Product, tiling: Tiling) -> Pace:
     # Memory is a few percent faster if it is asked for 256 bytes of a row at once.
     short = product.b.row_major and row_bytes <= 128 and rows <= MEMORY_BOUND_ROWS
     bursts = short and tiling.cluster.k == 1 and not frame.alternate
-    # The experts' thin fp8 tiles gain from that even where it takes nearly all their ring.
-    long = tiling.stages >= (5 if product.grouping and frame.itemsize == 1 and tiling.swap else 8)
+    # The experts' thin fp8 tiles gain from four steps even where those take nearly all the ring.
+    fours = tiling.stages >= (5 if product.grouping and frame.itemsize == 1 and tiling.swap else 8)
     return Pace(
         lead=(12 if product.resting else 6) // tiling.resident,
         prefetches=max(round(1024 * kib / tiling.resident / step_bytes), 1),
         stride=2 if kib > 64 else 1,
-        burst=1 if not bursts or tiling.stages < 4 else 4 if long else 2,
+        burst=1 if not bursts or tiling.stages < 4 else 4 if fours else 2,
         passing=rows <= (MEMORY_BOUND_ROWS if product.grouping else PASSING_ROWS),
     )
 
