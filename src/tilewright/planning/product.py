@@ -88,6 +88,11 @@ class Grouping(NamedTuple):
     def sorted(self) -> bool:
         return self.ids is None
 
+    @property
+    def scattered(self) -> bool:
+        """Whether the rows of `a` lie scattered, where the sort's list of tokens says."""
+        return self.sorted and self.gathers
+
 
 class Product(NamedTuple):
     """`out[batch, m, n] = epilogue(a[batch, m, k] @ b[batch, n, k].T, *aux)`.

@@ -61,6 +61,6 @@ def stand_ins(launch: Launch) -> tuple[Any, ...]:
     numbers, groups = (0.0,) * product.epilogue.numbers, None
     if how := product.grouping:
         table = Pointer(how.ids or torch.int32, aligned=how.sorted)
-        tokens = Pointer(torch.int32) if how.sorted and how.gathers else None
+        tokens = Pointer(torch.int32) if how.scattered else None
         groups = Groups(table, tokens, *group_sizes(product))
     return pointer_to(product.out), aux, numbers, workspace, groups

@@ -36,7 +36,7 @@ def _prefetch_kib(product: Product, tiling: Tiling) -> int:
         return 32 if product.n * product.epilogue.sums * product.k <= WAITING_WEIGHTS else 64
     if rows > MEMORY_BOUND_ROWS:
         return 16
-    if (how := product.grouping) and how.sorted and how.gathers:
+    if (how := product.grouping) and how.scattered:
         return 256 if rows >= 1 else 128  # It is a guess, made while memory waits for the sort.
     if product.n * product.k < SMALL_WEIGHTS:
         return 64 if how and not tiling.frame.code_bits else 16

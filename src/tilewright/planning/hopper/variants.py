@@ -215,7 +215,7 @@ def _grouping(product: Product, frame: Frame, swap: bool) -> tuple[str, bool, bo
     if (how := product.grouping) is None:
         return "", False, True, 0
     strip = 1 if not how.sorted else 8 if swap and frame.widths[-1] <= 32 else 32
-    return "q" if swap else "p", how.sorted and how.gathers, how.settled, strip
+    return "q" if swap else "p", how.scattered, how.settled, strip
 
 
 def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Variant:
