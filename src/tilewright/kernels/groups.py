@@ -44,7 +44,7 @@ def counted(work: Work, groups: Groups) -> Work:
 
 @triton.jit
 def tile_of(groups: Groups, grid: Grid, turn: tl.tensor) -> tuple[Span, tl.tensor]:
-    """The rows and the tile column. No band spans two experts, so each weight is read once."""
+    """The rows and the tile column. No band spans two experts, so their tiles meet in L2."""
     if groups.experts is None:
         row, col = divide(turn, grid.tiles_n)
         line = groups.table + (row + 1) * LINE

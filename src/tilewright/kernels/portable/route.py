@@ -90,9 +90,8 @@ def tilewright_route(
     x = tl.where(real, widen(tl.load(at, real & (tokens < count), 0.0)), -float("inf"))
     choice = x  # Logits order as their scores do, and do not tie where those have saturated.
     if bias is not None:
-        choice = scores_of(x, x, R.sigmoid) + widen(
-            tl.load(bias + experts * bias_stride, real, 0.0)
-        )
+        choice = scores_of(x, x, R.sigmoid)
+        choice += widen(tl.load(bias + experts * bias_stride, real, 0.0))
     keys = tl.where(real, key_of(choice), TAKEN)
     if R.top_groups < R.groups:
         BY_TWO: tl.constexpr = bias is not None and R.group_size > 1

@@ -62,7 +62,7 @@ FP8_KERNELS: tuple[Kernel, ...] = (
 # The others would spill registers, or are never the best.
 FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
     (FP8_TINY, True),
-    (replace(FP8_TINY, blocks=2, widths=_up_to(16), slots=2), True),  # for a short K
+    (replace(FP8_TINY, blocks=2, widths=_up_to(16), slots=2), True),
     *combinations((FP8_SMALL, FP8_WIDE, FP8_TRIPLE), (False,)),
 )
 
