@@ -136,5 +136,5 @@ def tilewright_hopper_product(
             for role in ROLES
         ],
         [4] * len(outlets),
-        V.frame.role_registers,
+        V.role_registers,
     )

@@ -43,7 +43,7 @@ def origin(
         return Corner(batch, p, q, Span(batch, 0, m, 0))
     else:
         found, col = tile_of(groups, work.grid, turn)
-        if V.swap and V.frame.groups > 1:  # Their CTAs may share an expert's weights.
+        if V.swap and V.frame.pairs_up:
             found = part_of(found, seat.q, shape.q_bits)
         span = Span(*[ptx.uniform(field) for field in found])
         n = ptx.uniform(col) * (V.frame.rows if V.swap else shape.width)

@@ -76,6 +76,11 @@ class Frame:
         exposed = self.itemsize == 1 or (self.code_bits > 0 and self.k == 128 and self.groups > 1)
         return exposed and len(self.widths) > 1 and self.widths[-1] >= 128
 
+    @property
+    def pairs_up(self) -> bool:
+        """Whether two CTAs may split an expert's rows, and share its weights."""
+        return self.groups > 1 and self.itemsize == 2 and not self.code_bits
+
     def row_bytes(self, side: str) -> int:
         """Of "p" or "q", in a stage."""
         return self.k * ((side == "p" and self.code_bits) or 16) // 8
@@ -96,10 +101,11 @@ class Frame:
         """Of each thread at launch."""
         return min(SM_REGISTERS // (self.threads * self.resident) // 8 * 8, 168)
 
-    @property
-    def role_registers(self) -> tuple[int, ...]:
+    def role_registers(self, gathered: bool) -> tuple[int, ...]:
         """Of each warpgroup after the first, once the loading one has given up what it can."""
         loader = 40 if self.registers % 16 else 32
+        if gathered and self.groups == self.blocks == 1:
+            loader = 56  # It would spill with fewer, and thin tiles have them to spare.
         each = ((self.groups + 1) * self.registers - loader) // self.groups // 8 * 8
         return (min(each, 256),) * (self.groups - 1) + (loader,)
 

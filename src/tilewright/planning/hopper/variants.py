@@ -64,6 +64,7 @@ class Variant:
     interleaved: bool
     sharing: bool  # whether workers hand partial tiles over
     ring_offset: int  # a field, so that Triton's cache key holds it
+    role_registers: tuple[int, ...]  # likewise
 
     @property
     def gathering(self) -> bool:
@@ -255,4 +256,5 @@ def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Var
         interleaved=product.interleaved,
         sharing=sharing,
         ring_offset=frame.ring_offset,
+        role_registers=frame.role_registers(gathered),
     )
