@@ -69,7 +69,7 @@ def ran(monkeypatch):
     log, launch, evaluate = [], Launcher.__call__, reference.product
 
     def spy_on_launch(self, *args):
-        log.append(type(self.kernel).__name__.removesuffix("Kernel").lower())
+        log.append("portable" if type(self.kernel).__name__ == "PortableKernel" else "hopper")
         return launch(self, *args)
 
     def spy_on_reference(*args):

@@ -122,13 +122,25 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
 
 
 @needs_gluon
-@pytest.mark.parametrize("tokens", [1, 8000])
-@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+@pytest.mark.parametrize(
+    "tokens, format", [(1, "int4"), (8000, None), (8000, "fp8"), (8000, "int4")]
+)
 def test_experts_compile_for_hopper(elsewhere, tokens, format):
     first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
     assert ("LDGSTS" in first.code) == (tokens > 1) and "LDGSTS" not in second.code
     for compiled in (first, second):
         assert compiled.code.count("GMMA") > compiled.code.count("WARPGROUP.DEPBAR") > 0
+
+
+@needs_gluon
+@pytest.mark.parametrize("format", [None, "fp8"])
+def test_matvecs_read_vectors_and_only_the_second_before_its_wait(elsewhere, format):
+    for settled, compiled in enumerate(elsewhere(offline.compile_experts, "h100", 1, format)):
+        before, after = compiled.code.split("ACQBULK", 1)
+        assert ("LDG" in before) == settled and "STG" not in before and "PREEXIT" not in before
+        assert "LDG.E.EF.128" in (before if settled else after) and "LDG.E.128" not in before
+        assert not re.search(r"LDG\S*U(8|16)", compiled.code) and not compiled.spilled_bytes
+        assert compiled.smem_bytes <= compiled.planned_smem_bytes
 
 
 @needs_gluon

@@ -136,6 +136,21 @@ def test_slices_and_an_out(mixture, tokens):
     assert torch.equal(mixture.run(arguments | {"out": arguments["x"]}), expected)
 
 
+@pytest.mark.parametrize("tokens", [1, 19])
+@pytest.mark.parametrize("name", ["down", "down_bias", "topk_weights"])
+def test_an_out_that_is_still_to_be_read(mixture, tokens, name):
+    arguments = mixture.arguments(tokens, 20, 2, 64, 64)
+    arguments["down_bias"] = mixture.backend.integers(20, 64)
+    arguments["topk_ids"][:, 0] = 0
+    if name == "topk_weights":
+        out = F.pad(arguments[name].bfloat16().flatten(), (0, 62 * tokens)).view(tokens, 64)
+        arguments[name] = out.view(-1)[: 2 * tokens].view(tokens, 2)
+    else:
+        out = arguments[name].view(-1, 64)[:tokens]
+    expected = by_token(**arguments, rounding=out.dtype).to(out.dtype)
+    assert mixture.run(arguments | {"out": out}) is out and torch.equal(out, expected)
+
+
 def test_transposed_weights(portable, monkeypatch):
     mixture = Mixture.on(portable, monkeypatch)
     arguments = mixture.arguments(19, 4, 2, 64, 32)

@@ -198,6 +198,26 @@ def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, for
         assert not swap or set(widths) <= set(variant.widths)
 
 
+@pytest.mark.parametrize(
+    "tokens, format, options, expected",
+    [
+        (1, None, {}, (True, True)),
+        (5, None, {"weight_on_input": True}, (True, True)),
+        (6, None, {}, (False, False)),
+        (1, "int4", {}, (False, False)),
+        (1, "fp8", {}, (True, True)),
+        (1, "fp8", {"input_dtype": "fp8"}, (True, True)),
+        (1, "fp8", {"input_dtype": "fp8", "weight_on_input": True}, (False, True)),
+        (1, "fp8", {"input_dtype": "fp8", "hidden_scale": 2.0}, (True, False)),
+        (3, "fp8", {"input_dtype": "fp8", "hidden_scale": 2.0}, (False, False)),
+        (1, "fp8", {"input_dtype": "int8"}, (False, False)),
+    ],
+)
+def test_which_products_of_experts_are_matvecs(tokens, format, options, expected):
+    plan = planned_experts(tokens, "h100", format, **options)
+    assert ("matvec" in plan.name, "matvec" in plan.note) == expected
+
+
 def test_large_experts_get_four_stages_and_int4_ones_gather_at_most_128_rows():
     assert planned_experts(4096).name.endswith("stages4")
     assert planned_experts(5000, format="int4").tile.m == 128

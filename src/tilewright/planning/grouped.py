@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.planning import portable
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper import choice as hopper
+from tilewright.planning.hopper import matvec
 from tilewright.planning.hopper.cost import Job, estimate, job_of
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
 from tilewright.planning.plan import Option
@@ -68,7 +69,7 @@ def _serves(tiling: Tiling) -> bool:
     The largest tiles are short of those. Two of them may also share one expert's weights.
     """
     frame, cluster = tiling.frame, tiling.cluster
-    if frame.groups > 1 and frame.itemsize == 2 and not frame.code_bits:
+    if frame.pairs_up:
         return tiling.width in (160, 192) and cluster in (Cluster(), Cluster(q=2))
     return tiling.width == frame.widths[-1] and cluster.size == cluster.k
 
@@ -131,8 +132,14 @@ def portable_options(product: Product, target: Target, invariant: bool) -> list[
     return [option._replace(product=product) for option in found]
 
 
+def runs_as_matvec(product: Product, target: Target) -> bool:
+    return matvec.suits(product) and not _veto(product, target)
+
+
 def best_option(product: Product, target: Target, invariant: bool) -> tuple[Option, str]:
     """With the reason why the Hopper family cannot run it, if there is one."""
+    if runs_as_matvec(product, target):
+        return Option(0.0, product, matvec.tiling_of(product, target), DataParallel()), ""
     veto = _veto(product, target)
     found = [] if veto else hopper_options(product, target, invariant)
     found = found or portable_options(product, target, invariant)

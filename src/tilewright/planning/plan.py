@@ -150,9 +150,9 @@ def launch_of(option: Option, target: Target, *, row_major: bool = False) -> Lau
     square = max(round(sqrt(max_workers * tile.n * sums / tile.m)), 1)
     band = 1 if row_major or not tiles_m else cdiv(tiles_m, cdiv(tiles_m, square))
     grid = Grid(product.batch, tiles_m, tiles_n, cdiv(product.k, tile.k), band)
-    if product.grouping:  # These are the most tile rows that any routing makes.
+    if how := product.grouping:  # These are the most tile rows that any routing makes.
         most = min(product.m // tile.m + product.batch, product.m)
-        grid = grid._replace(batch=1, tiles_m=most if product.grouping.sorted else product.m)
+        grid = grid._replace(batch=1, tiles_m=most if how.sorted else product.m // how.summed)
         grid = grid._replace(band=square)
     parts = partition(DataParallel() if tiling.one_tile_each else schedule, grid, max_workers)
     return Launch(product, tiling, grid, parts, target)

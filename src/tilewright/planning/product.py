@@ -83,6 +83,9 @@ class Grouping(NamedTuple):
     a_rows: int  # fewer than the product's where rows are gathered, several from each of these
     gathers: bool
     settled: bool  # whether the ids or the table are older than the kernel just before
+    # Only `planning/hopper/matvec.py` takes these two.
+    summed: int = 1  # rows in a run that are rounded, and then added up into one row of `out`
+    quantizes: tuple[Format, int] | None = None  # a plain `a`, to this format in blocks so long
 
     @property
     def sorted(self) -> bool:

@@ -10,9 +10,13 @@ MAX_GROUPS = 128  # One warp compares each with each, and more would compile for
 MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
 
 
-def worth_sorting(tokens: int, top_k: int, experts: int) -> bool:
-    """Without a sort, an expert's weights are read for each of its tokens, but seldom twice."""
-    return (tokens - 1) * top_k * 16 > experts
+def worth_sorting(tokens: int, top_k: int, experts: int, as_matvecs: bool) -> bool:
+    """Without a sort, an expert's weights are read for each of its tokens.
+
+    Matvecs read them again from L2. With even routing they would gain up to twice their limit here,
+    but real tokens share more of their experts.
+    """
+    return (tokens - 1) * top_k * (4 if as_matvecs else 16) > experts
 
 
 class Layer(NamedTuple):

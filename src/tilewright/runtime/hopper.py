@@ -4,15 +4,12 @@ It has no way but the `direct` one, because the cluster's size and the amount of
 belong to the launch here, and not to the compiled kernel.
 """
 
-import atexit
-import sys
 from functools import cache, cached_property, lru_cache
 from typing import Any, cast
 
 import torch
 import triton
 import triton.language as tl
-from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.epilogue import Strides
 from tilewright.kernels.functions import device_function
@@ -32,15 +29,6 @@ from tilewright.runtime import arguments
 from tilewright.runtime.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.direct import Direct, direct
 from tilewright.runtime.tensor_maps import MAP_TYPES, geometries, tensor_maps
-
-
-@atexit.register
-def _let_gluon_go() -> None:
-    """Triton 3.9 never frees Gluon's layout classes, and would print a page on what they keep.
-
-    Python empties each module that is still held when it ends, so one of the classes holds them.
-    """
-    gl.BlockedLayout.modules = [m for name, m in sys.modules.items() if ".gluon" in name]
 
 
 @cache

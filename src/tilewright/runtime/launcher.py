@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.planning.hopper.matvec import Matvec
 from tilewright.planning.plan import Launch
 from tilewright.runtime.counters import counters_for
 from tilewright.runtime.devices import veto_hopper
@@ -21,6 +22,10 @@ class StalePlanError(RuntimeError):
 
 def kernel_for(launch: Launch, device: int | None) -> Callable[..., None]:
     """Without a device it is only compiled. This is where Triton is first imported."""
+    if isinstance(launch.tiling, Matvec):
+        from tilewright.runtime.matvec import MatvecKernel
+
+        return MatvecKernel(launch, device)
     if launch.tiling.pipeline == "hopper":
         from tilewright.runtime.hopper import HopperKernel
 

@@ -12,7 +12,7 @@ from tilewright.kernels.portable.quantize import Plane, tilewright_quantize
 from tilewright.planning.product import LINE_BYTES, Matrix, cdiv, power_of_two
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to, strides_of
-from tilewright.runtime.compiler import Pointer, hinted
+from tilewright.runtime.compiler import Pointer, folded, hinted
 from tilewright.runtime.program import Program
 
 ELEMENTS = 2048  # that a program holds at a time
@@ -33,11 +33,6 @@ def job_of(t: Tensor, parts: Parts, given: Tensor | None) -> Job:
     return Job(t.shape, source, parts.sides, parts.format, dtypes)
 
 
-def _folded(count: int) -> Any:
-    """A count of 1 is compiled in, which spares a loop or a division."""
-    return tl.constexpr(1) if count == 1 else count
-
-
 def program_for(job: Job, factors: Any, target: Target, device: int | None) -> Program:
     (batch, rows, cols), block, static = job.shape, job.block, job.dtypes[-1] is not None
     part_cols = min(max(power_of_two(cols if static else block[1]), 16), ELEMENTS)
@@ -49,8 +44,8 @@ def program_for(job: Job, factors: Any, target: Target, device: int | None) -> P
     others = [x and Pointer(kernel_dtype(x), aligned=i == 0) for i, x in enumerate(job.dtypes)]
     stand_ins = (pointer_to(job.source), *others, factors)
     down, across = cdiv(rows, patch[0]), cdiv(cols, patch[1])
-    parts = Plane(*map(_folded, (cdiv(patch[0], part_rows), cdiv(patch[1], part_cols))))
-    kept = (strides_of(job.source), *planes, Plane(down, _folded(across)), parts, *constants)
+    parts = Plane(*map(folded, (cdiv(patch[0], part_rows), cdiv(patch[1], part_cols))))
+    kept = (strides_of(job.source), *planes, Plane(down, folded(across)), parts, *constants)
     grid = batch * down * across
     warps = 16 if grid <= target.sms else 4  # With SMs to spare, only a thread's own time counts.
     return Program(tilewright_quantize, stand_ins, kept, grid, target, device, num_warps=warps)

@@ -76,7 +76,7 @@ def divided(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """
     up = tl.where(scale < 2.0**-64, 2.0**64, 1.0)
     values, scale = values * up, scale * up
-    inverse = tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+    inverse = tl.div_rn(1.0, scale)
     rough = values * inverse
     exact = fma(fma(-scale, rough, values), inverse, rough)
     return tl.where(tl.abs(rough) < 2.0**32, exact, rough)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
 from tilewright.ops import custom
-from tilewright.ops.aliasing import apart_from
+from tilewright.ops.aliasing import apart_from, overlap
 from tilewright.ops.modes import mode
 from tilewright.ops.moe.checks import Recipe, Scales, Tensors, check, request_of
 from tilewright.ops.moe.prepared import Prepared, prepare
@@ -25,6 +25,8 @@ from tilewright.pointwise.expression import Epilogue
 from tilewright.reference import moe as reference
 from tilewright.runtime.devices import interpreting
 from tilewright.runtime.launcher import StalePlanError
+
+LAST_READ = ("down", "down_bias", "topk_weights", "topk_ids")  # while `out` may be written
 
 
 class Options(NamedTuple):
@@ -188,6 +190,9 @@ def _launch(
         result = reference.experts(t, request, numbers, rounded)
         return result if t.out is None else t.out.copy_(result)
     if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
+        last = {name: x for name in LAST_READ if (x := getattr(t, name)) is not None}
+        if copies := {name: x.clone() for name, x in last.items() if overlap(t.out, x)}:
+            return _launch(t._replace(**copies), recipe, numbers, scales)
         torch.autograd.graph.increment_version(t.out)
     try:
         return call(t, numbers, scales, _perm_of(t.down), summed)

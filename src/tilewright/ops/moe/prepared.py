@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from tilewright.ops.moe.checks import Request, Scales, Tensors, check
 from tilewright.ops.operands import in_kernel_order
 from tilewright.ops.quantize import quantize_checked
 from tilewright.planning.choice import choose
+from tilewright.planning.grouped import runs_as_matvec
 from tilewright.planning.plan import Pins, Plan
 from tilewright.planning.product import LINE_BYTES, Coding, Grouping, Matrix, Product, cdiv
 from tilewright.planning.routing import Layer, worth_sorting
@@ -50,9 +51,14 @@ class Prepared:
         self.spreads = request.weight_on_input or layouts.input_smooth is not None
         listed = all(x.strides == (top_k, 1) for x in (layouts.topk_ids, layouts.topk_weights))
         may_skip = listed and not layouts.expert_map and not request.invariant
-        self.sorts = not may_skip or worth_sorting(tokens, top_k, experts)
+        self.sorts = not may_skip or worth_sorting(tokens, top_k, experts, as_matvecs=True)
+        merged = [None if self.sorts else self._merged(i) for i in (FIRST, SECOND)]
+        if not all(merged) and worth_sorting(tokens, top_k, experts, as_matvecs=False):
+            self.sorts, merged = True, [None, None]
         pins = Pins(invariant=request.invariant)
-        self.chosen = [choose(self._product(i), self.target, pins) for i in (FIRST, SECOND)]
+        self.merges = [product is not None for product in merged]
+        products = (product or self._product(i) for i, product in enumerate(merged))
+        self.chosen = [choose(product, self.target, pins) for product in products]
 
     def _weight(self, which: int) -> tuple[Any, Coding | None]:
         coded = self.request.coded[which]
@@ -63,15 +69,18 @@ class Prepared:
         data, scale, zero = (x and fold(x, 1) for x in turned)
         return data, coded.coding(coded.transposed, scale, zero)  # type: ignore[arg-type]
 
+    def _plain_input(self, which: int) -> Any:
+        if which == FIRST and not self.spreads:
+            return fold(self.layouts.x, 0)
+        return Matrix(self.dtype, 0, self.sizes[which], 1)
+
     def _input(self, which: int, rows: int) -> tuple[Any, Coding | None]:
         k, format, block = self.sizes[which], self.request.format, self.request.blocks[which]
         if format and block:
             block_k = block_sides(block, (rows, k))[1]
             scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
             return Matrix(format.storage, 0, k, 1), Coding(format, "", 1, block_k, scale, None)
-        if which == FIRST and not self.spreads:
-            return fold(self.layouts.x, 0), None
-        return Matrix(self.dtype, 0, k, 1), None
+        return self._plain_input(which), None
 
     def _epilogue(self, which: int) -> tuple[tuple[Matrix, ...], Epilogue]:
         layouts, request = self.layouts, self.request
@@ -104,6 +113,21 @@ class Prepared:
             ),
             interleaved=first and self.request.interleaved,
         )
+
+    def _merged(self, which: int) -> Product | None:
+        """As a matvec that quantizes its own input, and as the second adds up a token's results."""
+        format, block = self.request.format, self.request.blocks[which]
+        product = self._product(which)
+        how, codings = cast(Grouping, product.grouping), (None, product.codings[1])
+        if format and block:
+            if which == FIRST and self.spreads:  # Its factors apply before anything is rounded.
+                return None
+            how = how._replace(quantizes=(format, block[1]))
+        if which == SECOND:
+            how = how._replace(summed=self.layouts.topk_ids.shape[1])
+            product = product._replace(out=_matrix(self.layouts.out or self.output))
+        product = product._replace(a=self._plain_input(which), codings=codings, grouping=how)
+        return product if runs_as_matvec(product, self.target) else None
 
     @property
     def plan(self) -> Plan:
@@ -140,7 +164,9 @@ class Prepared:
 
     def _quantized(self, which: int, t: Tensor, scale: Any, *factors: Any) -> Tensor:
         format, block = self.request.format, self.request.blocks[which]
-        return quantize_checked(t, format, block, True, scale, *factors) if format and block else t
+        if format and block and not self.merges[which]:
+            return quantize_checked(t, format, block, True, scale, *factors)
+        return t
 
     def _first_input(self, t: Tensors, scale: Any) -> Tensor:
         if not self.spreads:
@@ -152,15 +178,26 @@ class Prepared:
         return self._quantized(FIRST, rows, scale, factors)
 
     def _multiply(
-        self, which: int, a: Tensor, weight: Tensor, rest: list[Any], numbers: tuple[float, ...]
+        self,
+        which: int,
+        a: Tensor,
+        weight: Tensor,
+        rest: list[Any],
+        numbers: tuple[float, ...] = (),
+        out: Tensor | None = None,
     ) -> Tensor:
         """`rest` are the epilogue's tensors and the grouping's."""
-        out = torch.empty((self.pairs, self.sizes[1 - which]), dtype=self.dtype, device=self.device)
+        if out is None:
+            shape = (self.pairs, self.sizes[1 - which])
+            out = torch.empty(shape, dtype=self.dtype, device=self.device)
         tensors: list[Any] = [a, weight, out, *rest]
         if self.request.coded[which]:
             tensors = in_kernel_order(a, weight, tensors[2:])
         self.launchers[which](tensors, numbers, None)
         return out
+
+    def _out(self, t: Tensors) -> Tensor:
+        return self.output.empty() if t.out is None else t.out
 
     def __call__(
         self,
@@ -187,10 +224,13 @@ class Prepared:
         rows = self._quantized(SECOND, rows, scales[SECOND])
         aux = [] if t.down_bias is None else [t.down_bias]
         aux += [] if self.request.weight_on_input else [weights]
-        rows = self._multiply(SECOND, rows, t.down, [*aux, tables[SECOND], None], ())
+        rest = [*aux, tables[SECOND], None]
+        if self.merges[SECOND]:
+            return self._multiply(SECOND, rows, t.down, rest, out=self._out(t))
+        rows = self._multiply(SECOND, rows, t.down, rest)
         if not (summed or self.sorts):
             return rows.unflatten(0, t.topk_ids.shape)
-        return self.mover.combine(rows, places, self.output.empty() if t.out is None else t.out)
+        return self.mover.combine(rows, places, self._out(t))
 
 
 prepare = lru_cache(maxsize=4096)(Prepared)
