@@ -227,7 +227,7 @@ def test_experts(hopper, monkeypatch, weights, tokens, turn):
         return picks[-1:]
 
     monkeypatch.setattr(grouped, "hopper_options", one_option)
-    monkeypatch.setattr(grouped.matvec, "suits", lambda product: False)
+    monkeypatch.setattr(grouped.matvec_choice, "tiling_of", lambda *problem: None)
     monkeypatch.setattr("tilewright.ops.moe.experts.prepare", Prepared)
     arguments = mixture.arguments(tokens, 4, 2, 1168 if input_dtype else 1184, 384)
     arguments["topk_ids"] = arguments["topk_ids"] ** 2 % 6 - 1  # Two experts are idle.

@@ -1,5 +1,8 @@
 """Experts whose pairs are not sorted, as Hopper's matrices times vectors."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
 from codes import coded
@@ -9,12 +12,16 @@ from mixtures import Mixture, by_token
 from test_any_moe import ids_among, options_for
 
 import tilewright as tw
+from tilewright.ops.moe import experts
+from tilewright.ops.moe.experts import Options, Tensors, run
 from tilewright.planning import grouped
+from tilewright.planning.hopper import matvec_choice
 from tilewright.runtime.program import Program
 
 
 @pytest.fixture
 def mixture(hopper, monkeypatch):
+    monkeypatch.setattr(matvec_choice, "SPARE_US", math.inf)
     return Mixture.on(hopper, monkeypatch)
 
 
@@ -56,6 +63,29 @@ def test_a_layer_is_two_launches(mixture, launched, tokens, count, top_k, hidden
     with guarded():
         mixture.check_exact(given)
     assert launched == ["matvec"] * 2
+
+
+@pytest.mark.parametrize("top_k", [1, 3, 16])
+@pytest.mark.parametrize("input_dtype", [None, "fp8"])
+@pytest.mark.parametrize("turn", range(5))
+def test_every_tiling(mixture, launched, monkeypatch, top_k, input_dtype, turn):
+    given, tilings = mixture.arguments(1, 4, top_k, 4240, 4112), matvec_choice.tilings
+    given["x"] = given["x"].sign()
+    if input_dtype:  # The scales of both inputs are powers of two, so that ties round alike.
+        for name in ("gate_up", "down"):
+            given[name] = coded(mixture.backend, given[name].shape, ("fp8", (128, 128)))
+        given["x"][:, ::128], given["input_dtype"] = 7, input_dtype
+    given["activation"] = lambda gate, up: (gate - up).clamp(-14, 14)
+    expected = by_token(**given, rounding=torch.bfloat16).bfloat16()
+
+    def only(index, product):
+        every = [*tilings(product)]
+        return [every[index % len(every)]]
+
+    for index in (turn,) if input_dtype else (turn, -1 - turn):
+        monkeypatch.setattr(matvec_choice, "tilings", partial(only, index))
+        experts.prepare.cache_clear()
+        assert torch.equal(mixture.run(given), expected) and launched[-2:] == ["matvec"] * 2
 
 
 def test_more_than_16_experts_for_a_token_are_added_up_afterwards(mixture, launched):
@@ -117,8 +147,6 @@ def test_inputs_get_the_codes_and_scales_of_quantize(mixture, launched, odd):
 
 @pytest.mark.parametrize("block", [None, (128, 128), (1, 128)], ids=str)
 def test_gate_rows_and_up_rows_may_alternate(mixture, launched, block):
-    from tilewright.ops.moe.experts import Options, Tensors, run
-
     given = mixture.arguments(1, 4, 2, 256, 200)
     if block:
         given["gate_up"] = coded(mixture.backend, given["gate_up"].shape, ("fp8", block))
@@ -140,6 +168,7 @@ def test_any_options_are_exact(hopper, rng):
     sizes = tokens, count, top_k, 16 * draws.size(70), 16 * draws.size(20)
     with pytest.MonkeyPatch.context() as patches:
         mixture = Mixture.on(hopper, patches)
+        patches.setattr(matvec_choice, "SPARE_US", math.inf)
         patches.delattr(grouped, "hopper_options")
         given = mixture.arguments(*sizes, gated=draws.flag())
         given |= {name: given[name].to(dtype).sign() / 4 for name in ("x", "gate_up", "down")}

@@ -218,6 +218,19 @@ def test_which_products_of_experts_are_matvecs(tokens, format, options, expected
     assert ("matvec" in plan.name, "matvec" in plan.note) == expected
 
 
+def test_a_matvec_gives_way_to_tiles_where_its_instructions_are_the_limit():
+    """Ten experts leave six of a program's sixteen slots idle."""
+    x, gate_up, down = (
+        torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        for shape in ((1, 2560), (80, 8192, 2560), (80, 2560, 4096))
+    )
+    weights = [tw.quantize(w, "fp8", block=(128, 128)) for w in (gate_up, down)]
+    for top_k, expected in ((8, True), (10, False)):
+        routing = x.new_empty(1, top_k), x.new_empty(1, top_k, dtype=torch.int32)
+        plan = tw.plan(tw.fused_moe, x, *weights, *routing, input_dtype="fp8", target="h100")
+        assert "matvec" in plan.name and ("matvec" in plan.note) == expected
+
+
 def test_large_experts_get_four_stages_and_int4_ones_gather_at_most_128_rows():
     assert planned_experts(4096).name.endswith("stages4")
     assert planned_experts(5000, format="int4").tile.m == 128

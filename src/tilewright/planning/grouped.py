@@ -11,8 +11,9 @@ import numpy as np
 from tilewright.planning import portable
 from tilewright.planning.hopper import candidates as tables
 from tilewright.planning.hopper import choice as hopper
-from tilewright.planning.hopper import matvec
+from tilewright.planning.hopper import matvec_choice
 from tilewright.planning.hopper.cost import Job, estimate, job_of
+from tilewright.planning.hopper.matvec import Matvec
 from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
 from tilewright.planning.plan import Option
 from tilewright.planning.product import Product, round_up
@@ -132,14 +133,15 @@ def portable_options(product: Product, target: Target, invariant: bool) -> list[
     return [option._replace(product=product) for option in found]
 
 
-def runs_as_matvec(product: Product, target: Target) -> bool:
-    return matvec.suits(product) and not _veto(product, target)
+def as_matvec(product: Product, target: Target) -> Matvec | None:
+    return None if _veto(product, target) else matvec_choice.tiling_of(product, target)
 
 
 def best_option(product: Product, target: Target, invariant: bool) -> tuple[Option, str]:
     """With the reason why the Hopper family cannot run it, if there is one."""
-    if runs_as_matvec(product, target):
-        return Option(0.0, product, matvec.tiling_of(product, target), DataParallel()), ""
+    if tiling := as_matvec(product, target):
+        us = matvec_choice.estimate_us(product, tiling, target)
+        return Option(us, product, tiling, DataParallel()), ""
     veto = _veto(product, target)
     found = [] if veto else hopper_options(product, target, invariant)
     found = found or portable_options(product, target, invariant)

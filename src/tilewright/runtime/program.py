@@ -35,7 +35,7 @@ class Program:
         grid: int,
         target: Target,
         device: int | None,
-        **options: int | None,
+        **options: int,
     ) -> None:
         if kernel.arg_names[-1] == "DEPENDENT":
             dependent = target.backend == "cuda" and int(target.arch) >= 90

@@ -13,7 +13,7 @@ from tilewright.ops.moe.checks import Request, Scales, Tensors, check
 from tilewright.ops.operands import in_kernel_order
 from tilewright.ops.quantize import quantize_checked
 from tilewright.planning.choice import choose
-from tilewright.planning.grouped import runs_as_matvec
+from tilewright.planning.grouped import as_matvec
 from tilewright.planning.plan import Pins, Plan
 from tilewright.planning.product import LINE_BYTES, Coding, Grouping, Matrix, Product, cdiv
 from tilewright.planning.routing import Layer, worth_sorting
@@ -127,7 +127,7 @@ class Prepared:
             how = how._replace(summed=self.layouts.topk_ids.shape[1])
             product = product._replace(out=_matrix(self.layouts.out or self.output))
         product = product._replace(a=self._plain_input(which), codings=codings, grouping=how)
-        return product if runs_as_matvec(product, self.target) else None
+        return product if as_matvec(product, self.target) else None
 
     @property
     def plan(self) -> Plan:

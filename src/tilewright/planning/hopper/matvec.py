@@ -1,18 +1,19 @@
 """Where the pairs are not sorted, an experts' product may run as matrices times vectors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
 from tilewright.formats.numbers import FORMATS, Format
 from tilewright.planning.decoding import SCALE_FORMATS
+from tilewright.planning.hopper.tilings import SM_REGISTERS
 from tilewright.planning.hopper.variants import scale_use
-from tilewright.planning.product import VECTOR_BYTES, Grouping, Product, Tile, cdiv, power_of_two
+from tilewright.planning.product import VECTOR_BYTES, Grouping, Product, Tile, power_of_two
 from tilewright.planning.targets import Target
 
 MAX_SLOTS = 16
+MAX_THREADS = 512
 INPUT_BLOCK = 128  # the one length in which the kernel quantizes `a`
-RESIDENT_THREADS = {8: 1024, 16: 640}  # about what an SM holds, by a vector's elements
-MOST_STEPS = 16  # that a program should take, since short ones leave memory less idle at the end
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Matvec:
     rows: int  # of the weights, for each sum
     vectors: int  # along K, a thread for each
     vector: int  # its elements
-    registers: int | None = None  # at most
+    registers: int  # of a thread, at most
 
     pipeline: ClassVar = "hopper"
     label: ClassVar = "matvec"
@@ -58,7 +59,7 @@ class Matvec:
         return Tile(1, self.rows, self.k)
 
     def max_workers(self, target: Target) -> int:
-        return target.sms * (RESIDENT_THREADS[self.vector] // self.threads)
+        return target.sms * min(SM_REGISTERS // (self.threads * self.registers), 32)
 
 
 @dataclass(frozen=True)
@@ -102,18 +103,14 @@ def suits(product: Product) -> bool:
     )
 
 
-def tiling_of(product: Product, target: Target) -> Matvec:
-    """A thread loads four vectors of 16 bits at a time, or eight of fp8, which take more work.
-
-    The first product reads whole rows of 16 bits at once, as memory likes best. The second's rows
-    are short, so it gets as many threads as put all its programs on the card at once.
-    """
-    how, vector = cast(Grouping, product.grouping), VECTOR_BYTES // product.b.dtype.itemsize
-    slots, rows = power_of_two(how.summed), vector // 2 // product.epilogue.sums
-    in_row, lean = product.k // vector, product.dense and not how.settled
-    programs = product.m // how.summed * cdiv(product.n, rows)
-    room = power_of_two(target.sms * RESIDENT_THREADS[vector] // programs + 1) // 2
-    threads = 512 if lean else max(room, 128, slots * power_of_two(cdiv(in_row, MOST_STEPS)))
-    vectors = min(min(threads, 512) // slots, power_of_two(in_row))
-    least = max(INPUT_BLOCK // vector if how.quantizes else 1, 32 // slots)
-    return Matvec(slots, rows, max(vectors, least), vector, 48 if lean else None)
+def tilings(product: Product) -> Iterator[Matvec]:
+    """A thread makes four or eight loads at a time. With fp8, four would leave too much to do."""
+    how, coding = cast(Grouping, product.grouping), product.codings[1]
+    slots, vector = power_of_two(how.summed), VECTOR_BYTES // product.b.dtype.itemsize
+    least = max(INPUT_BLOCK // VECTOR_BYTES, 32 // slots)  # for a block of `a`, and for a warp
+    most = max(min(power_of_two(product.k // vector), MAX_THREADS // slots), least)
+    for loads in (8,) if coding else (4, 8):
+        registers = 32 + (6 if how.settled else 4) * loads  # the fewest that seldom spill
+        registers += 0 if not coding else 16 if scale_use(product, coding) == "chunk" else 32
+        for bits in range(least.bit_length() - 1, most.bit_length()):
+            yield Matvec(slots, loads // product.epilogue.sums, 1 << bits, vector, registers)
