@@ -65,11 +65,11 @@ def test_a_layer_is_two_launches(mixture, launched, tokens, count, top_k, hidden
     assert launched == ["matvec"] * 2
 
 
-@pytest.mark.parametrize("top_k", [1, 3, 16])
+@pytest.mark.parametrize("top_k, inner", [(1, 4112), (3, 1040), (16, 112)])
 @pytest.mark.parametrize("input_dtype", [None, "fp8"])
 @pytest.mark.parametrize("turn", range(5))
-def test_every_tiling(mixture, launched, monkeypatch, top_k, input_dtype, turn):
-    given, tilings = mixture.arguments(1, 4, top_k, 4240, 4112), matvec_choice.tilings
+def test_every_tiling(mixture, launched, monkeypatch, top_k, inner, input_dtype, turn):
+    given, tilings = mixture.arguments(1, 4, top_k, 4240, inner), matvec_choice.tilings
     given["x"] = given["x"].sign()
     if input_dtype:  # The scales of both inputs are powers of two, so that ties round alike.
         for name in ("gate_up", "down"):
@@ -82,7 +82,7 @@ def test_every_tiling(mixture, launched, monkeypatch, top_k, input_dtype, turn):
         every = [*tilings(product)]
         return [every[index % len(every)]]
 
-    for index in (turn,) if input_dtype else (turn, -1 - turn):
+    for index in (turn, -1 - turn):
         monkeypatch.setattr(matvec_choice, "tilings", partial(only, index))
         experts.prepare.cache_clear()
         assert torch.equal(mixture.run(given), expected) and launched[-2:] == ["matvec"] * 2

@@ -104,13 +104,17 @@ def suits(product: Product) -> bool:
 
 
 def tilings(product: Product) -> Iterator[Matvec]:
-    """A thread makes four or eight loads at a time. With fp8, four would leave too much to do."""
     how, coding = cast(Grouping, product.grouping), product.codings[1]
     slots, vector = power_of_two(how.summed), VECTOR_BYTES // product.b.dtype.itemsize
     least = max(INPUT_BLOCK // VECTOR_BYTES, 32 // slots)  # for a block of `a`, and for a warp
     most = max(min(power_of_two(product.k // vector), MAX_THREADS // slots), least)
-    for loads in (8,) if coding else (4, 8):
-        registers = 32 + (6 if how.settled else 4) * loads  # the fewest that seldom spill
-        registers += 0 if not coding else 16 if scale_use(product, coding) == "chunk" else 32
-        for bits in range(least.bit_length() - 1, most.bit_length()):
-            yield Matvec(slots, loads // product.epilogue.sums, 1 << bits, vector, registers)
+    by_rows = coding is not None and scale_use(product, coding) != "chunk"
+    for bits in range(least.bit_length() - 1, most.bit_length()):
+        one_step = vector << bits >= product.k
+        # With fp8, four loads would leave too much to do, and a loop has no room for sixteen.
+        roomy = one_step and how.settled and not by_rows
+        for loads in (4, 8) if not coding else (8, 16) if roomy else (8,):
+            registers = 32 + (6 if how.settled else 4) * loads  # the fewest that seldom spill
+            registers += 32 if by_rows else 16 if coding else -8 * (one_step and loads == 4)
+            rows = loads // product.epilogue.sums
+            yield Matvec(slots, rows, 1 << bits, vector, min(registers, 128))

@@ -14,9 +14,10 @@ INSTRUCTIONS_PER_US = 128 * 1750  # of an SM's threads
 STREAMING, SHORT_READS = 0.834, 0.27  # of `memory_us`; the latter over the vectors in a step
 NORM = 3.3  # by which a wave's three limits add up
 IN_STEP = 0.52  # how far a wave's programs end together, so that a last one starts apart
-END, END_LOAD_US = 0.075, 0.05  # that the end takes: of a wave, and for each load of a thread
+END = 0.075  # of a wave, that the end takes
+LARGE_US = 0.2  # more, where a thread makes over four loads at a time
 SNUG = 0.97  # of the time, where four loads take whole rows of the first product
-SPARE_US = 4.0  # beyond `memory_us`, which tiles and their launches would also take
+SPARE_US = 3.8  # beyond `memory_us`, which tiles and their launches would also take
 
 
 def memory_us(product: Product, target: Target) -> float:
@@ -42,7 +43,8 @@ def estimate_us(product: Product, tiling: Matvec, target: Target) -> float:
     whole, rest = divmod(programs, seats)
     last = IN_STEP * wave(rest) + (1 - IN_STEP) * rest / seats * wave(seats) if rest else 0
     snug = loads == 4 and tiling.k == product.k and not how.settled
-    return ((whole + END) * wave(seats) + last + END_LOAD_US * loads) * (SNUG if snug else 1)
+    total = (whole + END) * wave(seats) + last + LARGE_US * (loads > 4)
+    return total * (SNUG if snug else 1)
 
 
 def tiling_of(product: Product, target: Target) -> Matvec | None:

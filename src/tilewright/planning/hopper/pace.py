@@ -53,6 +53,7 @@ def pace_of(product: Product, tiling: Tiling) -> Pace:
     # Memory is a few percent faster if it is asked for 256 bytes of a row at once.
     short = product.b.row_major and row_bytes <= 128 and rows <= MEMORY_BOUND_ROWS
     bursts = short and tiling.cluster.k == 1 and not frame.alternate
+    bursts = bursts and not (product.grouping and frame.groups > 2)  # Those would lose 1%.
     # The experts' thin fp8 tiles gain from four steps even where those take nearly all the ring.
     fours = tiling.stages >= (5 if product.grouping and frame.itemsize == 1 and tiling.swap else 8)
     return Pace(
