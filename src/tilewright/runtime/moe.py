@@ -17,7 +17,7 @@ from tilewright.kernels.portable.sort import (
     tilewright_count_pairs,
     tilewright_sort_pairs,
 )
-from tilewright.planning.product import Matrix, cdiv, power_of_two, round_up
+from tilewright.planning.product import LINE_BYTES, Matrix, cdiv, power_of_two, round_up
 from tilewright.planning.routing import Layer, Routing
 from tilewright.planning.targets import Target
 from tilewright.runtime.arguments import pointer_to, strides_of
@@ -29,6 +29,7 @@ SORT_STEP = 128  # pairs that a program places at a time
 ONE_LAUNCH_PAIRS = 2 * SORT_STEP
 MAX_STRETCHES = 128
 COLS = 1024  # of a row, that a program moves at a time
+MOST_DISCARDED_BYTES = 2**25  # Past what L2 holds, discarding only costs time.
 
 
 def _loose(matrix: Matrix | None) -> Pointer | None:
@@ -114,7 +115,10 @@ class Mover(_OnDevice):
     def combiner(self) -> Program:
         layer = self.layer
         places = INTEGERS if layer.tables else _loose(layer.ids)
-        constants = map(tl.constexpr, (min(layer.top_k, 8), COLS, bool(layer.tables)))
+        row_bytes = layer.hidden * layer.x.dtype.itemsize
+        in_l2 = self.target.arch == 90 and self.pairs.count * row_bytes <= MOST_DISCARDED_BYTES
+        discards = in_l2 and row_bytes % LINE_BYTES == 0
+        constants = map(tl.constexpr, (min(layer.top_k, 8), COLS, bool(layer.tables), discards))
         kept = (strides_of(layer.out), hinted(layer.hidden, 8), self.pairs, *constants)
         stand_ins = (Pointer(layer.x.dtype), places, pointer_to(layer.out))
         grid = layer.tokens * cdiv(layer.hidden, COLS)

@@ -69,6 +69,13 @@ def row_of(
 
 
 @triton.jit
+def discard(lines: tl.tensor, really: tl.tensor) -> None:
+    """L2 drops these lines of 128 bytes, and does not write them to memory."""
+    TEXT: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p discard.global.L2 [$1], 128; }"
+    tl.inline_asm_elementwise(TEXT, "=r,l,r", [lines, really.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
 def tilewright_combine(
     y: tl.tensor,
     places: tl.tensor,
@@ -79,11 +86,13 @@ def tilewright_combine(
     SLOTS: tl.constexpr,
     COLS: tl.constexpr,
     SORTED: tl.constexpr,
+    DISCARDS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Each token adds up its own rows, so no atomics are needed and the order is fixed.
 
     The product before this kernel has waited for `places`, so only its own results need a wait.
+    `DISCARDS` is for a `y` in whole lines of L2, which nothing reads again.
     """
     across = tl.cdiv(width, COLS)
     token, cols = tl.program_id(0) // across, tl.program_id(0) % across * COLS + tl.arange(0, COLS)
@@ -99,3 +108,11 @@ def tilewright_combine(
             total += widen(tl.load(y + rows[slot] * width + cols, cols < end, 0.0))
     at = out + token.to(tl.int64) * strides.row + cols.to(tl.int64) * strides.col
     tl.store(at, narrow(total, out.dtype.element_ty), cols < width)
+    if DISCARDS:
+        tl.debug_barrier()  # Every thread has its values.
+        LINE: tl.constexpr = 1024 // y.dtype.element_ty.primitive_bitwidth
+        starts = tl.program_id(0) % across * COLS + tl.arange(0, COLS // LINE)[None, :] * LINE
+        for first in range(0, pairs.top_k, 8):
+            slots = first + tl.arange(0, 8)[:, None]
+            done = row_of(places, pairs, token * pairs.top_k + slots, slots < pairs.top_k, SORTED)
+            discard(y + done * width + starts, (done >= 0) & (starts < width))
