@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from codes import coded, values_of
 from conftest import GPU, needs_gpu
+from drawing import guarded
 from mixtures import Mixture, by_token
 
 import tilewright as tw
@@ -32,6 +33,17 @@ def mixture(backend, monkeypatch):
 )
 def test_sizes(mixture, tokens, count, top_k, hidden, inner):
     mixture.check_exact(mixture.arguments(tokens, count, top_k, hidden, inner))
+
+
+@needs_gpu
+@pytest.mark.parametrize("hidden, top_k", [(1088, 10), (1032, 3), (2048, 8)])
+def test_only_spent_rows_are_discarded(kernels, monkeypatch, hidden, top_k):
+    """Rows of 1,032 share lines of L2 with their neighbours, and so must stay."""
+    mixture = Mixture.on(kernels, monkeypatch)
+    arguments = mixture.arguments(400, 12, top_k, hidden, 32)
+    arguments["topk_ids"] -= 1
+    with guarded():
+        mixture.check_exact(arguments)
 
 
 def test_sizes_that_nothing_divides(portable, monkeypatch):
