@@ -38,11 +38,11 @@ def main(picture: Path) -> None:
         colors = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
         axes.scatter(speeds, [line] * len(speeds), s=26, c=colors, alpha=0.5, linewidths=0)
         axes.scatter(statistics.geometric_mean(speeds), line, s=260, c="black", marker="|")
-        axes.text(2.17, line, mean, va="center", weight="bold")
+        axes.text(2.42, line, mean, va="center", weight="bold")
         labels.append(f"{work}\nbeside {peers.replace('`', '')}")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(labels)), labels, fontsize=8.5)
-    axes.set(xlim=(0.78, 2.15), xlabel="Speed on an H100: each case, and their geometric mean")
+    axes.set(xlim=(0.78, 2.4), xlabel="Speed on an H100: each case, and their geometric mean")
     axes.xaxis.set_major_formatter("{x:.1f}x")
     axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()
