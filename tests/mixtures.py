@@ -7,7 +7,7 @@ import torch
 from codes import values_of
 
 import tilewright as tw
-from tilewright.ops.moe import experts, prepared
+from tilewright.ops.moe import experts, planned, prepared
 
 
 def by_token(
@@ -53,9 +53,9 @@ class Mixture:
     def on(backend, monkeypatch):
         """`fused_moe` takes no pipeline, so for the portable one the target loses the other."""
         if backend.name == "portable":
-            target_of = prepared.target_of
+            target_of = planned.target_of
             monkeypatch.setattr(
-                prepared, "target_of", lambda d: replace(target_of(d), hopper_veto="no")
+                planned, "target_of", lambda d: replace(target_of(d), hopper_veto="no")
             )
         monkeypatch.setattr(experts, "prepare", lru_cache(prepared.Prepared))
         return Mixture(backend)

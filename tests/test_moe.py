@@ -9,7 +9,7 @@ from drawing import guarded
 from mixtures import Mixture, by_token
 
 import tilewright as tw
-from tilewright.ops.moe import experts, prepared
+from tilewright.ops.moe import experts, planned
 from tilewright.planning.plan import launch_of, plan_of
 from tilewright.planning.portable import options
 from tilewright.planning.product import Tile
@@ -63,7 +63,7 @@ def test_an_experts_tiles_go_in_bands_of_their_own(portable, monkeypatch):
         launch = launch._replace(grid=launch.grid._replace(band=3))
         return launch, plan_of(launch, option.schedule, "")
 
-    monkeypatch.setattr(prepared, "choose", in_small_bands)
+    monkeypatch.setattr(planned, "choose", in_small_bands)
     arguments = mixture.arguments(120, 4, 1, 40, 24)
     arguments["topk_ids"] = torch.repeat_interleave(counts).flip(0)[:, None].to(portable.device)
     mixture.check_exact(arguments)

@@ -29,7 +29,7 @@ SORT_STEP = 128  # pairs that a program places at a time
 ONE_LAUNCH_PAIRS = 2 * SORT_STEP
 MAX_STRETCHES = 128
 COLS = 1024  # of a row, that a program moves at a time
-MOST_DISCARDED_BYTES = 2**25  # Past what L2 holds, discarding only costs time.
+MOST_DISCARDED_BYTES = 2**25  # about what L2 keeps; far past that, discarding costs time
 
 
 def _loose(matrix: Matrix | None) -> Pointer | None:
@@ -116,8 +116,8 @@ class Mover(_OnDevice):
         layer = self.layer
         places = INTEGERS if layer.tables else _loose(layer.ids)
         row_bytes = layer.hidden * layer.x.dtype.itemsize
-        in_l2 = self.target.arch == 90 and self.pairs.count * row_bytes <= MOST_DISCARDED_BYTES
-        discards = in_l2 and row_bytes % LINE_BYTES == 0
+        fits = self.pairs.count * row_bytes <= MOST_DISCARDED_BYTES and row_bytes % LINE_BYTES == 0
+        discards = fits and (self.target.backend, self.target.arch) == ("cuda", 90)
         constants = map(tl.constexpr, (min(layer.top_k, 8), COLS, bool(layer.tables), discards))
         kept = (strides_of(layer.out), hinted(layer.hidden, 8), self.pairs, *constants)
         stand_ins = (Pointer(layer.x.dtype), places, pointer_to(layer.out))
