@@ -28,6 +28,7 @@ from tilewright.runtime.launcher import Launcher  # noqa: E402
 torch.set_num_threads(1)
 TARGET = target_of(torch.device("cuda", 0) if GPU else torch.device("cpu"))
 HOPPER = TARGET.runs_hopper
+FAMILIES = {"PortableKernel": "portable", "HopperKernel": "hopper", "MatvecKernel": "hopper"}
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.9")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
@@ -69,7 +70,7 @@ def ran(monkeypatch):
     log, launch, evaluate = [], Launcher.__call__, reference.product
 
     def spy_on_launch(self, *args):
-        log.append("portable" if type(self.kernel).__name__ == "PortableKernel" else "hopper")
+        log.append(FAMILIES[type(self.kernel).__name__])
         return launch(self, *args)
 
     def spy_on_reference(*args):

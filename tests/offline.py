@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from dataclasses import replace
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from tilewright.ops.moe import experts
 from tilewright.ops.moe.checks import Tensors, request_of
 from tilewright.planning import portable
 from tilewright.planning.choice import choose
+from tilewright.planning.hopper import matvec_choice
 from tilewright.planning.hopper.candidates import Layouts, candidates, with_sheets
 from tilewright.planning.plan import Option, Pins, launch_of
 from tilewright.planning.product import Coding, Matrix, Product, Tile
@@ -115,7 +117,7 @@ def compile_format(target, format):
     return [compile_launch(plan.work._launch) for plan in plans]
 
 
-def compile_experts(target, tokens, format):
+def compile_experts(target, tokens, format, matvecs=False):
     """Routing and every kernel of `fused_moe`. It gives the two products."""
     from tilewright.ops.moe.prepared import Prepared
     from tilewright.runtime.moe import Router
@@ -128,7 +130,9 @@ def compile_experts(target, tokens, format):
     options = experts.Options(input_dtype="fp8" if format == "fp8" else None)
     tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), options)
     request = request_of(tensors, recipe, (None, None))
-    call, logits = Prepared(request, TARGETS[target]), Matrix(torch.float32, 0, 256, 1)
+    tiling_of = matvec_choice.tiling_of if matvecs else lambda *problem: None
+    with mock.patch.object(matvec_choice, "tiling_of", tiling_of):
+        call, logits = Prepared(request, TARGETS[target]), Matrix(torch.float32, 0, 256, 1)
     Router(logits, logits, tokens, Routing(256, 8, True, True, 8, 4), call.target, x.device)
     for name in ("counter", "sorter") * call.sorts + ("combiner",):
         assert getattr(call.mover, name).compiled
@@ -157,8 +161,6 @@ def compile_movers():
 
 def count_kernels(target, n, k):
     """How many kernels M from 1 to 8,192 asks for, with a stand-in for the compiler."""
-    from unittest import mock
-
     from tilewright.runtime import compiler
 
     matrices = [Matrix(torch.bfloat16, 0, line, 1) for line in (k, k, n)]

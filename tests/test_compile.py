@@ -101,8 +101,9 @@ def test_sheets_leave_one_loop_and_no_spills(elsewhere, frame):
 
 
 @needs_gluon
-def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path):
-    code = "import offline; offline.compile_experts('h100', 1, None)"
+@pytest.mark.parametrize("matvecs", [False, True])
+def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, matvecs):
+    code = f"import offline; offline.compile_experts('h100', 1, None, {matvecs})"
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", code], env=env, cwd=Path(__file__).parent, capture_output=True
@@ -122,9 +123,8 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
 
 
 @needs_gluon
-@pytest.mark.parametrize(
-    "tokens, format", [(1, "int4"), (8000, None), (8000, "fp8"), (8000, "int4")]
-)
+@pytest.mark.parametrize("tokens", [1, 8000])
+@pytest.mark.parametrize("format", [None, "fp8", "int4"])
 def test_experts_compile_for_hopper(elsewhere, tokens, format):
     first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
     assert ("LDGSTS" in first.code) == (tokens > 1) and "LDGSTS" not in second.code
@@ -135,7 +135,8 @@ def test_experts_compile_for_hopper(elsewhere, tokens, format):
 @needs_gluon
 @pytest.mark.parametrize("format", [None, "fp8"])
 def test_matvecs_read_vectors_and_only_the_second_before_its_wait(elsewhere, format):
-    for settled, compiled in enumerate(elsewhere(offline.compile_experts, "h100", 1, format)):
+    products = elsewhere(offline.compile_experts, "h100", 1, format, True)
+    for settled, compiled in enumerate(products):
         before, after = compiled.code.split("ACQBULK", 1)
         assert ("LDG" in before) == settled and "STG" not in before and "PREEXIT" not in before
         assert "LDG.E.EF.128" in (before if settled else after) and "LDG.E.128" not in before
