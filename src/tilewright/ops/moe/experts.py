@@ -189,10 +189,11 @@ def _launch(
 
         result = reference.experts(t, request, numbers, rounded)
         return result if t.out is None else t.out.copy_(result)
-    if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
+    if t.out is not None and not call.sorts:  # With a sort, the last kernel reads only scratch.
         last = {name: x for name in LAST_READ if (x := getattr(t, name)) is not None}
         if copies := {name: x.clone() for name, x in last.items() if overlap(t.out, x)}:
             return _launch(t._replace(**copies), recipe, numbers, scales)
+    if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
         torch.autograd.graph.increment_version(t.out)
     try:
         return call(t, numbers, scales, _perm_of(t.down), summed)

@@ -76,6 +76,12 @@ class Variant:
     scaled_rows: int  # 1 if the rows share their scales
 
 
+def _scales_rows(product: Product) -> bool:
+    """Whether a program's rows may differ in their scales."""
+    coding = product.codings[1]
+    return coding is not None and scale_use(product, coding) != "chunk"
+
+
 def variant_of(product: Product, tiling: Matvec) -> Variant:
     how, coding = cast(Grouping, product.grouping), product.codings[1]
     return Variant(
@@ -86,7 +92,7 @@ def variant_of(product: Product, tiling: Matvec) -> Variant:
         interleaved=product.interleaved,
         input_format=how.quantizes[0] if how.quantizes else None,
         scale_format=SCALE_FORMATS.get(coding.scale.dtype) if coding else None,
-        scaled_rows=tiling.rows if coding and scale_use(product, coding) != "chunk" else 1,
+        scaled_rows=tiling.rows if _scales_rows(product) else 1,
     )
 
 
@@ -103,18 +109,28 @@ def suits(product: Product) -> bool:
     )
 
 
+def _loads(product: Product, settled: bool, one_step: bool) -> tuple[int, ...]:
+    """Of a thread. With fp8, four would leave too much to do, and a loop has no room for 16."""
+    if product.dense:
+        return 4, 8
+    return (8, 16) if one_step and settled and not _scales_rows(product) else (8,)
+
+
+def _registers(product: Product, settled: bool, one_step: bool, loads: int) -> int:
+    """The fewest that seldom spill."""
+    registers = 32 + (6 if settled else 4) * loads
+    if product.dense:
+        return registers - 8 if one_step and loads == 4 else registers
+    return min(registers + (32 if _scales_rows(product) else 16), 128)
+
+
 def tilings(product: Product) -> Iterator[Matvec]:
-    how, coding = cast(Grouping, product.grouping), product.codings[1]
+    how = cast(Grouping, product.grouping)
     slots, vector = power_of_two(how.summed), VECTOR_BYTES // product.b.dtype.itemsize
     least = max(INPUT_BLOCK // VECTOR_BYTES, 32 // slots)  # for a block of `a`, and for a warp
     most = max(min(power_of_two(product.k // vector), MAX_THREADS // slots), least)
-    by_rows = coding is not None and scale_use(product, coding) != "chunk"
     for bits in range(least.bit_length() - 1, most.bit_length()):
         one_step = vector << bits >= product.k
-        # With fp8, four loads would leave too much to do, and a loop has no room for sixteen.
-        roomy = one_step and how.settled and not by_rows
-        for loads in (4, 8) if not coding else (8, 16) if roomy else (8,):
-            registers = 32 + (6 if how.settled else 4) * loads  # the fewest that seldom spill
-            registers += 32 if by_rows else 16 if coding else -8 * (one_step and loads == 4)
-            rows = loads // product.epilogue.sums
-            yield Matvec(slots, rows, 1 << bits, vector, min(registers, 128))
+        for loads in _loads(product, how.settled, one_step):
+            registers = _registers(product, how.settled, one_step, loads)
+            yield Matvec(slots, loads // product.epilogue.sums, 1 << bits, vector, registers)

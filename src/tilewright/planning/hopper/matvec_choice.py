@@ -6,7 +6,7 @@ from tilewright.planning.hopper.matvec import Matvec, suits, tilings
 from tilewright.planning.product import Grouping, Product, cdiv
 from tilewright.planning.targets import Target
 
-# Fitted to an H100's times for every tiling of layers drawn at random.
+# Fitted to an H100's times for every tiling of layers drawn at random, but for the last two.
 START_US, STEP_US = 0.3, 0.72  # of a program that only waits for its loads
 UNHIDDEN = 0.88  # of its instructions' time, which comes on top
 STEP_INSTRUCTIONS, LOAD_INSTRUCTIONS = 90, {8: 35, 16: 68}  # the latter by a vector's elements
