@@ -30,7 +30,7 @@ TARGET = target_of(torch.device("cuda", 0) if GPU else torch.device("cpu"))
 HOPPER = TARGET.runs_hopper
 FAMILIES = {"PortableKernel": "portable", "HopperKernel": "hopper", "MatvecKernel": "hopper"}
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
-needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.9")
+needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.8 or 3.9")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 

@@ -169,3 +169,18 @@ def count_kernels(target, n, k):
         for m in [*range(1, 130), *range(130, 8193, 29)]:
             kernel_for(choose(Product(1, m, n, k, *matrices), TARGETS[target], Pins())[0], None)
         return stub.call_count
+
+
+def compile_smoothing(target):
+    """The kernels that multiply each pair's input by its factors, and that quantize it too."""
+    from tilewright.runtime.moe import Mover
+    from tilewright.runtime.quantize import job_of, program_for
+
+    x, target = torch.ones(16, 8, 256, dtype=torch.bfloat16), TARGETS[target]
+    rows = Matrix(x.dtype, 256, 256, 1)
+    weights, ids = (Matrix(dtype, 0, 8, 1) for dtype in (torch.float32, torch.int32))
+    layer = Layer(16, 8, 64, 256, 0, rows, weights, ids, rows, None, rows, False, ())
+    mover, parts = Mover(layer, target, x.device), tw.quantize(x, "int8", block=(1, -1)).parts
+    factors = mover.factors(None, None, None, None)[1]
+    assert mover.spreader.compiled
+    assert program_for(job_of(x, parts, None), factors, target, None).compiled

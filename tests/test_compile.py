@@ -19,10 +19,12 @@ from tilewright.formats.numbers import FORMATS
 from tilewright.planning.hopper import candidates
 from tilewright.planning.portable import DEFAULT_TILES
 from tilewright.planning.targets import TARGETS
+from tilewright.runtime.devices import HOPPER_TRITONS
 
 pytestmark = needs_triton
 needs_gluon = pytest.mark.skipif(
-    not HAS_TRITON or not version("triton").startswith("3.9."), reason="needs Triton 3.9"
+    not HAS_TRITON or not version("triton").startswith(HOPPER_TRITONS),
+    reason="needs Triton 3.8 or 3.9",
 )
 ARCHITECTURES = list({target.arch: name for name, target in TARGETS.items()}.values())
 

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import GPU, HOPPER, Backend, exact, needs_triton
+from conftest import GPU, HOPPER, Backend, exact, needs_hopper, needs_triton
 
 import tilewright as tw
 from tilewright.ops import prepared
 from tilewright.ops.moe import prepared as experts
+from tilewright.planning.targets import TARGETS
 from tilewright.runtime import devices
 
 pytestmark = needs_triton
@@ -56,13 +57,56 @@ def test_a_failure_to_compile_costs_one_warning(fresh, monkeypatch, ran, calls):
         tw.linear(x, x, pipeline="hopper")
 
 
-def test_a_later_triton_costs_one_warning(fresh, monkeypatch):
-    gpu = SimpleNamespace(name="NVIDIA H100", major=9, minor=0, multi_processor_count=132)
-    utils = SimpleNamespace(get_device_properties=lambda index: {"max_shared_mem": 232448})
+def pretend(monkeypatch, version="3.9.0", name="NVIDIA H100", sm=90, sms=132, memory=(2619, 5120)):
+    gpu = SimpleNamespace(name=name, major=sm // 10, minor=sm % 10, multi_processor_count=sms)
+    limits = {
+        "max_shared_mem": 232448,
+        "mem_clock_rate": memory[0] * 1000,
+        "mem_bus_width": memory[1],
+    }
+    utils = SimpleNamespace(get_device_properties=lambda index: limits)
     runtime = SimpleNamespace(driver=SimpleNamespace(active=SimpleNamespace(utils=utils)))
-    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="4.0", runtime=runtime))
+    triton = SimpleNamespace(__version__=version, runtime=runtime)
+    monkeypatch.setitem(sys.modules, "triton", triton)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.warns(UserWarning, match=r"written for Triton 3\.9, and this is 4\.0") as warnings:
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.10.0"])
+def test_another_triton_costs_one_warning_with_the_cure(fresh, monkeypatch, version):
+    pretend(monkeypatch, version)
+    words = f"written for Triton 3.8 and 3.9, and this is {version}; install PyTorch"
+    with pytest.warns(UserWarning, match=words) as warnings:
         targets = [devices.target_of(torch.device("cuda", i)) for i in (0, 1, 0)]
     assert len(warnings) == 1 and all(target.hopper_veto for target in targets)
+
+
+@pytest.mark.parametrize("version", ["3.8.0", "3.9.1"])
+def test_an_h100_is_planned_as_its_name_is(fresh, monkeypatch, version):
+    pretend(monkeypatch, version)
+    assert replace(devices.target_of(torch.device("cuda", 0)), name="h100") == TARGETS["h100"]
+
+
+@pytest.mark.parametrize(
+    "card, bytes_per_us",
+    [
+        (("NVIDIA H100 80GB HBM3 MIG 1g.10gb", 90, 16, (2619, 640)), 3.8e5),
+        (("NVIDIA H20", 90, 78, (2619, 6144)), 3.6e6),
+        (("NVIDIA GB10", 121, 48, (4266, 256)), 2.5e5),
+    ],
+)
+def test_a_card_has_its_own_memory_rate(fresh, monkeypatch, card, bytes_per_us):
+    pretend(monkeypatch, "3.9.0", *card)
+    target = devices.target_of(torch.device("cuda", 0))
+    assert (target.sms, target.bytes_per_us) == (card[2], bytes_per_us)
+
+
+@needs_hopper
+def test_a_cluster_that_the_driver_refuses_costs_one_warning(fresh, monkeypatch, ran):
+    monkeypatch.setattr("tilewright.runtime.hopper._clusters", lambda *_: 0)
+    backend = Backend("portable", "cuda")
+    x, weight = backend.integers(144, 2048), backend.integers(152, 2048)
+    assert "cluster1x1x1" not in tw.plan(tw.linear, x, weight).name
+    with pytest.warns(UserWarning, match="no room here for a cluster"):
+        assert torch.equal(tw.linear(x, weight), exact(x, weight).bfloat16())
+    assert ran == ["portable"]

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+AFTER = tl.constexpr("after")  # Triton 3.6 takes no bare string for a default.
+
 
 @triton.jit
-def await_inputs(DEPENDENT: tl.constexpr, NEXT: tl.constexpr = "after") -> None:
+def await_inputs(DEPENDENT: tl.constexpr, NEXT: tl.constexpr = AFTER) -> None:
     """Every program calls this before it stores, or relies on what the kernel before may write.
 
     `DEPENDENT` is the kernel's last parameter, which `Program` fills in. The `NEXT` kernel may

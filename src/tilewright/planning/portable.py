@@ -87,7 +87,7 @@ def tiling_of(tile: Tile, product: Product, target: Target) -> Tiling | None:
     floats = tile.m * tile.n * sums
     stage_bytes = (tile.m + tile.n * sums) * tile.k * itemsize
     # Triton pads the rows on gfx950, and adds barriers on Blackwell.
-    stage_bytes += {"gfx950": stage_bytes // 16, 100: 64}.get(target.arch, 0)
+    stage_bytes += stage_bytes // 16 if target.arch == "gfx950" else 64 * target.has_tensor_memory
     if product.dtype == torch.int8 and tile.k < 32:
         return None
     if not set(tile) <= set(SIDES) or floats > MAX_SUMS or 2 * stage_bytes > target.smem_bytes:

@@ -21,8 +21,13 @@ class Target:
         return self.arch == 90 and not self.hopper_veto
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether it is a Blackwell with `tcgen05`, as those from sm_120 on are not."""
+        return self.backend == "cuda" and 100 <= int(self.arch) < 120
+
+    @property
     def warp_size(self) -> int:
-        return 64 if self.backend == "hip" else 32
+        return 64 if str(self.arch).startswith("gfx9") else 32
 
 
 TARGETS = {

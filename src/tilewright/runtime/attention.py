@@ -130,10 +130,10 @@ class Kernel:
         if self.dropped:
             tensors = tensors._replace(**self.dropped)
         if not isinstance(self.launch, Decode):
-            return self.program.launch((tensors, length), stream)
+            return self.program.with_tensors((tensors, length), stream)
         partials = scratch(self.launch.workspace_floats, self.program.device)
         counters = counters_for(self.launch.grid, self.program.device, stream)
-        return self.program.launch((tensors, length, (partials, counters)), stream)
+        return self.program.with_tensors((tensors, length, (partials, counters)), stream)
 
 
 class CacheLauncher:

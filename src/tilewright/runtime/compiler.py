@@ -5,7 +5,6 @@ a new size often compiles anew. Here an integer is just a number unless it is ma
 """
 
 import atexit
-import sys
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+import tilewright.runtime.releases  # noqa: F401
 from tilewright.planning.targets import Target
 
 TYPE_NAMES = {
@@ -73,16 +73,6 @@ def _leave_loaded() -> None:
     """Triton 3.9 would unload each kernel after its own modules are gone, and print an error."""
     for compiled in _compiled.values():
         compiled.module = None
-
-
-@atexit.register
-def _let_gluon_go() -> None:
-    """Triton 3.9 never frees Gluon's layout classes, and would print a page on what they keep.
-
-    Python empties each module that is still held when it ends, so one of the classes holds them.
-    """
-    if gl := sys.modules.get("triton.experimental.gluon.language"):
-        gl.BlockedLayout.modules = [m for name, m in sys.modules.items() if ".gluon" in name]
 
 
 def _type_of(value: Any, path: Path, constants: dict[Path, Any], facts: dict[Path, Any]) -> Any:

@@ -10,7 +10,9 @@ import torch
 from tilewright.planning.hopper.variants import PTX_TYPES
 from tilewright.planning.targets import CPU, TARGETS, Target
 
-HOPPER_TRITON = "3.9"
+HOPPER_TRITONS = ("3.8.", "3.9.")
+CURE = "install PyTorch 2.14 to 2.16, which bring one of those"
+SUSTAINED = 0.9  # of the memory's peak rate
 _vetoes: list[str] = []  # why the Hopper family may not run in this process
 
 
@@ -64,24 +66,28 @@ def _gpu_target(index: int) -> Target:
         raise ValueError(
             f"the tensors are on a {gpu.name}, which is sm_{arch}: want sm_80 or later"
         )
-    # Rates come from the card of that name, or else from the most similar one.
+    if arch == 90 and not triton.__version__.startswith(HOPPER_TRITONS):
+        veto_hopper(
+            f"it is written for Triton 3.8 and 3.9, and this is {triton.__version__}; {CURE}"
+        )
+    # No driver tells the tensor cores' rate, so that of each SM is the most similar card's.
     known = max(
-        TARGETS.values(),
+        (t for t in TARGETS.values() if t.backend == backend),
         key=lambda t: (
-            t.name in gpu.name.lower().replace(" ", ""),
             t.arch == arch,
-            t.backend == backend,
+            -abs(int(t.arch) - arch) if isinstance(arch, int) else 0,
+            t.name in gpu.name.lower().replace(" ", ""),
         ),
     )
-    if arch == 90 and not triton.__version__.startswith(f"{HOPPER_TRITON}."):
-        veto_hopper(f"it is written for Triton {HOPPER_TRITON}, and this is {triton.__version__}")
+    limits = triton.runtime.driver.active.utils.get_device_properties(index)
+    # NVIDIA's clock is in kHz, with two transfers a cycle. AMD's does not tell how many.
+    peak = limits["mem_clock_rate"] * limits["mem_bus_width"] / 4000 if backend == "cuda" else 0
     return replace(
         known,
         name=gpu.name,
         arch=arch,
         sms=gpu.multi_processor_count,
-        smem_bytes=triton.runtime.driver.active.utils.get_device_properties(index)[
-            "max_shared_mem"
-        ],
+        smem_bytes=limits["max_shared_mem"],
         flops_per_us=known.flops_per_us * gpu.multi_processor_count / known.sms,
+        bytes_per_us=float(f"{SUSTAINED * peak:.2g}") or known.bytes_per_us,
     )

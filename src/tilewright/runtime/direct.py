@@ -1,11 +1,15 @@
-"""Calls the launcher that Triton 3.9 has in C for NVIDIA's cards, without the Python around it."""
+"""Calls the launcher that Triton has in C for NVIDIA's cards, without the Python around it."""
 
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
 import triton
+from triton import knobs
 from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
+from triton.compiler.compiler import LazyDict
+
+from tilewright.runtime.hooks import NO_HOOKS, hooked
 
 Direct = Callable[[tuple[Any, ...], int], None]  # It takes a call's arguments and a stream.
 
@@ -27,6 +31,7 @@ def _reading(fresh: tuple[Any, ...], kept: tuple[Any, ...]) -> tuple[Any, Any]:
 
 
 def direct(
+    name: str,
     function: int,
     types: tuple[Any, ...],
     kept: tuple[Any, ...],
@@ -47,9 +52,13 @@ def direct(
     flat, cooperative = tuple(_leaves(kept, types[first_kept:])), False
 
     def launch(fresh: tuple[Any, ...], stream: int) -> None:
+        hooks: tuple[Any, ...] = NO_HOOKS
+        if hooked():
+            told = LazyDict({"name": name, "function": function, "stream": stream})
+            hooks = (told, knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook)
         run(
             grid, 1, 1, stream, function, cooperative, dependent, size,
-            None, None, None, None, None,  # no hooks and no scratch memory
+            *hooks, None, None,  # no scratch memory
             annotations, signature, fresh + flat,
         )  # fmt: skip
 

@@ -38,6 +38,15 @@ def _load(compiled: Any, smem_bytes: int, device: int) -> int:
     return utils.load_binary(compiled.name, compiled.kernel, smem_bytes, device)[1]
 
 
+@cache
+def _clusters(compiled: Any, ctas: int, smem_bytes: int, place: tuple[int, int]) -> int:
+    """How many can run at once. Triton leaves the size that it asks about as the kernel's limit."""
+    ask = triton.runtime.driver.active.utils.cuOccupancyMaxActiveClusters
+    count = ask(function := _load(compiled, *place), smem_bytes, ctas)
+    ask(function, place[0], 1)
+    return count
+
+
 def _operands(product: Product, swap: bool) -> Operands:
     rows = (product.m, product.n * product.epilogue.sums)
     batched = tuple(int(matrix.batch_stride > 0) for matrix in (product.a, product.b))
@@ -128,6 +137,9 @@ class HopperKernel:
         room = variant.ring_offset - BARRIER_BYTES - tiling.frame.sheet_bytes
         if self.compiled.metadata.shared > room:
             raise RuntimeError(f"the compiler took shared memory that the ring needs in {variant}")
+        staging_bytes = tiling.frame.groups * tiling.frame.slots * variant.slot_bytes
+        if variant.store != "direct" and self.compiled.metadata.shared >= 2 * staging_bytes:
+            raise RuntimeError(f"the staging may not come first in shared memory in {variant}")
         self.place = (launch.target.smem_bytes, device)
 
     @cached_property
@@ -135,7 +147,16 @@ class HopperKernel:
         """Apart from compiling: a GPU that is out of memory is no fault of this family."""
         maps, *rest = self.compiled.src.signature.values()
         function, types = _load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
-        return direct(function, types, self.kept, self.grid, self.size, dependent=True)
+        name = self.compiled.name
+        return direct(name, function, types, self.kept, self.grid, self.size, dependent=True)
+
+    @property
+    def refusal(self) -> str:
+        """Why the driver would not launch it, as on a small share of a GPU, or nothing."""
+        _, ctas, smem_bytes = self.size
+        if ctas == 1 or _clusters(self.compiled, ctas, smem_bytes, self.place):
+            return ""
+        return f"the driver has no room here for a cluster of {ctas} CTAs"
 
     def __call__(
         self,

@@ -51,8 +51,14 @@ class Launcher:
                 raise
             veto_hopper(f"it did not compile ({error!r})")
             raise StalePlanError from error
+        if self.index is not None and (refusal := on_stream(self.index, self._refusal)):
+            veto_hopper(refusal)
+            raise StalePlanError
         # A bound method is quicker to call than an object.
         self.launch: Callable[..., None] = self.kernel.__call__  # type: ignore[operator]
+
+    def _refusal(self, stream: int) -> str:
+        return getattr(self.kernel, "refusal", "")
 
     def __call__(
         self,

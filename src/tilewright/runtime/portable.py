@@ -26,7 +26,7 @@ TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.fl
 
 def _precision(product: Product, target: Target) -> str:
     """NVIDIA's tensor cores take float32 as three bfloat16 parts, which hold all its 24 bits."""
-    if product.tf32 and target.arch != "gfx950":
+    if product.tf32 and (target.backend != "hip" or target.arch == "gfx942"):
         return "tf32"
     return "bf16x6" if product.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
 

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 from torch import Tensor
-from triton import knobs
 
 from tilewright.formats.numbers import for_kernel
 from tilewright.planning.targets import Target
 from tilewright.runtime.compiler import compile_kernel
+from tilewright.runtime.hooks import NO_HOOKS, hooked
 from tilewright.runtime.streams import on_stream
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
-NO_HOOKS = (None,) * 3  # what they are told, and those before and after a launch
 
 
 class Program:
@@ -49,7 +48,11 @@ class Program:
             self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
 
     def __call__(self, fresh: tuple[Any, ...]) -> None:
-        on_stream(self.device, self.launch, fresh)
+        on_stream(self.device, self.with_tensors, fresh)
+
+    def with_tensors(self, fresh: tuple[Any, ...], stream: int) -> None:
+        """Of a tensor Triton would ask the driver where it lies, which fails for a graph's own."""
+        self.launch(_addresses(fresh) if self.compiled else fresh, stream)
 
     @cached_property
     def _loaded(self) -> Callable[[tuple[Any, ...], int], None]:
@@ -61,25 +64,36 @@ class Program:
             from tilewright.runtime.direct import direct
 
             types = tuple(compiled.src.signature.values())
-            return direct(function, types, kept, grid[0], size, facts.launch_pdl)
+            return direct(compiled.name, function, types, kept, grid[0], size, facts.launch_pdl)
         run, how = compiled.run, (function, size, *NO_HOOKS)
-        return lambda fresh, stream: run(*grid, stream, *how, *fresh, *kept)
+
+        def launch(fresh: tuple[Any, ...], stream: int) -> None:
+            if hooked():
+                compiled[grid](*fresh, *kept, stream=stream)
+            else:
+                run(*grid, stream, *how, *fresh, *kept)
+
+        return launch
 
     def launch(self, fresh: tuple[Any, ...], stream: int) -> None:
-        """For a caller that `on_stream` has called."""
+        """For a caller that `on_stream` has called. On a GPU, tensors come as their addresses."""
         if self.compiled is None:
             with _interpreter, np.errstate(all="ignore"):
                 self.kernel[self.grid](*_for_interpreter(fresh + self.kept))
-        elif _hooked():
-            self.compiled[self.grid](*fresh, *self.kept, stream=stream)
         else:
             self._loaded(fresh, stream)
 
 
-def _hooked() -> bool:
-    """Whether a profiler listens. A hook is a chain of `calls`, or else a function or None."""
-    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+def _addresses(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    found = list(arguments)
+    for place, value in enumerate(found):
+        if value is None:
+            continue
+        if isinstance(value, Tensor):
+            found[place] = value.data_ptr()
+        elif isinstance(value, tuple):
+            found[place] = _addresses(value)
+    return tuple(found)
 
 
 def _for_interpreter(value: Any) -> Any:

@@ -73,5 +73,4 @@ class Quantizer:
     ) -> None:
         """`into` are the data, the scales and the zero points."""
         t = t.reshape(-1, *t.shape[-2:]) if self.copies else t
-        # Of a tensor, Triton would ask the driver where it lies.
-        self.program((t.data_ptr() if self.program.compiled else t, *into, given, factors))
+        self.program((t, *into, given, factors))

@@ -9,7 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper import ptx, wgmma
-from tilewright.planning.hopper.variants import Decoding, Variant
+from tilewright.kernels.hopper.assembly import inline_asm
+from tilewright.planning.hopper.variants import FP8_TYPES, Decoding, Variant
 
 
 class Factors(NamedTuple):
@@ -47,12 +48,12 @@ def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, V: gl.constexpr)
         TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
         for k in gl.static_range(K, END, 32):
             at = stage + swizzled(top + (lane & 15), 0, k // 2, V)
-            words = gl.inline_asm(TEXT, "=r,=r,r,~{memory}", [at], TYPE)
+            words = inline_asm(TEXT, "=r,=r,r,~{memory}", [at], TYPE)
             pairs += (words, words >> 4, words >> 8, words >> 12)
     else:
         for k in gl.static_range(K, END, 8):
             at = stage + swizzled(top + (lane >> 2), (lane & 3) * (BITS // 4), k * BITS // 8, V)
-            pair = gl.inline_asm(_load_text(V), "=&r,=r,r,~{memory}", [at], TYPE)
+            pair = inline_asm(_load_text(V), "=&r,=r,r,~{memory}", [at], TYPE)
             pairs += (pair * 0x1001 if BITS == 4 else pair,)
     return pairs
 
@@ -108,8 +109,7 @@ def _exact_text(how: Decoding) -> str:
         return f"""shl.b32 x, $1, {shift}; and.b32 x, x, {0x70007 << shift}; shl.b32 y, $1, 12;
             lop3.b32 x, y, 0x80008000, x, 0xea;
             mov.b32 y, {biases * 0x10001}; mul.{half}x2 x, x, y;"""
-    source = "e4m3" if kind == "fp8" else "e5m2"
-    text = f"cvt.u16.u32 a, $1; cvt.rn.f16x2.{source}x2 x, a;"
+    text = f"cvt.u16.u32 a, $1; cvt.rn.f16x2.{FP8_TYPES[how.format.storage]}x2 x, a;"
     return text + (_widen_text() + "prmt.b32 x, u, v, 0x7632;") * (half == "bf16")
 
 

@@ -38,26 +38,28 @@ class Feed(NamedTuple):
 
 
 @gluon.jit
-def feed_of(maps: gl.tuple, rows: Rows, shape: Shape, SIDE: gl.constexpr, V: gl.constexpr) -> Feed:
+def feed_of(
+    tensor_map: gl.tensor, rows: Rows, shape: Shape, SIDE: gl.constexpr, V: gl.constexpr
+) -> Feed:
     """TMA makes up zeros several times slower than it loads, so rows past the end are left out.
 
-    The second map has the box of the one slice that the end cuts. What the stage holds in those
+    The next map has the box of the one slice that the end cuts. What the stage holds in those
     rows reaches only sums that are never stored.
     """
     present, ctas = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count), rows.ctas
     if V.grouped == SIDE:
-        tensor_map, row, line, slab_lines = maps[0], rows.first, 0, V.lines(SIDE)
+        row, line, slab_lines = rows.first, 0, V.lines(SIDE)
         slabs = 0 if V.gathered else gl.cdiv(present, V.strip)
         present = slabs * V.strip
     elif V.along_k(SIDE):
         lines = rows.count >> rows.bits
         line = lines * rows.seat
-        tensor_map = gl.where(line + lines <= present, maps[0], maps[1])
+        tensor_map = gl.where(line + lines <= present, tensor_map, tensor_map + ptx.MAP_BYTES)
         row, slab_lines = rows.first + line, rows.count
         slabs, ctas = 0, gl.where(line < present, ctas, -1)
     else:
         line = (V.frame.k >> rows.bits) * rows.seat
-        tensor_map, row, slab_lines, slabs = maps[0], rows.first, V.frame.k, (present + 63) >> 6
+        row, slab_lines, slabs = rows.first, V.frame.k, (present + 63) >> 6
         present = slabs * 64
     passing = shape.passing if V.b_side == SIDE else 0
     landing_bytes = present * V.frame.row_bytes(SIDE)
@@ -125,6 +127,7 @@ def multiply(
     gl.assume(steps > 0)
     for step in range(steps):
         ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
+        ring.show_to_wgmma(V)
         stage = ring.operands_at(shape, cursor.stage, V)
         sums = wgmma.issue_step(sums, stage, group * V.frame.group_rows, shape.width, V)
         ring.release(shape, previous, step > 0, V)

@@ -108,6 +108,7 @@ def load_scales(
 def await_stage(now: Step, V: gl.constexpr) -> None:
     if not now.landed:
         ptx.barrier_wait(ring.barrier_at(ring.FULL + now.cursor.stage, V), now.cursor.phase)
+    ring.show_to_wgmma(V)
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.groups import Span
 from tilewright.kernels.hopper import ptx
+from tilewright.kernels.hopper.assembly import inline_asm
 
 
 class Scattered(NamedTuple):
@@ -50,5 +51,5 @@ def fill(
         nbytes = gl.where(word < a.k, 16, 0)  # The rest is filled with zeros.
         place, start = into + slab * V.lines(V.grouped) * 128, a.address.to(gl.int64) + word * 2
         operands = (place, start, a.row_bytes, nbytes) + rows
-        gl.inline_asm(_copies(len(rows)), "r,l,r,r" + ",r" * len(rows), operands)
-    gl.inline_asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [full])
+        inline_asm(_copies(len(rows)), "r,l,r,r" + ",r" * len(rows), operands)
+    inline_asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [full])

@@ -7,14 +7,13 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.groups import Groups, Span
 from tilewright.kernels.hopper import dense, gather, ptx, ring, scales, sheets
+from tilewright.kernels.hopper.assembly import inline_asm
 from tilewright.kernels.hopper.gather import Scattered
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Cursor, Shape
 from tilewright.kernels.hopper.tiles import my_piece, my_share, origin
 from tilewright.kernels.partition import Work, divide
 from tilewright.planning.schedules import Piece
-
-MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
 
 
 class Operands(NamedTuple):
@@ -28,7 +27,7 @@ class Operands(NamedTuple):
 
 @gluon.jit
 def feeds_of(
-    maps: gl.tuple, operands: Operands, shape: Shape, corner: Corner, V: gl.constexpr
+    operands: Operands, shape: Shape, corner: Corner, V: gl.constexpr
 ) -> tuple[dense.Feed, dense.Feed]:
     """CTAs that sit side by side along Q have the same rows of P, and the other way round."""
     batch, p, q, span = corner
@@ -45,16 +44,9 @@ def feeds_of(
     p_rows = dense.Rows(p_batch, p, V.frame.rows, p_end, p_ctas, shape.q_bits, seat.q)
     q_rows = dense.Rows(q_batch, q, shape.width, q_end, q_ctas, shape.p_bits, seat.p)
     return (
-        dense.feed_of(maps[:2], p_rows, shape, "p", V),
-        dense.feed_of(maps[2:4], q_rows, shape, "q", V),
+        dense.feed_of(ptx.tensor_map_at(0), p_rows, shape, "p", V),
+        dense.feed_of(ptx.tensor_map_at(2), q_rows, shape, "q", V),
     )
-
-
-@gluon.jit
-def maps_of(descriptors: gl.tuple) -> gl.tuple:
-    """From one address, since four would hold more uniform registers than some kernels have."""
-    first = ptx.address_of(descriptors[0])
-    return first, first + MAP_BYTES, first + 2 * MAP_BYTES, first + 3 * MAP_BYTES
 
 
 @gluon.jit
@@ -79,15 +71,13 @@ def fill_early(
 
 
 @gluon.jit
-def complete_early(
-    descriptors: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.constexpr
-) -> None:
+def complete_early(operands: Operands, work: Work, shape: Shape, V: gl.constexpr) -> None:
     """Meanwhile, another warp adds `a` to those stages as soon as it may be read."""
     work, share = my_share(work, None, shape, V)
     if share.pieces > 0:
         piece = my_piece(work, shape, share, gl.to_tensor(0), V)
         corner = origin(work, None, shape, 0, piece.tile, V)
-        a = feeds_of(maps_of(descriptors), operands, shape, corner, V)[1 if V.swap else 0]
+        a = feeds_of(operands, shape, corner, V)[1 if V.swap else 0]
         stages = gl.minimum(shape.stages, piece.k_end - piece.k_begin)
         ptx.wait_for_previous_kernel()
         ptx.barrier_arrive(ring.barrier_at(ring.ENDED, V), ptx.elected())
@@ -111,20 +101,17 @@ def prefetch(b: dense.Feed, piece: Piece, shape: Shape, V: gl.constexpr) -> None
 
 
 @gluon.jit
-def prefetch_by_guess(
-    maps: gl.tuple, operands: Operands, work: Work, shape: Shape, V: gl.constexpr
-) -> None:
+def prefetch_by_guess(operands: Operands, work: Work, shape: Shape, V: gl.constexpr) -> None:
     """While the pairs are sorted, suppose that each expert gets one row of tiles."""
     expert, col = divide(ring.worker_of(shape), work.grid.tiles_n)
     n = col * (V.frame.rows if V.swap else shape.width)
     corner = Corner(expert, n, n, Span(expert, 0, 0, 0))
-    b = feeds_of(maps, operands, shape, corner, V)[0 if V.swap else 1]
+    b = feeds_of(operands, shape, corner, V)[0 if V.swap else 1]
     prefetch(b, Piece(0, 0, work.grid.steps), shape, V)
 
 
 @gluon.jit
 def load_pieces(
-    descriptors: gl.tuple,
     scattered: Scattered,
     operands: Operands,
     work: Work,
@@ -132,9 +119,8 @@ def load_pieces(
     shape: Shape,
     V: gl.constexpr,
 ) -> None:
-    maps = maps_of(descriptors)
     if V.gathered and ptx.warp_in_group() == 0:
-        prefetch_by_guess(maps, operands, work, shape, V)
+        prefetch_by_guess(operands, work, shape, V)
     work, share = my_share(work, groups, shape, V)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
     k_first, k_stride = ring.seat_of(shape).k * V.frame.k, V.frame.k << shape.k_bits
@@ -142,7 +128,7 @@ def load_pieces(
     for index in range(share.pieces):
         piece = my_piece(work, shape, share, index, V)
         corner = origin(work, groups, shape, 0, piece.tile, V)
-        p, q = feeds_of(maps, operands, shape, corner, V)
+        p, q = feeds_of(operands, shape, corner, V)
         rows = gather.rows_of(groups.tokens, corner.span, V) if V.gathered else None
         begin = piece.k_begin
         if V.resting:
@@ -171,7 +157,7 @@ def load_pieces(
             ptx.let_next_kernel_start(step >= closing)
             cursor = ring.advance(cursor, shape)
     if V.gathered:
-        gl.inline_asm("cp.async.wait_all;")
+        inline_asm("cp.async.wait_all;")
     if shape.p_bits + shape.q_bits > 0:  # This CTA must outlive the signals that others send it.
         for _ in range(shape.stages):
             ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, V), cursor.phase)
@@ -180,7 +166,6 @@ def load_pieces(
 
 @gluon.jit
 def produce(
-    maps: gl.tuple,
     sources: gl.tuple,
     scattered: Scattered,
     operands: Operands,
@@ -196,8 +181,8 @@ def produce(
             if warp == 1:
                 scales.prefetch(sources[i], shape)
     if V.resting and warp == 1:
-        complete_early(maps, operands, work, shape, V)
+        complete_early(operands, work, shape, V)
     if V.frame.sheets and warp >= 2:
         sheets.fill(sources, work, shape, warp - 2, V)
     if V.gathered or warp == 0:
-        load_pieces(maps, scattered, operands, work, groups, shape, V)
+        load_pieces(scattered, operands, work, groups, shape, V)

@@ -135,6 +135,7 @@ def multiply(
             coming = load_stretch(sources, last, shape, piece.k_begin + first + STRETCH, True, V)
         for step in range(first, gl.minimum(first + STRETCH, steps)):
             ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
+            ring.show_to_wgmma(V)
             stages, top = (cursor.stage, previous), group * V.frame.group_rows
             sums, parts = issue_step(sums, parts, held, step, stages, top, shape, V)
             previous, cursor = cursor.stage, ring.advance(cursor, shape)

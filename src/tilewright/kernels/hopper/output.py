@@ -15,18 +15,20 @@ from tilewright.kernels.hopper import ptx, wgmma
 from tilewright.kernels.hopper.regions import Region, blank, block_of, box_of, unzip
 from tilewright.kernels.interpreter import widen
 
+OUT_MAP, AUX_MAP = gl.constexpr(4), gl.constexpr(5)  # among the kernel's TMA descriptors
+
 
 class Outlet(NamedTuple):
-    """Where a group's results go. `maps` are those of the output and of the staged aux, if any."""
+    """Where a group's results go."""
 
     output: Output
-    maps: tuple[tma.tensor_descriptor, ...]
     staging: gl.shared_memory_descriptor  # None where results go straight from registers
+    first_slot: gl.tensor  # of the group's own
 
 
 @gluon.jit
 def allocate_staging(output: Output, V: gl.constexpr) -> gl.shared_memory_descriptor | None:
-    """One group's slots for chunks on their way out, in the output's own order."""
+    """All groups' slots for chunks on their way out, in the output's own order."""
     if V.store == "direct":
         return None
     else:
@@ -34,11 +36,23 @@ def allocate_staging(output: Output, V: gl.constexpr) -> gl.shared_memory_descri
         LINES: gl.constexpr = V.out_rows if V.store == "along_q" else V.out_cols
         SHAPE: gl.constexpr = [LINES, V.out_rows * V.out_cols // LINES]
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(SHAPE, DTYPE)
-        return gl.allocate_shared_memory(DTYPE, [V.frame.slots, SHAPE[0], SHAPE[1]], LAYOUT)
+        SLOTS: gl.constexpr = V.frame.groups * V.frame.slots
+        return gl.allocate_shared_memory(DTYPE, [SLOTS, SHAPE[0], SHAPE[1]], LAYOUT)
 
 
 @gluon.jit
-def as_chunk(buffer: gl.shared_memory_descriptor, V: gl.constexpr) -> gl.shared_memory_descriptor:
+def slot_address(outlet: Outlet, slot: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """Triton 3.8 tells no buffer's address, but the largest comes first, and that is the staging.
+
+    TMA faults without the CTA's rank in an address.
+    """
+    first = ptx.in_cta(ptx.special("global_smem"), ptx.special("%cluster_ctarank"))
+    return first + (outlet.first_slot + slot) * V.slot_bytes
+
+
+@gluon.jit
+def chunk_in(outlet: Outlet, slot: gl.tensor, V: gl.constexpr) -> gl.shared_memory_descriptor:
+    buffer = outlet.staging.index(outlet.first_slot + slot)
     return buffer if V.store == "along_q" else buffer.permute((1, 0))
 
 
@@ -53,12 +67,10 @@ def fetch_staged(
         chunks = 0
         for i in gl.static_range(len(live)):
             if live[i]:
-                into = ptx.shared_address(outlet.staging.index(i))
-                ptx.tma_load(
-                    ptx.address_of(outlet.maps[1]), box_of(region, i, V), into, barrier, 0, 0
-                )
+                into = slot_address(outlet, i, V)
+                ptx.tma_load(ptx.tensor_map_at(AUX_MAP), box_of(region, i, V), into, barrier, 0, 0)
                 chunks += 1
-        ptx.barrier_expect(barrier, chunks * (V.out_rows * V.out_cols * 2), ptx.elected())
+        ptx.barrier_expect(barrier, chunks * V.slot_bytes, ptx.elected())
 
 
 @gluon.jit
@@ -96,7 +108,7 @@ def aux_of(
     elif V.aux[AUX] == "early":
         return early[CHUNK]
     elif V.aux[AUX] == "staged":
-        return as_chunk(outlet.staging.index(CHUNK), V).load(LAYOUT)
+        return chunk_in(outlet, CHUNK, V).load(LAYOUT)
     else:
         return load_aux(outlet.output, AUX, block_of(region, CHUNK, LAYOUT, V))
 
@@ -105,12 +117,11 @@ def aux_of(
 def store_staged(
     outlet: Outlet, values: gl.tensor, slot: gl.tensor, at: gl.tuple, V: gl.constexpr
 ) -> None:
-    buffer = outlet.staging.index(slot)
-    as_chunk(buffer, V).store(values)
+    chunk_in(outlet, slot, V).store(values)
     fence_async_shared()
     gl.barrier()  # The whole chunk is in the slot.
     if ptx.warp_in_group() == 0:
-        ptx.tma_store(ptx.address_of(outlet.maps[0]), at, ptx.shared_address(buffer))
+        ptx.tma_store(ptx.tensor_map_at(OUT_MAP), at, slot_address(outlet, slot, V))
 
 
 @gluon.jit
@@ -122,7 +133,7 @@ def store_in_lines(
     ALONG_Q: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0])
     ALONG_P: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
     LAYOUT: gl.constexpr = ALONG_Q if V.store == "along_q" else ALONG_P
-    buffer = as_chunk(outlet.staging.index(CHUNK % V.frame.slots), V)
+    buffer = chunk_in(outlet, CHUNK % V.frame.slots, V)
     buffer.store(values)
     store(outlet.output, block_of(region, CHUNK, LAYOUT, V), buffer.load(LAYOUT))
 

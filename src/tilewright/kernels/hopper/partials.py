@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper import ptx, ring
+from tilewright.kernels.hopper.assembly import inline_asm
 from tilewright.kernels.hopper.ring import Shape
 from tilewright.kernels.hopper.wgmma import Sums
 
@@ -27,22 +28,21 @@ def _by_fours(instruction: str, registers: int) -> str:
 @gluon.jit
 def put(chunk: gl.tensor, TEXT: gl.constexpr, KINDS: gl.constexpr, operands: gl.tuple) -> None:
     REGISTERS: gl.constexpr = chunk.numel // 128
-    gl.inline_asm(_by_fours(TEXT, REGISTERS), "f," * REGISTERS + KINDS, (chunk,) + operands)
+    inline_asm(_by_fours(TEXT, REGISTERS), "f," * REGISTERS + KINDS, (chunk,) + operands)
 
 
 @gluon.jit
 def get(like: gl.tensor, TEXT: gl.constexpr, KINDS: gl.constexpr, operands: gl.tuple) -> gl.tensor:
     REGISTERS: gl.constexpr = like.numel // 128
-    return gl.inline_asm(
-        _by_fours(TEXT, REGISTERS), "=&f," * REGISTERS + KINDS, operands, like.type
-    )
+    return inline_asm(_by_fours(TEXT, REGISTERS), "=&f," * REGISTERS + KINDS, operands, like.type)
 
 
 @gluon.jit
 def save(sums: Sums, slot: gl.tensor, live: gl.tuple) -> None:
+    STORE: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, EXTRA, 0; @p st.global.v4.f32 AT, DATA; }"
     for i in gl.static_range(len(sums)):
         at = slot + i * sums[i].numel + ptx.thread_in_group() * 4
-        put(sums[i], "@EXTRA st.global.v4.f32 AT, DATA;", "l,b", (at, live[i]))
+        put(sums[i], STORE, "l,r", (at, live[i].to(gl.int32)))
 
 
 @gluon.jit

@@ -5,9 +5,11 @@ Addresses in shared memory are plain 32-bit integers here.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from tilewright.kernels.hopper.assembly import inline_asm
 
 EVICT_NORMAL, EVICT_FIRST = gl.constexpr(0x1000), gl.constexpr(0x12F0)  # a policy's top 16 bits
+MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
 _COPY = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
 LOAD = gl.constexpr(f""".reg .pred alone, many; .reg .b16 ctas; cvt.u16.u32 ctas, $4;
     setp.eq.and.s32 alone, $4, 0, one; setp.gt.and.s32 many, $4, 0, one;
@@ -18,7 +20,7 @@ LOAD = gl.constexpr(f""".reg .pred alone, many; .reg .b16 ctas; cvt.u16.u32 ctas
 @gluon.jit
 def special(NAME: gl.constexpr) -> gl.tensor:
     """A special register, or the address of a symbol."""
-    return gl.inline_asm("mov.u32 $0, " + NAME + ";", "=r", [], gl.int32, is_pure=True)
+    return inline_asm("mov.u32 $0, " + NAME + ";", "=r", [], gl.int32, is_pure=True)
 
 
 @gluon.jit
@@ -29,7 +31,7 @@ def thread_in_group() -> gl.tensor:
 @gluon.jit
 def uniform(x: gl.tensor) -> gl.tensor:
     """Through a shuffle, which tells the assembler that the whole warp agrees."""
-    return gl.inline_asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32)
+    return inline_asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [x], gl.int32)
 
 
 @gluon.jit
@@ -40,31 +42,31 @@ def warp_in_group() -> gl.tensor:
 @gluon.jit
 def elected() -> gl.tensor:
     """True in one thread of the warp."""
-    return gl.inline_asm("elect.sync _|$0, -1;", "=b", [], gl.int1)
+    return inline_asm("elect.sync _|$0, -1;", "=b", [], gl.int1)
 
 
 @gluon.jit
 def compute_now(integers: gl.tuple) -> None:
     """Keeps the compiler from putting off their arithmetic until after the main loop."""
-    gl.inline_asm("", "r," * len(integers) + "~{memory}", integers)
+    inline_asm("", "r," * len(integers) + "~{memory}", integers)
 
 
 @gluon.jit
 def wait_for_previous_kernel() -> None:
     """The kernel may start early. Until this returns, it must not touch global memory."""
-    gl.inline_asm("griddepcontrol.wait;", "~{memory}")
+    inline_asm("griddepcontrol.wait;", "~{memory}")
 
 
 @gluon.jit
 def let_next_kernel_start(really: gl.tensor) -> None:
     """It starts once each CTA has said so, or has ended."""
-    gl.inline_asm("@$0 griddepcontrol.launch_dependents;", "b", [really])
+    inline_asm("@$0 griddepcontrol.launch_dependents;", "b", [really])
 
 
 @gluon.jit
 def cluster_sync() -> None:
     """Every thread of the cluster meets here, and sees the barriers that were set up before."""
-    gl.inline_asm(
+    inline_asm(
         "fence.mbarrier_init.release.cluster;barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
         "~{memory}",
     )
@@ -74,57 +76,50 @@ def cluster_sync() -> None:
 def in_cta(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
     """The same address in the shared memory of another CTA of the cluster."""
     TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
-    return gl.inline_asm(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True)
-
-
-@gluon.jit
-def shared_address(buffer: gl.shared_memory_descriptor) -> gl.tensor:
-    """Gluon leaves the CTA's rank out of an address, and TMA faults without it."""
-    offset = gl.inline_asm("mov.b32 $0, $1;", "=r,r", [buffer], gl.int32)
-    return in_cta(offset, special("%cluster_ctarank"))
+    return inline_asm(TEXT, "=r,r,r", [address, rank], gl.int32, is_pure=True)
 
 
 @gluon.jit
 def barrier_init(barrier: gl.tensor, count: gl.tensor, really: gl.tensor) -> None:
-    gl.inline_asm("@$2 mbarrier.init.shared.b64 [$0], $1;", "r,r,b", [barrier, count, really])
+    inline_asm("@$2 mbarrier.init.shared.b64 [$0], $1;", "r,r,b", [barrier, count, really])
 
 
 @gluon.jit
 def barrier_wait(barrier: gl.tensor, phase: gl.tensor) -> None:
     TEXT: gl.constexpr = """{ .reg .pred done;
         again: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra again; }"""
-    gl.inline_asm(TEXT, "r,r,~{memory}", [barrier, phase])
+    inline_asm(TEXT, "r,r,~{memory}", [barrier, phase])
 
 
 @gluon.jit
 def barrier_test(barrier: gl.tensor, phase: gl.tensor) -> gl.tensor:
     """Whether `barrier_wait` would return at once. If so, this has done all that it does."""
     TEXT: gl.constexpr = "mbarrier.test_wait.parity.shared.b64 $0, [$1], $2;"
-    return gl.inline_asm(TEXT, "=b,r,r,~{memory}", [barrier, phase], gl.int1)
+    return inline_asm(TEXT, "=b,r,r,~{memory}", [barrier, phase], gl.int1)
 
 
 @gluon.jit
 def barrier_arrive(barrier: gl.tensor, really: gl.tensor) -> None:
     """The barrier may be in any CTA of the cluster."""
-    gl.inline_asm("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", "r,b", [barrier, really])
+    inline_asm("@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];", "r,b", [barrier, really])
 
 
 @gluon.jit
 def barrier_expect(barrier: gl.tensor, nbytes: gl.tensor, really: gl.tensor) -> None:
     """Arrive, and keep the phase open until `nbytes` have landed."""
     TEXT: gl.constexpr = "@$2 mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;"
-    gl.inline_asm(TEXT, "r,r,b", [barrier, nbytes, really])
+    inline_asm(TEXT, "r,r,b", [barrier, nbytes, really])
 
 
 @gluon.jit
-def address_of(descriptor: tma.tensor_descriptor) -> gl.tensor:
-    """Where a TMA descriptor lies.
+def tensor_map_at(NUMBER: gl.constexpr) -> gl.tensor:
+    """Where one of the TMA descriptors lies, which are the kernel's first parameters.
 
     Gluon would hold its box to a type, with sides that are powers of two. Through its address, the
     box is whatever the host has put there.
     """
-    handle = gl.tensor(descriptor.handle, gl.int64)
-    return gl.inline_asm_elementwise("mov.b64 $0, $1;", "=l,l", [handle], gl.int64, True, 1)
+    TEXT: gl.constexpr = "cvta.param.u64 $0, tilewright_hopper_product_param_0;"
+    return inline_asm(TEXT, "=l", [], gl.int64, is_pure=True) + NUMBER * MAP_BYTES
 
 
 @gluon.constexpr_function
@@ -158,7 +153,7 @@ def tma_load(
     Branches in place of the predicates would more than double the time that a step takes to ask.
     """
     operands = (tensor_map, into, barrier, policy_of(passing), gl.to_tensor(ctas)) + at
-    gl.inline_asm(_boxed(LOAD, len(at), 5), "l,r,r,l,r" + ",r" * len(at), operands)
+    inline_asm(_boxed(LOAD, len(at), 5), "l,r,r,l,r" + ",r" * len(at), operands)
 
 
 @gluon.jit
@@ -166,23 +161,23 @@ def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple, passing: gl.tensor) -> Non
     """Pull a box into L2. That is coherent, so it is safe while the previous kernel still runs."""
     TEXT: gl.constexpr = "@one cp.async.bulk.prefetch.tensor.RANK.L2.global.L2::cache_hint BOX, $1;"
     operands = (tensor_map, policy_of(passing)) + at
-    gl.inline_asm(_boxed(TEXT, len(at), 2), "l,l" + ",r" * len(at), operands)
+    inline_asm(_boxed(TEXT, len(at), 2), "l,l" + ",r" * len(at), operands)
 
 
 @gluon.jit
 def prefetch_bytes(address: gl.tensor, nbytes: gl.tensor, passing: gl.tensor) -> None:
     """Likewise. Both numbers are multiples of 16."""
     TEXT: gl.constexpr = "@one cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;"
-    gl.inline_asm(_boxed(TEXT, 0, 0), "l,r,l", [address, nbytes, policy_of(passing)])
+    inline_asm(_boxed(TEXT, 0, 0), "l,r,l", [address, nbytes, policy_of(passing)])
 
 
 @gluon.jit
 def tma_store(tensor_map: gl.tensor, at: gl.tuple, source: gl.tensor) -> None:
     COPY: gl.constexpr = "@one cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, [$1];"
     TEXT: gl.constexpr = _boxed(COPY + "cp.async.bulk.commit_group;", len(at), 2)
-    gl.inline_asm(TEXT, "l,r" + ",r" * len(at), (tensor_map, source) + at)
+    inline_asm(TEXT, "l,r" + ",r" * len(at), (tensor_map, source) + at)
 
 
 @gluon.jit
 def prefetch_map(tensor_map: gl.tensor) -> None:
-    gl.inline_asm("prefetch.tensormap [$0];", "l", [tensor_map])
+    inline_asm("prefetch.tensormap [$0];", "l", [tensor_map])

@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.hopper import ptx
+from tilewright.kernels.hopper.assembly import inline_asm
 from tilewright.planning.hopper.tilings import BARRIER_BYTES, MAX_STAGES
 
 STAGES = gl.constexpr(MAX_STAGES)
@@ -122,6 +123,13 @@ def join_cluster(shape: Shape) -> None:
     """No CTA may signal the barriers of another before they exist."""
     if shape.p_bits + shape.q_bits + shape.k_bits > 0:
         ptx.cluster_sync()
+
+
+@gluon.jit
+def show_to_wgmma(V: gl.constexpr) -> None:
+    """Once a stage is full. Gathered rows come through the generic proxy, and `wgmma` does not."""
+    if V.gathered:
+        inline_asm("fence.proxy.async.shared::cta;", "~{memory}")
 
 
 @gluon.jit

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.kernels.codes import widen_scale
 from tilewright.kernels.hopper import ptx, ring, wgmma
+from tilewright.kernels.hopper.assembly import inline_asm
 from tilewright.kernels.hopper.fp8 import Step, await_stage, leave_stage
 from tilewright.kernels.hopper.regions import Corner
 from tilewright.kernels.hopper.ring import Shape
@@ -63,7 +64,7 @@ def _write(
             for end in gl.static_range(len(of_q)):
                 scale = widen_scale(of_q[end], V.scale_formats[1])
                 factors += [widen_scale(one, V.scale_formats[0]) * scale for one in of_p[i]]
-            gl.inline_asm(TEXT, "r,f,f,f,f", (into + top * 8 + i * 64,) + factors)
+            inline_asm(TEXT, "r,f,f,f,f", (into + top * 8 + i * 64,) + factors)
 
 
 @gluon.jit
@@ -79,7 +80,7 @@ def fill(sources: gl.tuple, work: Work, shape: Shape, group: gl.tensor, V: gl.co
             ptx.barrier_wait(_barrier(ring.READ, count, group, V), ~count >> 1 & 1)
             into = _at(count, group, V) + (lane & 7) * STEP_BYTES + (lane >> 3) * 16
             _write(sources, corner, first + (lane & 7), into, V)
-            gl.inline_asm("bar.warp.sync -1;")
+            inline_asm("bar.warp.sync -1;")
             ptx.barrier_arrive(_barrier(ring.WRITTEN, count, group, V), lane == 0)
             count += 1
 
@@ -90,7 +91,7 @@ def _factors_at(place: gl.tensor, late_border: gl.tensor, V: gl.constexpr) -> gl
     LAYOUT: gl.constexpr = gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout)
     ROWS: gl.constexpr = gl.zeros([64], gl.float32, LAYOUT).type
     TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
-    first, last = gl.inline_asm(TEXT, "=f,=f,=f,=f,r", [place], (ROWS, ROWS))
+    first, last = inline_asm(TEXT, "=f,=f,=f,=f,r", [place], (ROWS, ROWS))
     if V.frame.blocks == 2:
         return first, first, last, last
     else:

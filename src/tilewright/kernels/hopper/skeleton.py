@@ -111,20 +111,21 @@ def tilewright_hopper_product(
     EPILOGUE: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """`maps` are two for P, two for Q, and those of an `Outlet`. `scales` include zero points.
+    """`maps` are two for P, two for Q, the output's and the staged aux's, if it has those.
 
-    `scattered` is a `Scattered` and `groups` are `Groups`, or None.
+    `scales` include zero points. `scattered` is a `Scattered` and `groups` are `Groups`, or None.
     """
     if ptx.warp_in_group() == 0:
         for i in gl.static_range(len(maps)):
-            ptx.prefetch_map(ptx.address_of(maps[i]))
+            ptx.prefetch_map(ptx.tensor_map_at(i))
     ring.set_up(shape, V)
     ROLES: gl.constexpr = V.frame.roles
     sides: gl.tuple = ()
     for i in gl.static_range(len(scales)):
         sides += (Source(scales[i], scale_layouts[i], groups.tokens if V.gathered else None),)
     target = Output(out, aux, numbers, result)
-    outlets = [Outlet(target, maps[4:], output.allocate_staging(target, V)) for _ in ROLES[1:]]
+    staging = output.allocate_staging(target, V)
+    outlets = [Outlet(target, staging, role * V.frame.slots) for role in ROLES[:-1]]
     gl.warp_specialize(
         [
             (
@@ -132,7 +133,7 @@ def tilewright_hopper_product(
                 (outlets[role], sides, workspace, work, groups, shape, role, PIPELINE, EPILOGUE, V),
             )
             if role < len(outlets)
-            else (produce, (maps[:4], sides, scattered, operands, work, groups, shape, V))
+            else (produce, (sides, scattered, operands, work, groups, shape, V))
             for role in ROLES
         ],
         [4] * len(outlets),

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tilewright.kernels.hopper.assembly import inline_asm
 from tilewright.planning.hopper.variants import Variant
 
 Sums: TypeAlias = gl.tuple
@@ -94,7 +95,7 @@ def _issue(
     P_REGISTERS: gl.constexpr = 2 * len(p) if V.frame.code_bits else 1
     KINDS: gl.constexpr = _in_place(len(sums) * V.frame.chunk // 2, ",r" * (2 + P_REGISTERS))
     q, number = stage + V.frame.p_bytes // 16, (width - V.widths.start) // V.widths.step
-    return gl.inline_asm(TEXT, KINDS, sums + (q, number) + p, sums.type.types)
+    return inline_asm(TEXT, KINDS, sums + (q, number) + p, sums.type.types)
 
 
 @gluon.jit
@@ -136,4 +137,4 @@ def drain(sums: Sums, BUT_LAST: gl.constexpr = False) -> Sums:
     """Wait for the products that have been started. Their sums must not be read before."""
     KINDS: gl.constexpr = _in_place(len(sums) * sums[0].numel // 128, "")
     TEXT: gl.constexpr = WAIT_FOR_PREVIOUS if BUT_LAST else "wgmma.wait_group.sync.aligned 0;"
-    return gl.inline_asm(TEXT, KINDS, sums, sums.type.types)
+    return inline_asm(TEXT, KINDS, sums, sums.type.types)

@@ -36,7 +36,7 @@ def stages_of(tiling: Tiling, problem: Problem, target: Target) -> int:
 
 def _reads_in_place(tiling: Tiling, target: Target) -> bool:
     """Whether the tensor cores take their operands from shared memory."""
-    return target.arch in (90, 100) and tiling.rows >= 64
+    return (target.arch == 90 or target.has_tensor_memory) and tiling.rows >= 64
 
 
 def _key_bytes(problem: Problem) -> int:

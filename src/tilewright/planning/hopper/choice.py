@@ -11,7 +11,7 @@ from tilewright.planning.hopper.cost import (
     sheets_gain_us,
 )
 from tilewright.planning.hopper.ranking import knows, refined
-from tilewright.planning.hopper.variants import FP8_TYPES, PTX_TYPES, addressable
+from tilewright.planning.hopper.variants import DECODED, FP8_TYPES, PTX_TYPES, addressable
 from tilewright.planning.plan import Option, Pins
 from tilewright.planning.product import Coding, Matrix, Product, Tile, cdiv, round_up
 from tilewright.planning.schedules import DataParallel, Schedule, StreamK
@@ -37,6 +37,8 @@ def _loadable(product: Product, matrix: Matrix, coding: Coding, unit: int) -> bo
 
 def _quantized_veto(product: Product) -> str:
     pairs = [(x, c) for x, c in zip((product.a, product.b), product.codings, strict=True) if c]
+    if unknown := {coding.format.name for _, coding in pairs} - set(DECODED):
+        return f"it does not decode {unknown.pop()}"
     if not all(_loadable(product, *pair, 32 if len(pairs) == 1 else 128) for pair in pairs):
         return (
             "it takes codes in aligned rows along K, in blocks that span K or a power of two of "

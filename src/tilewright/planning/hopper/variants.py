@@ -12,6 +12,7 @@ from tilewright.planning.product import VECTOR_BYTES, Coding, Matrix, Product, r
 
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+DECODED = ("fp8", "bf8", "int8", "int4", "mxfp4")  # the formats that `kernels.hopper.decode` knows
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,10 @@ class Variant:
     @property
     def out_cols(self) -> int:
         return self.frame.chunk // (2 if self.gated == "q" else 1)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.out_rows * self.out_cols * 2
 
     @property
     def all_aux(self) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ from tilewright.kernels.interpreter import widen
 from tilewright.kernels.portable.attention.arguments import Call, Head, Rotary
 from tilewright.planning.attention.problem import Tensors
 
+KEEP = tl.constexpr("")  # Triton 3.6 takes no bare string for a default.
+
 
 class Unturned(NamedTuple):
     """All that a rotation reads. Loading is apart from using, so that the loads overlap others."""
@@ -39,7 +41,7 @@ def channels(
 
 @triton.jit
 def load_heads(
-    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, head: Head, EVICT: tl.constexpr = ""
+    starts: tl.tensor, stride: tl.tensor, live: tl.tensor, head: Head, EVICT: tl.constexpr = KEEP
 ) -> tl.tensor:
     pointers, mask = channels(starts, stride, live, head)
     return tl.load(pointers, mask, 0, eviction_policy=EVICT)
