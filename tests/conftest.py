@@ -31,6 +31,7 @@ HOPPER = TARGET.runs_hopper
 FAMILIES = {"PortableKernel": "portable", "HopperKernel": "hopper", "MatvecKernel": "hopper"}
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.8 or 3.9")
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
 
 

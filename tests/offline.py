@@ -154,7 +154,8 @@ def compile_movers():
         "combine": mover.combiner,
         "spread": mover.spreader,
         "quantize": program_for(job_of(x, parts, None), None, replace(target, sms=1), None),
-        "norm": Normalizer((3, 1, 4096), 8, [rows] * 4, target, None).program,
+        "norm": Normalizer((3, 1, 4096), 8, [rows] * 4 + [None], target, None).program,
+        "norm to fp8": Normalizer((3, 1, 4096), 1, [rows] * 5, target, None, (1, 128)).program,
     }
     return {name: dump_of(program.compiled, "-sass") for name, program in programs.items()}
 

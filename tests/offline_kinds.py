@@ -19,7 +19,7 @@ PORTABLE = {
     "experts": (offline.compile_experts, "a100", 300, None),
     "few experts": (offline.compile_experts, "a100", 1, "int4"),
     "smoothing": (offline.compile_smoothing, "a100"),
-    "norm": (offline_norm.compile_norm, "h100"),
+    "norm": (offline_norm.compile_norm, "a100", (1, -1)),
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),
     "prompt": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
 }

@@ -6,10 +6,10 @@ from tilewright.planning.product import Matrix
 from tilewright.planning.targets import TARGETS
 
 
-def compile_norm(target):
+def compile_norm(target, block=None):
     """The assembly, for a row of 4,096 with everything that the kernel can take."""
     from tilewright.runtime.norm import Normalizer
 
-    matrices = [Matrix(torch.bfloat16, 4096, 4096, 1)] * 4
-    code = Normalizer((3, 1, 4096), 8, matrices, TARGETS[target], None).program.compiled.asm
+    matrices = [Matrix(torch.bfloat16, 4096, 4096, 1)] * 5
+    code = Normalizer((3, 1, 4096), 8, matrices, TARGETS[target], None, block).program.compiled.asm
     return code.get("ptx") or code["amdgcn"]

@@ -44,6 +44,31 @@ def test_an_addends_terms_are_summed_and_rounded_once(portable, rms_norm, terms)
     assert torch.equal(x, total)
 
 
+def test_a_total_takes_the_sum_and_x_stays(portable, rms_norm):
+    x, addend, weight = portable.normal(3, 1, 100), portable.normal(3, 1, 100), portable.normal(100)
+    before, total = x.clone(), torch.empty_like(x)
+    assert_rounded(rms_norm(x, weight, 0.25, addend=addend, total=total), exact(x + addend, weight))
+    assert torch.equal(total, x + addend) and torch.equal(x, before)
+
+
+@pytest.mark.parametrize("width", [100, 384, 4096])
+@pytest.mark.parametrize("block", [(1, -1), (1, 128), (-1, -1)])
+def test_a_result_in_fp8_has_the_nearest_codes(portable, rms_norm, width, block):
+    x, weight = portable.normal(3, 1, width), portable.normal(width)
+    x[2] = 0
+    static = x.new_full((1, 1), 0.01, dtype=torch.float32) if block == (-1, -1) else None
+    plain = rms_norm(x, weight, 0.25)
+    assert_rounded(plain, exact(x, weight))
+    got = rms_norm(x, weight, 0.25, fp8_block=block, scale=static)
+    blocks = plain[:, 0].double().split(width if block[1] == -1 else block[1], 1)
+    scales = torch.stack([part.abs().amax(1) / 448 for part in blocks], 1).float()
+    scales = scales.where(scales > 0, 1) if static is None else static
+    assert torch.equal(got.scale, scales)
+    scaled = torch.cat([part / scales[:, i, None].double() for i, part in enumerate(blocks)], 1)
+    codes = scaled.float().clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert torch.equal(got.qdata.float(), codes.float())
+
+
 @pytest.mark.parametrize("start", [0, 1])
 def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, start):
     row = torch.full((3, 7 * 24 + 8), torch.nan, dtype=torch.bfloat16, device=portable.device)
@@ -61,6 +86,8 @@ def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, s
         ({"weight": torch.ones(7)}, r"weight is \[7\].*want a contiguous \[8\]"),
         ({"addend": torch.ones(1, 1, 8)}, r"addend is \[1, 1, 8\].*\[2, 1, 8\]"),
         ({"addend": torch.ones(2, 17, 8)}, r"addend is \[2, 17, 8\].*\[2, 16, 8\]"),
+        ({"total": torch.ones(1, 1, 8)}, r"total is \[1, 1, 8\].*\[2, 1, 8\]"),
+        ({"fp8_block": (1, 3)}, r"fp8_block is \(1, 3\): want"),
         ({"weight": torch.ones(8, requires_grad=True)}, "weight requires grad"),
     ],
 )

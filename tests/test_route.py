@@ -21,6 +21,15 @@ def route(portable, monkeypatch):
     )
 
 
+def test_padding_gets_no_expert(portable, route):
+    logits, padding = portable.normal(5, 8), torch.tensor([0, 1, 0, 0, 1]).bool()
+    (weights, ids), plain = route(logits, 2, padding=padding.to(portable.device)), route(logits, 2)
+    assert (ids[padding] == -1).all() and torch.equal(ids[~padding], plain[1][~padding])
+    assert torch.equal(weights, plain[0])
+    with pytest.raises(ValueError, match=r"padding is \[4\].*want \[5\]"):
+        route(logits, 2, padding=padding[:4])
+
+
 def by_token(
     row, top_k, scoring="softmax", renormalize=True, bias=None, groups=1, top_groups=1, scale=1
 ):

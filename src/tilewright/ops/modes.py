@@ -1,13 +1,19 @@
-"""What a thread has promised or asked for: `batch_invariant` and `resting_weights`."""
+"""What a thread has promised or asked for: `batch_invariant`, and two modes for serving."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from tilewright.planning.plan import Launch
+from tilewright.runtime.launcher import is_compiled
 
 
 class _Mode(threading.local):
     def __init__(self) -> None:
-        self.invariant = self.resting = False
+        self.invariant = self.resting = self.precompiled = False
 
 
 mode = _Mode()
@@ -35,3 +41,18 @@ def resting_weights() -> Iterator[None]:
         yield
     finally:
         mode.resting = before
+
+
+@contextmanager
+def precompiled() -> Iterator[None]:
+    """A new size takes the best plan whose kernel has compiled, if any has. It is not exported."""
+    before, mode.precompiled = mode.precompiled, True
+    try:
+        yield
+    finally:
+        mode.precompiled = before
+
+
+def at_hand(device: torch.device) -> Callable[[Launch], bool] | None:
+    """For `planning.choice.choose`."""
+    return partial(is_compiled, device) if mode.precompiled else None

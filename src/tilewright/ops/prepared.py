@@ -10,6 +10,7 @@ from torch import Tensor
 from tilewright.formats.quantized import Parts, Quantized
 from tilewright.ops.checks import Request, check
 from tilewright.ops.layouts import Layout, bare_key, fold, key_of
+from tilewright.ops.modes import at_hand
 from tilewright.ops.operands import in_kernel_order, input_quantizing, keys_of, uses_tf32
 from tilewright.ops.recipes import NO_PINS, RESTING, Recipe
 from tilewright.planning import tuning
@@ -120,7 +121,7 @@ class Prepared:
             target = target_of(self.out.device)
             if self.pins in (NO_PINS, RESTING) and (interpreting() or not self.on_cpu):
                 self.pins = Pins(pick=picks_for(target).get(tuning.key_of(product)))
-        self.launch, self.plan = choose(product, target, self.pins)
+        self.launch, self.plan = choose(product, target, self.pins, at_hand(self.out.device))
         for place, old, new in ((A, a, self.launch.product.a), (B, b, self.launch.product.b)):
             if old != new:
                 self.copies[place] = self._padded(place, new)

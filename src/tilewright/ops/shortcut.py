@@ -62,7 +62,7 @@ def _plain(t: Any) -> bool:
 
 def quantizing_linear(x: Tensor, weight: Any, bias: Any, input_dtype: Any) -> Tensor | None:
     """None, with nothing written, if there is anything to refuse, convert or track."""
-    if mode.invariant or mode.resting or forward_ad._current_level >= 0:
+    if mode.invariant or forward_ad._current_level >= 0:
         return None
     if type(weight) is not Quantized or weight.parts.perm is not None:
         return None

@@ -1,5 +1,7 @@
 """Picks the family, the tiling and the schedule that the caller has left open."""
 
+from collections.abc import Callable
+
 from tilewright.planning import grouped, portable
 from tilewright.planning.hopper import choice as hopper
 from tilewright.planning.plan import Launch, Option, Pins, Plan, launch_of, plan_of
@@ -63,15 +65,29 @@ def options(
     return found, veto
 
 
-def choose(product: Product, target: Target, pins: Pins) -> tuple[Launch, Plan]:
+def _ranked(product: Product, target: Target, pins: Pins, every: bool) -> tuple[list[Option], str]:
+    """The options, best first."""
     if product.grouping:
-        best, veto = grouped.best_option(product, target, pins.invariant)
+        found, veto = grouped.options(product, target, pins.invariant)
     else:
-        found, veto = options(product, target, pins, every=bool(pins.pick))
-        picked = [option for option in found if pins.pick and option.identity == pins.pick]
-        best = min(picked or found, key=lambda option: option.us)
-    # A caller's Stream-K numbers its tiles as ck_tile does.
-    launch = launch_of(best, target, row_major=isinstance(pins.schedule, StreamK))
+        found, veto = options(product, target, pins, every)
+    return sorted(found, key=lambda x: (not (pins.pick and x.identity == pins.pick), x.us)), veto
+
+
+def choose(
+    product: Product, target: Target, pins: Pins, at_hand: Callable[[Launch], bool] | None = None
+) -> tuple[Launch, Plan]:
+    """If any launch is `at_hand`, it is the best of those."""
+
+    def launched(option: Option) -> Launch:
+        # A caller's Stream-K numbers its tiles as ck_tile does.
+        return launch_of(option, target, row_major=isinstance(pins.schedule, StreamK))
+
+    (best, *_), veto = _ranked(product, target, pins, every=bool(pins.pick))
+    if at_hand and not at_hand(launched(best)):
+        others, _ = _ranked(product, target, pins, every=True)
+        best = next((option for option in others if at_hand(launched(option))), best)
+    launch = launched(best)
     grid, parts = launch.grid, launch.partition
     shared_steps = (grid.tiles - parts.whole_tiles) * grid.steps
     if max(*product[:4], product.n * product.epilogue.sums, grid.tiles, shared_steps) > MAX_COUNT:

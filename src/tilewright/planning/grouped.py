@@ -137,12 +137,11 @@ def as_matvec(product: Product, target: Target) -> Matvec | None:
     return None if _veto(product, target) else matvec_choice.tiling_of(product, target)
 
 
-def best_option(product: Product, target: Target, invariant: bool) -> tuple[Option, str]:
+def options(product: Product, target: Target, invariant: bool) -> tuple[list[Option], str]:
     """With the reason why the Hopper family cannot run it, if there is one."""
     if tiling := as_matvec(product, target):
         us = matvec_choice.estimate_us(product, tiling, target)
-        return Option(us, product, tiling, DataParallel()), ""
+        return [Option(us, product, tiling, DataParallel())], ""
     veto = _veto(product, target)
     found = [] if veto else hopper_options(product, target, invariant)
-    found = found or portable_options(product, target, invariant)
-    return min(found, key=lambda option: option.us), veto
+    return found or portable_options(product, target, invariant), veto

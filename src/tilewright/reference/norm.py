@@ -9,11 +9,13 @@ def rms_norm(
     weight: Tensor,
     later_weight: Tensor | None,
     addend: Tensor | None,
+    total: Tensor | None,
     eps: float,
     first_heads: int,
 ) -> Tensor:
     if addend is not None:
-        x.add_(addend.unflatten(1, (x.shape[1], -1)).sum(2, dtype=torch.float32))
+        added = addend.unflatten(1, (x.shape[1], -1)).sum(2, dtype=torch.float32)
+        x = (x if total is None else total).copy_(x + added)
     values = x.float()
     if later_weight is not None:
         weight = weight.where(torch.arange(x.shape[1])[:, None] < first_heads, later_weight)

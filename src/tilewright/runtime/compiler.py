@@ -68,6 +68,17 @@ _compiled: dict[object, Any] = {}
 _lock = threading.Lock()
 
 
+class NotCompiledError(Exception):
+    """The kernel was only to be looked up."""
+
+
+class _Thread(threading.local):
+    only_looks = False
+
+
+thread = _Thread()
+
+
 @atexit.register
 def _leave_loaded() -> None:
     """Triton 3.9 would unload each kernel after its own modules are gone, and print an error."""
@@ -111,6 +122,8 @@ def compile_kernel(
     )
     with _lock:
         if key not in _compiled:
+            if thread.only_looks:
+                raise NotCompiledError
             signature = dict(zip(kernel.arg_names, types, strict=True))
             source = _source_class(kernel)(kernel, signature, constants, facts)
             gpu = GPUTarget(target.backend, target.arch, target.warp_size)

@@ -35,6 +35,20 @@ def kernel_for(launch: Launch, device: int | None) -> Callable[..., None]:
     return PortableKernel(launch, device)
 
 
+def is_compiled(device: torch.device, launch: Launch) -> bool:
+    """Whether this process has its kernel."""
+    from tilewright.runtime.compiler import NotCompiledError, thread
+
+    thread.only_looks = True
+    try:
+        kernel_for(launch, device.index)
+    except NotCompiledError:
+        return False
+    finally:
+        thread.only_looks = False
+    return True
+
+
 def _addresses(tensors: Sequence[Tensor | None]) -> tuple[int | None, ...]:
     """What a kernel takes on a GPU. Of a tensor, Triton would ask the driver where it lies."""
     return tuple([None if t is None else t.data_ptr() for t in tensors])

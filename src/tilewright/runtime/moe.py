@@ -62,9 +62,11 @@ class Router(_OnDevice):
         routing: Routing,
         target: Target,
         device: torch.device,
+        padded: bool = False,
     ) -> None:
         super().__init__(target, device)
-        stand_ins = (_loose(logits), _loose(bias), FLOATS, INTEGERS, 0.0)
+        padding = Pointer(torch.bool, aligned=False) if padded else None
+        stand_ins = (_loose(logits), _loose(bias), padding, FLOATS, INTEGERS, 0.0)
         kept = (tokens, _unmarked(logits), _unmarked(bias).col, tl.constexpr(routing))
         grid = cdiv(tokens, routing.tokens_each)
         self.program = self._program(tilewright_route, stand_ins, kept, grid, 1)

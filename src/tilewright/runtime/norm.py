@@ -1,10 +1,14 @@
 """Launches RMSNorm."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton.language as tl
 
+from tilewright.formats.numbers import FORMATS, Format
+from tilewright.formats.quantized import Block
 from tilewright.kernels.portable.norm import tilewright_norm
 from tilewright.planning.product import VECTOR_BYTES, Matrix, power_of_two
 from tilewright.planning.targets import Target
@@ -15,8 +19,21 @@ from tilewright.runtime.program import Program
 MOST_WARPS = 8
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How the result is quantized."""
+
+    format: Format
+    block: int  # columns that share a scale, padded to a power of two
+    static: bool
+    converts: bool  # whether the card rounds to the format itself
+
+
 class Normalizer:
-    """`matrices` are `x`, the two weights and the addend. Without a `device` it only compiles."""
+    """`matrices` are `x`, the two weights, the addend and the total.
+
+    With a `block` the result is in fp8. Without a `device` it only compiles.
+    """
 
     def __init__(
         self,
@@ -25,13 +42,21 @@ class Normalizer:
         matrices: Sequence[Any],
         target: Target,
         device: int | None,
+        block: Block | None = None,
     ) -> None:
         tokens, heads, width = shape
         x: Matrix = matrices[0]
         vector, padded = VECTOR_BYTES // x.dtype.itemsize, power_of_two(width)
         warps = min(max(padded // (vector * target.warp_size), 1), MOST_WARPS)
-        stand_ins = (*(m and pointer_to(m) for m in matrices), Pointer(x.dtype), 0.0, 0)
-        kept = (hinted(x.batch_stride, vector), *map(tl.constexpr, (heads, terms, width, padded)))
+        results: tuple[Pointer, Pointer | None] = (Pointer(x.dtype), None)
+        rounding = None
+        if block:
+            results = (Pointer(torch.uint8), Pointer(torch.float32, aligned=False))
+            cols = padded if block[1] == -1 else min(block[1], padded)
+            rounding = Rounding(FORMATS["fp8"], cols, block[0] == -1, target.arch == 90)
+        stand_ins = (*(m and pointer_to(m) for m in matrices), *results, 0.0, 0)
+        constants = map(tl.constexpr, (heads, terms, width, padded))
+        kept = (hinted(x.batch_stride, vector), *constants, rounding and tl.constexpr(rounding))
         self.program = Program(
             tilewright_norm, stand_ins, kept, tokens * heads, target, device, num_warps=warps
         )

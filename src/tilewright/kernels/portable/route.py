@@ -65,6 +65,7 @@ def in_best_groups(
 def tilewright_route(
     logits: tl.tensor,
     bias: tl.tensor,
+    padding: tl.tensor,
     weights: tl.tensor,
     ids: tl.tensor,
     scale: tl.tensor,
@@ -88,6 +89,8 @@ def tilewright_route(
     logits += tokens * strides.row
     at = logits + experts.to(tl.int64) * strides.col
     x = tl.where(real, widen(tl.load(at, real & (tokens < count), 0.0)), -float("inf"))
+    if padding is not None:
+        skipped = tl.load(padding + tokens, tokens < count, 0) != 0
     choice = x  # Logits order as their scores do, and do not tie where those have saturated.
     if bias is not None:
         choice = scores_of(x, x, R.sigmoid)
@@ -107,5 +110,7 @@ def tilewright_route(
     found = tl.where(slots < TOP_K, scores_of(again, x, R.sigmoid), 0.0)
     if R.renormalize:
         found /= tl.sum(found, 1, keep_dims=True) + 1e-20
+    if padding is not None:
+        chosen = tl.where(skipped, -1, chosen)
     tl.store(weights + tokens * TOP_K + slots, found * scale, kept)
     tl.store(ids + tokens * TOP_K + slots, chosen, kept)

@@ -8,6 +8,7 @@ import torch
 
 from tilewright.formats.quantized import block_sides
 from tilewright.ops.layouts import Layout, fold
+from tilewright.ops.modes import at_hand
 from tilewright.ops.moe.checks import Request, check
 from tilewright.planning.choice import choose
 from tilewright.planning.grouped import as_matvec
@@ -51,7 +52,7 @@ class Planned:
         pins = Pins(invariant=request.invariant)
         self.merges = [product is not None for product in merged]
         products = (product or self._product(i) for i, product in enumerate(merged))
-        self.chosen = [choose(product, self.target, pins) for product in products]
+        self.chosen = [choose(x, self.target, pins, at_hand(self.device)) for x in products]
 
     def _weight(self, which: int) -> tuple[Any, Coding | None]:
         coded = self.request.coded[which]

@@ -44,12 +44,21 @@ def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_gro
     check_count("top_k", top_k, experts // groups * top_groups, "experts to choose from")
 
 
+def _check_padding(padding: Tensor, logits: Tensor) -> None:
+    check_dense("padding", padding)
+    check_dtype("padding", padding.dtype, (torch.bool,))
+    if padding.shape != logits.shape[:1] or padding.device != logits.device:
+        came = f"padding is {list(padding.shape)} on {padding.device}"
+        raise ValueError(f"{came}: want [{len(logits)}] on {logits.device}, one for each token")
+
+
 @lru_cache(maxsize=1024)
-def _router(logits: Key, bias: Key | None, routing: Routing) -> Any:
+def _router(logits: Key, bias: Key | None, routing: Routing, padded: bool) -> Any:
     from tilewright.runtime.moe import Router
 
     matrices = (key and fold(Layout(*key), 0, tidy=False) for key in (logits, bias))
-    return Router(*matrices, logits[0][0], routing, target_of(logits[3]), logits[3])  # type: ignore
+    tokens, device = logits[0][0], logits[3]
+    return Router(*matrices, tokens, routing, target_of(device), device, padded)  # type: ignore
 
 
 def route(
@@ -62,6 +71,7 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
+    padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's `top_k` best experts, best first: float32 weights and int32 ids, `[T, top_k]`.
 
@@ -75,39 +85,49 @@ def route(
         groups: The experts form so many groups, and only the `top_groups` best are chosen from.
             A group scores the sum of its best two with a `bias`, and otherwise its best.
         scale: Multiplies the weights.
+        padding: `[T]`, true for each row that only fills the batch up. Its ids are -1 instead, so
+            `fused_moe` reads no expert for it.
     """
     _check(logits, bias, top_k, groups, top_groups)
     if scoring not in SCORINGS:
         raise ValueError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
     if not isinstance(scale, Real):
         raise TypeError(f"scale must be a number, got {scale!r}")
+    if padding is not None:
+        _check_padding(padding, logits)
     how = (top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
     run = torch.ops.tilewright.route if custom.tracing() else _real
-    return run(logits, bias, float(scale), *how)
+    return run(logits, bias, padding, float(scale), *how)
 
 
-def _unfilled(logits: Tensor, bias: object, scale: float, top_k: int, *_: Any) -> Any:
+def _unfilled(
+    logits: Tensor, bias: object, padding: object, scale: float, top_k: int, *_: Any
+) -> Any:
     shape = (logits.shape[0], top_k)
     return tuple(logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32))
 
 
-def _real(logits: Tensor, bias: Tensor | None, scale: float, *how: Any) -> tuple[Tensor, Tensor]:
+def _real(
+    logits: Tensor, bias: Tensor | None, padding: Tensor | None, scale: float, *how: Any
+) -> tuple[Tensor, Tensor]:
     routing = Routing(logits.shape[1], *how)
-    weights, ids = _unfilled(logits, bias, scale, routing.top_k)
+    weights, ids = _unfilled(logits, bias, padding, scale, routing.top_k)
     if logits.is_cpu and not interpreting():
         found = reference.route(logits, bias, routing, scale)
-        return weights.copy_(found[0]), ids.copy_(found[1])
+        chosen = found[1] if padding is None else found[1].masked_fill(padding[:, None], -1)
+        return weights.copy_(found[0]), ids.copy_(chosen)
     if len(logits):
         bias = None if bias is None else bias.contiguous()  # The kernel indexes it in 32 bits.
-        router = _router(bare_key(logits), None if bias is None else bare_key(bias), routing)
-        router(logits, bias, weights, ids, scale)
+        padding = None if padding is None else padding.contiguous()
+        keys = (bare_key(logits), None if bias is None else bare_key(bias))
+        _router(*keys, routing, padding is not None)(logits, bias, padding, weights, ids, scale)
     return weights, ids
 
 
 custom.define(
     "route",
-    "Tensor logits, Tensor? bias, float scale, int top_k, bool sigmoid, bool renormalize, "
-    "int groups, int top_groups",
+    "Tensor logits, Tensor? bias, Tensor? padding, float scale, int top_k, bool sigmoid, "
+    "bool renormalize, int groups, int top_groups",
     "(Tensor, Tensor)",
     _real,
     _unfilled,

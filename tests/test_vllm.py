@@ -1,0 +1,143 @@
+"""The plugin in the real vLLM, as far as that goes without a GPU. `vllm_on_cpu.py` says how."""
+
+import multiprocessing
+import os
+from importlib.metadata import distribution
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from by_name import call
+from conftest import needs_vllm
+from tiny_models import assert_near
+from vllm_folders import KINDS, tiny, write
+
+pytestmark = [needs_vllm, pytest.mark.vllm]
+IDS = torch.arange(12) * 7
+QUANTIZED_INPUTS = ("fp8", "fp8 static", "fp8 blocks", "fp8 rows")
+
+
+def pool_of(size, folder):
+    """vLLM's library links to the driver, and any other by that name will do."""
+    (folder / "libcuda.so.1").symlink_to(Path(torch.__file__).parent / "lib" / "libc10.so")
+    changes = {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    with mock.patch.dict(os.environ, changes, VLLM_DISABLE_COMPILE_CACHE="1"):
+        return multiprocessing.get_context("spawn").Pool(size)
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    with pool_of(2, tmp_path_factory.mktemp("driver")) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    with pool_of(1, tmp_path_factory.mktemp("driver")) as pool:
+
+        def served(folder, options=None, compiled=False, reloaded=None):
+            arguments = ("vllm_on_cpu:serve", folder, IDS, options, compiled, 0, reloaded)
+            return pool.apply_async(call, arguments).get(600)
+
+        yield served
+
+
+@torch.no_grad()
+def assert_logits(got, expected, kind):
+    """The bounds are twice what rounding to bfloat16, or each input to fp8, comes to here."""
+    bound = 0.12 if kind in QUANTIZED_INPUTS else 0.015
+    assert_near(got, expected(IDS[None, : len(got)]).logits[0], bound)
+
+
+@pytest.mark.parametrize(
+    "family, kind",
+    [
+        *((family, kind) for family in ("llama", "qwen3_moe") for kind in (None, *KINDS)),
+        ("gpt_oss", None),
+        ("gpt_oss", "mxfp4"),
+    ],
+)
+def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind):
+    if (family, kind) == ("qwen3_moe", "fp8 weights"):
+        pytest.skip("vLLM has no such experts")
+    first, second = (write(tmp_path / str(seed), tiny(family, seed), kind) for seed in (0, 1))
+    result = serve(tmp_path / "0", reloaded=tmp_path / "1")
+    layers = "8 linear layers" if family == "llama" else "2 layers of experts"
+    assert f"{layers} ({KINDS[kind][2] if kind else 'bfloat16'})" in result["line"]
+    assert "1 head (bfloat16). vLLM keeps no layer." in result["line"]
+    assert_logits(result["logits"], first, kind)
+    assert_logits(result["reloaded"], second, kind)
+    assert result["bytes"] < 1.1 * (tmp_path / "0" / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    "family, kind, expected",
+    [
+        ("llama", None, {"linear residual": 2, "linear gate": 1, "linear": 1, "norm": 2}),
+        (
+            "qwen3",
+            "fp8 rows",
+            {"linear residual": 2, "linear gate": 1, "linear": 1, "norm fp8_block": 2},
+        ),
+        (
+            "llama",
+            "fp8 static",
+            {"linear residual": 2, "linear gate": 1, "linear": 1, "norm fp8_block": 2},
+        ),
+        ("qwen3_moe", None, {"linear residual": 1, "linear": 1, "norm": 1, "norm addend": 1}),
+        ("gemma2", None, {"linear gate": 1, "linear": 3}),
+    ],
+)
+def test_a_compiled_layer_is_fused(serve, tmp_path, family, kind, expected):
+    model = write(tmp_path, tiny(family), kind)
+    result = serve(tmp_path, compiled=True)
+    _, layer, _ = result["graphs"]
+    assert {k: n for k, n in layer.items() if k.startswith(("linear", "norm", "gate"))} == expected
+    assert_logits(result["logits"], model, kind)
+    assert_logits(result["shorter"], model, kind)
+
+
+@pytest.mark.parametrize("mode", ["fp8", "fp8_per_block", "fp8_per_channel"])
+def test_weights_that_vllm_quantizes_are_ours(serve, tmp_path, mode):
+    model = write(tmp_path, tiny("qwen3_moe"))
+    result = serve(tmp_path, {"quantization": mode})
+    assert "4 linear layers (fp8)" in result["line"] and "experts (fp8)" in result["line"]
+    assert_logits(result["logits"], model, "fp8")
+
+
+@pytest.mark.parametrize(
+    "family, kind, options",
+    [
+        ("llama", "awq", {}),
+        ("qwen3_moe", "fp8 blocks", {}),
+        ("qwen3_moe", "gptq", {}),
+        ("qwen3_moe", None, {"enable_expert_parallel": True}),
+    ],
+)
+def test_two_ranks_have_the_whole_models_logits(pool, tmp_path, family, kind, options):
+    model = write(tmp_path, tiny(family), kind)
+    options = options | {"tensor_parallel_size": 2}
+    ranks = [("vllm_on_cpu:serve", tmp_path, IDS, options, False, rank) for rank in (0, 1)]
+    first, second = pool.starmap_async(call, ranks, 1).get(600)
+    assert "keeps no layer" in first["line"] and first["line"] == second["line"]
+    assert_logits(first["logits"], model, kind)
+
+
+def test_a_layer_that_we_cannot_run_stays_and_is_counted(serve, tmp_path):
+    model = write(tmp_path, tiny("llama", intermediate_size=100))
+    result = serve(tmp_path, compiled=True)
+    assert "runs 6 linear layers (bfloat16), 1 head" in result["line"]
+    assert "vLLM keeps 2 linear layers (bfloat16: " in result["line"]
+    assert_logits(result["logits"], model, None)
+
+
+def test_the_line_names_what_has_not_been_tried(serve, pool):
+    card, release = pool.apply(call, ("vllm_on_cpu:doubts_under", "0.99.0"))
+    assert "not been measured faster on the CPU" in card and "tested with vLLM 0.99.0" in release
+    assert pool.apply(call, ("vllm_on_cpu:doubts_under", "0.36.1")) == [card]
+
+
+def test_installing_changes_nothing():
+    """vLLM would load whatever the package registered with it."""
+    assert [point.group for point in distribution("tilewright").entry_points] == ["console_scripts"]

@@ -1,0 +1,155 @@
+"""The real vLLM, told that it has an H100, with its tensors on the CPU and our reference kernels.
+
+It builds, loads, shards and compiles a model as it would there. Only attention is a stand-in.
+This runs in a process of its own, which has some library by the driver's name on its path.
+"""
+
+import gc
+import os
+import sys
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+flags = sys.getdlopenflags()
+sys.setdlopenflags(os.RTLD_LAZY)  # Nothing here calls the driver.
+import vllm._C_stable_libtorch  # noqa: E402
+
+sys.setdlopenflags(flags)
+sys.modules["humming"] = None  # It would.
+import vllm.platforms  # noqa: E402
+from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402
+from vllm.platforms.interface import DeviceCapability  # noqa: E402
+
+
+class H100(NonNvmlCudaPlatform):
+    device_name = device_type = "cpu"
+    dispatch_key, dist_backend = "CPU", "gloo"
+    get_device_capability = classmethod(lambda *_, **__: DeviceCapability(9, 0))
+    get_device_name = classmethod(lambda *_, **__: "NVIDIA H100")
+    get_device_total_memory = classmethod(lambda *_, **__: 80 << 30)
+    num_compute_units = classmethod(lambda *_, **__: 132)
+    device_count = classmethod(lambda *_: 8)
+    is_pin_memory_available = support_deep_gemm = classmethod(lambda *_: False)
+    get_device_communicator_cls = classmethod(
+        lambda _: (
+            "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+        )
+    )
+
+
+vllm.platforms.current_platform = H100()
+
+from vllm import EngineArgs, distributed  # noqa: E402
+from vllm.config import set_current_vllm_config  # noqa: E402
+from vllm.forward_context import set_forward_context  # noqa: E402
+from vllm.model_executor.layers.attention import Attention  # noqa: E402
+from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
+
+from tilewright.vllm import fusion, plugin, warmup  # noqa: E402
+
+
+@torch.library.impl("_C::static_scaled_fp8_quant", "CPU")
+def to_fp8(out, x, scale, *_):
+    """vLLM calls it as it loads."""
+    out.copy_((x.float() / scale).clamp(-448, 448))
+
+
+def attend(layer, query, key, value, cache, metadata, output, **_):
+    q, k, v = (x.transpose(0, 1).float() for x in (query, key, value))
+    k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+    scores = (q @ k.mT * layer.impl.scale).masked_fill(
+        ~torch.ones(2 * [len(query)]).bool().tril(), -torch.inf
+    )
+    sinks = getattr(layer.impl, "sinks", None)
+    scores = F.pad(scores, (0, 1), value=-torch.inf)
+    if sinks is not None:
+        scores[..., -1] = sinks[:, None]
+    output.copy_((scores.softmax(-1)[..., :-1] @ v).transpose(0, 1))
+
+
+@contextmanager
+def started(config, rank, meeting):
+    size = config.parallel_config.tensor_parallel_size
+    with set_current_vllm_config(config):
+        distributed.init_distributed_environment(size, rank, f"file://{meeting}", rank, "gloo")
+        distributed.initialize_model_parallel(size)
+        yield
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+    torch._dynamo.reset()
+
+
+@torch.inference_mode()
+def logits_of(model, config, ids):
+    with set_forward_context(None, config, num_tokens=len(ids)):
+        return model.compute_logits(model(ids, torch.arange(len(ids))))
+
+
+def bytes_held():
+    """By all tensors of the process, with each storage counted once."""
+    gc.collect()
+    kinds = (torch.Tensor, torch.nn.Parameter)
+    tensors = [x for x in gc.get_objects() if type(x) in kinds or issubclass(type(x), kinds[1])]
+    storages = [t.untyped_storage() for t in tensors if t.is_cpu]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
+    """What the plugin says of the model, and its logits: after those, the `reloaded` folder's."""
+    compilation = {"cudagraph_mode": "NONE", "custom_ops": ["none"], "mode": 3 if compiled else 0}
+    arguments = {
+        "skip_tokenizer_init": True,
+        "compilation_config": compilation,
+        "dtype": "bfloat16",
+    }
+    arguments |= {"attention_backend": "TRITON_ATTN", "max_model_len": 256} | (options or {})
+    config, graphs = EngineArgs(str(folder), **arguments).create_engine_config(), []
+    ours, loader, fuse = (
+        plugin.Plugin(config),
+        get_model_loader(config.load_config),
+        fusion.Fusion.__call__,
+    )
+
+    def spy(self, graph):
+        fuse(self, graph)
+        graphs.append(Counter(map(described, graph.nodes)))
+
+    with started(config, rank, folder / "ranks"), mock.patch.object(fusion.Fusion, "__call__", spy):
+        warmup.begin()
+        before = bytes_held() if reloaded else 0
+        with ours.loading():
+            model = loader.load_model(config, config.model_config)
+        result = {"line": ours.finish([model]), "graphs": graphs}
+        for layer in model.modules():
+            if isinstance(layer, Attention):
+                layer.impl.forward, layer.impl.do_kv_cache_update = attend, lambda *_: None
+        result["logits"] = logits_of(model, config, ids)
+        warmup.finish()
+        result["shorter"] = logits_of(model, config, ids[:3])
+        if reloaded:
+            result["bytes"] = bytes_held() - before
+            config.model_config.model = str(reloaded)
+            places = [t.data_ptr() for t in model.parameters()]
+            loader.reload_model(config, config.model_config, model)
+            assert places == [t.data_ptr() for t in model.parameters()]  # as CUDA graphs need
+            result["reloaded"] = logits_of(model, config, ids)
+    return result
+
+
+def described(node):
+    name = str(getattr(node.target, "__name__", node.op)).removesuffix(".default")
+    if node.target in (fusion.LINEAR, fusion.NORM):
+        given = fusion._arguments(node)
+        return " ".join(
+            [name, *(x for x in ("gate", "residual", "addend", "fp8_block") if given.get(x))]
+        )
+    return name
+
+
+def doubts_under(release):
+    with mock.patch.object(vllm, "__version__", release):
+        return plugin._doubts()
