@@ -1,5 +1,8 @@
 """Compiles a kernel of each kind. As a program, it does so under whichever Triton is installed."""
 
+from dataclasses import replace
+from importlib.metadata import version
+
 import offline
 import offline_kvcache
 import offline_norm
@@ -7,9 +10,12 @@ import torch
 from offline_kvcache import Shape
 
 import tilewright as tw
+from tilewright.planning.hopper import candidates
 from tilewright.planning.portable import DEFAULT_TILES
+from tilewright.runtime.devices import HOPPER_TRITONS
 
 ATTEND, TILE = tw.attention_with_kvcache, DEFAULT_TILES[3]
+INT4_FRAME = replace(candidates.MIXED_FRAMES[0], code_bits=4)
 PORTABLE = {
     "dense": (offline.compile_portable, "a100", TILE, "gated", torch.bfloat16, True),
     "epilogue": (offline.compile_portable, "h100", TILE, "residual", torch.float16, False),
@@ -23,3 +29,21 @@ PORTABLE = {
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),
     "prompt": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
 }
+HOPPER = {
+    "dense": (offline.compile_hopper, (candidates.WIDE, True), "gated", True),
+    "residual": (offline.compile_hopper, (candidates.MEDIUM, False), "residual", False),
+    "resting": (offline.compile_hopper, (candidates.THIN, True), "resting", False),
+    "fp8": (offline.compile_hopper, (candidates.FP8_TINY, True), "fp8 rows", False),
+    "sheets": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
+    "int4": (offline.compile_hopper, (INT4_FRAME, True), "int4", False),
+    "experts": (offline.compile_experts, "h100", 100, None),
+    "matvecs": (offline.compile_experts, "h100", 1, "fp8", True),
+}
+
+if __name__ == "__main__":
+    release = version("triton")
+    families = [PORTABLE, HOPPER] if release.startswith(HOPPER_TRITONS) else [PORTABLE]
+    for kinds in families:
+        for function, *arguments in kinds.values():
+            function(*arguments)
+    print(f"{sum(map(len, families))} kinds of kernel compile under Triton {release}.")

@@ -68,7 +68,7 @@ def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind
     assert "1 head (bfloat16). vLLM keeps no layer." in result["line"]
     assert_logits(result["logits"], first, kind)
     assert_logits(result["reloaded"], second, kind)
-    assert result["bytes"] < 1.1 * (tmp_path / "0" / "model.safetensors").stat().st_size
+    assert 0.9 < result["bytes"] / (tmp_path / "0" / "model.safetensors").stat().st_size < 1.1
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_compiled_layer_is_fused(serve, tmp_path, family, kind, expected):
 def test_weights_that_vllm_quantizes_are_ours(serve, tmp_path, mode):
     model = write(tmp_path, tiny("qwen3_moe"))
     result = serve(tmp_path, {"quantization": mode})
-    assert "4 linear layers (fp8)" in result["line"] and "experts (fp8)" in result["line"]
+    assert "6 linear layers (fp8)" in result["line"] and "experts (fp8)" in result["line"]
     assert_logits(result["logits"], model, "fp8")
 
 
@@ -132,7 +132,14 @@ def test_a_layer_that_we_cannot_run_stays_and_is_counted(serve, tmp_path):
     assert_logits(result["logits"], model, None)
 
 
-def test_the_line_names_what_has_not_been_tried(serve, pool):
+@pytest.mark.parametrize("kind", [None, "fp8", "int4"])
+def test_no_size_compiles_after_the_warm_up(pool, kind):
+    sizes = [*range(60, 300), *range(300, 4096, 13)]
+    before, after = pool.apply(call, ("vllm_warming:kernels_before_and_after", kind, 4096, sizes))
+    assert before > 10 and after == 0
+
+
+def test_the_line_names_what_has_not_been_tried(pool):
     card, release = pool.apply(call, ("vllm_on_cpu:doubts_under", "0.99.0"))
     assert "not been measured faster on the CPU" in card and "tested with vLLM 0.99.0" in release
     assert pool.apply(call, ("vllm_on_cpu:doubts_under", "0.36.1")) == [card]

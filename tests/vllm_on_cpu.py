@@ -52,10 +52,17 @@ from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
 from tilewright.vllm import fusion, plugin, warmup  # noqa: E402
 
 
-@torch.library.impl("_C::static_scaled_fp8_quant", "CPU")
 def to_fp8(out, x, scale, *_):
     """vLLM calls it as it loads."""
     out.copy_((x.float() / scale).clamp(-448, 448))
+
+
+torch.library.impl("_C::static_scaled_fp8_quant", "CPU", to_fp8)
+
+
+@torch.library.impl("_C::dynamic_per_token_scaled_fp8_quant", "CPU")
+def rows_to_fp8(out, x, scales, *_):
+    to_fp8(out, x, scales.copy_(x.float().abs().amax(1, True) / 448))
 
 
 def attend(layer, query, key, value, cache, metadata, output, **_):
@@ -77,10 +84,12 @@ def started(config, rank, meeting):
     with set_current_vllm_config(config):
         distributed.init_distributed_environment(size, rank, f"file://{meeting}", rank, "gloo")
         distributed.initialize_model_parallel(size)
-        yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-    torch._dynamo.reset()
+        try:
+            yield
+        finally:
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+            torch._dynamo.reset()
 
 
 @torch.inference_mode()
@@ -89,13 +98,14 @@ def logits_of(model, config, ids):
         return model.compute_logits(model(ids, torch.arange(len(ids))))
 
 
-def bytes_held():
-    """By all tensors of the process, with each storage counted once."""
+def storages():
+    """The size of every storage that a tensor of this process holds, by its address."""
     gc.collect()
     kinds = (torch.Tensor, torch.nn.Parameter)
     tensors = [x for x in gc.get_objects() if type(x) in kinds or issubclass(type(x), kinds[1])]
-    storages = [t.untyped_storage() for t in tensors if t.is_cpu]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    return {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.is_cpu
+    }
 
 
 def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
@@ -120,18 +130,20 @@ def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
 
     with started(config, rank, folder / "ranks"), mock.patch.object(fusion.Fusion, "__call__", spy):
         warmup.begin()
-        before = bytes_held() if reloaded else 0
+        before = storages() if reloaded else {}
         with ours.loading():
             model = loader.load_model(config, config.model_config)
         result = {"line": ours.finish([model]), "graphs": graphs}
         for layer in model.modules():
+            layer.use_fused_embedding = False
             if isinstance(layer, Attention):
                 layer.impl.forward, layer.impl.do_kv_cache_update = attend, lambda *_: None
         result["logits"] = logits_of(model, config, ids)
         warmup.finish()
         result["shorter"] = logits_of(model, config, ids[:3])
         if reloaded:
-            result["bytes"] = bytes_held() - before
+            others = {*before, *(t.data_ptr() for t in model.buffers())}
+            result["bytes"] = sum(size for at, size in storages().items() if at not in others)
             config.model_config.model = str(reloaded)
             places = [t.data_ptr() for t in model.parameters()]
             loader.reload_model(config, config.model_config, model)

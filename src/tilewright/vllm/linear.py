@@ -41,8 +41,9 @@ def _check_fast(weight: Tensor, fp8_input: bool = False) -> None:
     """Raises a `ValueError` unless the Hopper kernels read it in place. Others lose to vLLM's."""
     x = torch.empty(16, weight.shape[1], dtype=weight.dtype, device=weight.device)
     input_dtype = "fp8" if fp8_input else None
-    if note := product.plan(product.linear, x, weight, input_dtype=input_dtype, target="h100").note:
-        raise ValueError(note)
+    plan = product.plan(product.linear, x, weight, input_dtype=input_dtype, target="h100")
+    if plan.pipeline != "hopper" or plan.note:
+        raise ValueError(plan.note or "its rows are not aligned to 16 bytes")
 
 
 def _linear(x: Tensor, *arguments: Any) -> Tensor:

@@ -95,6 +95,7 @@ READERS: dict[str, Callable[[Any, Any], list[Stack]]] = {
     "CompressedTensorsWNA16MoEMethod": compressed,
     "GptOssMxfp4MoEMethod": mxfp4,
     "Mxfp4MoEMethod": mxfp4,
+    "PackedMxfp4MoEMethod": mxfp4,
     "CompressedTensorsW4A4Mxfp4MoEMethod": mxfp4,
 }
 ONLINE = ("Fp8PerTensorOnlineMoEMethod", "Fp8PtpcOnlineMoEMethod", "Fp8PerBlockOnlineMoEMethod")
