@@ -14,11 +14,9 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-flags = sys.getdlopenflags()
 sys.setdlopenflags(os.RTLD_LAZY)  # Nothing here calls the driver.
 import vllm._C_stable_libtorch  # noqa: E402
 
-sys.setdlopenflags(flags)
 sys.modules["humming"] = None  # It would.
 import vllm.platforms  # noqa: E402
 from vllm.platforms.cuda import NonNvmlCudaPlatform  # noqa: E402

@@ -1,16 +1,18 @@
 """Picks the family, the tiling and the schedule that the caller has left open."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from tilewright.planning import grouped, portable
 from tilewright.planning.hopper import choice as hopper
 from tilewright.planning.plan import Launch, Option, Pins, Plan, launch_of, plan_of
-from tilewright.planning.product import Product
+from tilewright.planning.product import Product, round_up
 from tilewright.planning.schedules import DataParallel, StreamK
 from tilewright.planning.targets import Target
 
 PIPELINES = ("portable", "hopper")
 COPY_START_US = 2.5
+FEW_ROWS = 512
 MAX_COUNT = 2**31 - 2**20  # of sizes and of steps, which the kernels count in 32 bits
 
 
@@ -74,16 +76,34 @@ def _ranked(product: Product, target: Target, pins: Pins, every: bool) -> tuple[
     return sorted(found, key=lambda x: (not (pins.pick and x.identity == pins.pick), x.us)), veto
 
 
+@lru_cache(maxsize=4096)
+def _best(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
+    (best, *_), veto = _ranked(product, target, pins, every=bool(pins.pick))
+    return best, veto
+
+
+def _best_nearby(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
+    """What is best with up to 3% more rows. A search takes milliseconds, and now serves many."""
+    how = product.grouping
+    if product.m > FEW_ROWS and not pins.pick and (how is None or how.sorted):
+        m = round_up(product.m, 1 << product.m.bit_length() - 6)
+        nearby = product._replace(m=m, grouping=how and how._replace(a_rows=m))
+        best, veto = _best(nearby, target, pins)
+        if best.product == nearby:
+            return best._replace(product=product), veto
+    return _best(product, target, pins)
+
+
 def choose(
     product: Product, target: Target, pins: Pins, at_hand: Callable[[Launch], bool] | None = None
 ) -> tuple[Launch, Plan]:
-    """If any launch is `at_hand`, it is the best of those."""
+    """A server, which cannot wait, says which launches are `at_hand`. It gets one, if any is."""
 
     def launched(option: Option) -> Launch:
         # A caller's Stream-K numbers its tiles as ck_tile does.
         return launch_of(option, target, row_major=isinstance(pins.schedule, StreamK))
 
-    (best, *_), veto = _ranked(product, target, pins, every=bool(pins.pick))
+    best, veto = (_best_nearby if at_hand else _best.__wrapped__)(product, target, pins)
     if at_hand and not at_hand(launched(best)):
         others, _ = _ranked(product, target, pins, every=True)
         best = next((option for option in others if at_hand(launched(option))), best)

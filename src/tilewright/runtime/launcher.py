@@ -49,6 +49,13 @@ def is_compiled(device: torch.device, launch: Launch) -> bool:
     return True
 
 
+def _root_of(error: BaseException) -> str:
+    """Triton wraps it once for each function on the way, with that one's source."""
+    while error.__cause__:
+        error = error.__cause__
+    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
+
+
 def _addresses(tensors: Sequence[Tensor | None]) -> tuple[int | None, ...]:
     """What a kernel takes on a GPU. Of a tensor, Triton would ask the driver where it lies."""
     return tuple([None if t is None else t.data_ptr() for t in tensors])
@@ -63,7 +70,7 @@ class Launcher:
         except Exception as error:
             if launch.tiling.pipeline != "hopper":
                 raise
-            veto_hopper(f"it did not compile ({error!r})")
+            veto_hopper(f"it did not compile ({_root_of(error)}); please report that")
             raise StalePlanError from error
         if self.index is not None and (refusal := on_stream(self.index, self._refusal)):
             veto_hopper(refusal)
