@@ -27,6 +27,14 @@ from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
 from tilewright.runtime.launcher import kernel_for
 
+# With some that have no name of their own, as the driver would describe them.
+CARDS = TARGETS | {
+    "sm_103": replace(TARGETS["b200"], arch=103),
+    "sm_110": replace(TARGETS["b200"], arch=110),
+    "gfx90a": replace(TARGETS["mi300x"], arch="gfx90a"),
+    "gfx1100": replace(TARGETS["mi300x"], arch="gfx1100"),
+}
+
 
 class Compiled(NamedTuple):
     smem_bytes: int
@@ -96,9 +104,9 @@ def compile_hopper(kernel, kind, shares, sheets=False):
     return compile_launch(launch_of(Option(0, product, tiling, schedule), TARGETS["h100"]))
 
 
-def compile_portable(target, tile, kind, dtype, shares):
+def compile_portable(target, tile, kind, dtype, shares, tf32=False):
     """None if the tile is not legal there."""
-    product, target = product_of(kind, dtype), TARGETS[target]
+    product, target = product_of(kind, dtype)._replace(tf32=tf32), CARDS[target]
     tile = Tile(tile.m, tile.n // product.epilogue.sums, tile.k * 2 // dtype.itemsize)
     tiling = portable.tiling_of(tile, product, target)
     schedule = SplitK(2) if shares else DataParallel()

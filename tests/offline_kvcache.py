@@ -5,7 +5,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from offline import dump_of
+from offline import CARDS, dump_of
 
 import tilewright as tw
 from tilewright.ops.attention.prepared import Prepared
@@ -77,6 +77,13 @@ def compile_call(op, shape, target):
     planned = getattr(kernel.launch.tiling, "buffers", 0)
     sizes = (compiled.metadata.shared, plan.smem_bytes)
     return Compiled(plan.name, *sizes, list(map(int, rings)), planned, code)
+
+
+def prompt_smem_bytes(card, size):
+    """What the kernel takes, and what the card has."""
+    with mock.patch.dict(TARGETS, CARDS):
+        compiled = compile_call(tw.attention_with_kvcache, Shape(queries=512, size=size), card)
+    return compiled.smem_bytes, CARDS[card].smem_bytes
 
 
 def count_kernels():

@@ -130,6 +130,8 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
 def test_experts_compile_for_hopper(elsewhere, tokens, format):
     first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
     assert ("LDGSTS" in first.code) == (tokens > 1) and "LDGSTS" not in second.code
+    if tokens > 1:  # `wgmma` reads the gathered rows through another proxy.
+        assert re.search(r"fence\.proxy\.async.*wgmma\.mma_async", first.code, re.DOTALL)
     for compiled in (first, second):
         assert compiled.code.count("GMMA") > compiled.code.count("WARPGROUP.DEPBAR") > 0
 
@@ -187,6 +189,12 @@ def test_portable_kernels_fit_their_plans(elsewhere, target, tile, kind, dtype, 
         pytest.skip("the tile is too large for this target")
     assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
     assert dtype == torch.float32 or "mma" in compiled.code or "mfma" in compiled.code
+
+
+@pytest.mark.parametrize("card", ["gfx90a", "gfx1100", "mi300x"])
+def test_tf32_compiles_where_the_card_has_none(elsewhere, card):
+    arguments = (card, DEFAULT_TILES[5], "plain", torch.float32, False, True)
+    assert ("xf32" in elsewhere(offline.compile_portable, *arguments).code) == (card == "mi300x")
 
 
 @pytest.mark.parametrize("target", [pytest.param("h100", marks=needs_gluon), "a100"])

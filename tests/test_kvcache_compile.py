@@ -67,6 +67,13 @@ def test_attention_fits_its_plan(elsewhere, target, shape):  # noqa: F811
 
 
 @needs_triton
+@pytest.mark.parametrize("card", ["sm_103", pytest.param("sm_110", marks=pytest.mark.exhaustive)])
+def test_wide_heads_fit_each_blackwell(elsewhere, card):  # noqa: F811
+    taken, there = elsewhere(offline.prompt_smem_bytes, card, 256)
+    assert taken <= there
+
+
+@needs_triton
 def test_new_sizes_seldom_compile(elsewhere):  # noqa: F811
     assert 1 < elsewhere(offline.count_kernels) <= 8
 

@@ -317,3 +317,12 @@ def test_a_saved_plan_without_sheets_is_still_open():
     ).work._launch.product
     pick = "hopper_512x128x128_groups2_cluster2x1x1_stages4_smem232448_dataparallel"
     assert choose(product, TARGETS["h100"], Pins(pick=pick))[1].note == "tuned"
+
+
+def test_the_hopper_family_takes_no_format_that_it_cannot_decode(monkeypatch):
+    x = torch.ones(16, 256, dtype=torch.bfloat16)
+    weight = tw.quantize(x, "bf8", block=(1, -1))
+    assert tw.plan(tw.linear, x, weight, target="h100").pipeline == "hopper"
+    monkeypatch.setattr("tilewright.planning.hopper.choice.DECODED", ("fp8",))
+    plan = tw.plan(tw.linear, x, weight, target="h100")
+    assert plan.pipeline == "portable" and "it does not decode bf8" in plan.note

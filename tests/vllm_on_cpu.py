@@ -137,7 +137,8 @@ def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
             if isinstance(layer, Attention):
                 layer.impl.forward, layer.impl.do_kv_cache_update = attend, lambda *_: None
         result["logits"] = logits_of(model, config, ids)
-        warmup.finish()
+        with mock.patch.object(warmup, "AT_LEAST", 1):
+            warmup.finish()
         result["shorter"] = logits_of(model, config, ids[:3])
         if reloaded:
             others = {*before, *(t.data_ptr() for t in model.buffers())}

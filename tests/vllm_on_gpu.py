@@ -30,6 +30,10 @@ def log_probs(llm, ids, adapter):
     return tokens, [each[token].logprob for each, token in zip(found, tokens[1:], strict=True)]
 
 
+def verdicts(model):
+    return {tuple(layer.tilewright) for layer in model.modules() if hasattr(layer, "tilewright")}
+
+
 def serve(folder, ids, options, adapter=None, reloaded=None):
     os.environ.update(ENVIRONMENT)
     from vllm import LLM, SamplingParams
@@ -38,6 +42,7 @@ def serve(folder, ids, options, adapter=None, reloaded=None):
 
     llm = LLM(str(folder), **OPTIONS | options)
     ready, result = len(compiler._compiled), {}
+    (result["verdicts"],) = llm.apply_model(verdicts)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         result["first"] = log_probs(llm, ids, adapter)
     result["kernels"] = {event.name for event in trace.events()}

@@ -49,7 +49,7 @@ def layer_of(kind):
         linear(linear(normed, scales if fp8 else None, None, up, "silu"), None, x, down, None)
         routing = experts._route(empty(tokens, 32), None, 4, "softmax", True)
         experts._run(
-            x, *routing, *stacks, None, None, None, Options(input_dtype=fp8 and "fp8" or None)
+            x, *routing, *stacks, None, None, None, Options(input_dtype=(fp8 and "fp8") or None)
         )
 
     return layer

@@ -172,7 +172,7 @@ def adopt(runner: Any, config: VllmConfig) -> None:
     if obstacle := _obstacle(runner, config):
         layer.tilewright = Verdict(type(method).__name__, obstacle)
     elif not isinstance(method, Method):
-        ours = object.__new__(_in_front_of(type(method)))
+        ours: Method = object.__new__(_in_front_of(method.__class__))
         vars(ours).update(vars(method))
         layer.quant_method = ours
         if type(router) is FusedTopKRouter and router.global_num_experts <= MAX_EXPERTS:

@@ -47,7 +47,7 @@ def _check_fast(weight: Tensor, fp8_input: bool = False) -> None:
 
 
 def _linear(x: Tensor, *arguments: Any) -> Tensor:
-    run = ops.LINEAR if torch.compiler.is_compiling() else ops.linear
+    run: Any = ops.LINEAR if torch.compiler.is_compiling() else ops.linear
     y = run(x.reshape(-1, x.shape[-1]), None, None, *arguments, None, x.dtype)
     return y.view(*x.shape[:-1], y.shape[1])
 

@@ -82,7 +82,8 @@ class Plugin:
             for kind, words in LAYERS.items()
             if isinstance(module, kind)
         )
-        ours, left = [], []
+        ours: list[str] = []
+        left: list[str] = []
         for (words, (kind, obstacle)), count in counts.items():
             said = f"{count} {words} ({kind}{': ' + obstacle if obstacle else ''})"
             (left if obstacle else ours).append(said)

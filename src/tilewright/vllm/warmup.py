@@ -15,6 +15,7 @@ from tilewright.formats.quantized import Quantized
 from tilewright.ops.modes import precompiled
 
 EVERY_SIZE_UP_TO = 64
+AT_LEAST = 256  # A head gets more rows than vLLM tries, for a prompt's log-probabilities.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # By what tells calls apart: the most tokens, and a function that makes the call with so many.
@@ -77,5 +78,6 @@ def finish() -> None:
     global _calls
     calls, _calls = _calls or {}, None
     for most, repeat in calls.values():
-        for tokens in sizes_up_to(most):
+        # The largest goes first, so that the others reuse its memory.
+        for tokens in sorted(sizes_up_to(max(most, AT_LEAST)), reverse=True):
             repeat(tokens)
