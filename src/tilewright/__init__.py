@@ -1,5 +1,6 @@
 """Fast, readable GPU kernels for the hot layers of language models."""
 
+from tilewright import startup as startup  # isort: skip
 from tilewright import nn
 from tilewright.checkpoints.load import load
 from tilewright.checkpoints.save import save

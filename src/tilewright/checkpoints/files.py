@@ -1,128 +1,121 @@
-"""The files of a checkpoint, in a folder or on the hub."""
+"""The files of a checkpoint, in a folder or on the hub. transformers finds and fetches them."""
 
 import json
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
-from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from huggingface_hub import is_offline_mode, snapshot_download
+from transformers.modeling_utils import _get_resolved_checkpoint_files
+from transformers.utils import cached_file
 
 from tilewright.checkpoints.errors import naming
-from tilewright.checkpoints.ranges import Ranges
-from tilewright.models.cuts import WHOLE, Cut
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+POINTER = "transformers_weights"  # the field of a config that names its weights, or their index
+STAGE = ".saving-"  # how the name of a folder starts in which a save puts a checkpoint together
+INDEXED = "the name of a file beside it for each tensor"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with naming(f"{path} is damaged"):
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise ValueError(f"it holds {content!r:.40}: want a JSON object")
+    return content
+
+
+def stage_in_use(config: dict[str, Any]) -> str | None:
+    """For the last steps of a save, the config points at the new checkpoint in its stage."""
+    first = str(config.get(POINTER)).partition("/")[0]
+    return first if first.startswith(STAGE) else None
 
 
 class Source:
-    """From the hub, the small files come at once, and the weights when they are asked for."""
+    """From the hub, each file comes when it is asked for, and all from one commit."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name, self.folder = os.fspath(name), Path(name).expanduser()
-        self.is_remote = not self.folder.is_dir()
-        if self.folder.is_file():
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = self.location = os.path.expanduser(name)
+        self.is_remote, self.revision = not os.path.isdir(self.name), revision
+        if os.path.isfile(self.name):
             raise ValueError(f"name_or_folder is the file {self.name}: want a checkpoint's folder")
-        self._fetch("*.json")
-        if not (self.folder / CONFIG).is_file():
-            raise FileNotFoundError(f"{self.name} has no {CONFIG}: want a transformers checkpoint")
-
-    def _fetch(self, *patterns: str) -> None:
-        if not self.is_remote:
-            return
+        if revision is not None and not self.is_remote:
+            came = f"revision is {revision!r}, and {self.name} is a folder"
+            raise ValueError(f"{came}: want a name on the hub, or no revision")
         try:
-            found = snapshot_download(self.name, allow_patterns=[*patterns], ignore_patterns="*/*")
-        except (HFValidationError, OSError) as error:
+            config = cached_file(self.name, CONFIG, revision=revision)
+        except (OSError, ValueError) as error:
             came = f"{self.name} is no folder, and did not come from the hub"
             raise FileNotFoundError(f"{came}: {error}") from error
-        self.folder = Path(found)
+        if config is None:
+            raise FileNotFoundError(f"{self.name} has no {CONFIG}: want a transformers checkpoint")
+        self.folder = self.home = Path(config).parent
+        self.revision = self.folder.name if self.is_remote else None
+        self._stamp = self._config_stamp()
+        if not self.is_remote and (stage := stage_in_use(self.json(CONFIG))):
+            self.folder = self.home / stage / "new"
+            self.location = str(self.folder)
 
-    def matching(self, *patterns: str) -> list[Path]:
-        self._fetch(*patterns)
-        return sorted({path for p in patterns for path in self.folder.glob(p) if path.is_file()})
+    def _config_stamp(self) -> tuple[int, int]:
+        status = (self.home / CONFIG).stat()
+        return status.st_ino, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        """A save replaces the config before any other file."""
+        if self._config_stamp() != self._stamp:
+            raise OSError(f"{self.name} was saved over while it was being opened: try again")
+
+    def path(self, file: str) -> Path | None:
+        options = {"revision": self.revision, "_raise_exceptions_for_missing_entries": False}
+        found = cached_file(self.location, file, **options)
+        return None if found is None else Path(found)
 
     def json(self, file: str) -> dict[str, Any]:
         """It is empty if there is no such file."""
-        if not (path := self.folder / file).is_file():
-            return {}
-        with naming(f"{path} is damaged"):
-            if not isinstance(content := json.loads(path.read_bytes()), dict):
-                raise ValueError(f"it holds {content!r:.40}: want a JSON object")
-        return content
+        return {} if (path := self.path(file)) is None else read_json(path)
 
-    def weight_files(self) -> list[Path]:
-        """An index lists them. Without one there is a single file, which AutoGPTQ names freely."""
-        names = self._indexed() if (self.folder / INDEX).is_file() else [WEIGHTS]
-        self._fetch(*names)
-        if names == [WEIGHTS] and not (self.folder / WEIGHTS).is_file():
-            names = [path.name for path in self.matching("*.safetensors")]
-            if len(names) != 1:
-                came = f"{self.name} has {', '.join(names) or 'no safetensors file'}"
-                wanted = f"{WEIGHTS} or {INDEX}, since pickled weights are never read"
-                raise FileNotFoundError(f"{came}: want {wanted}")
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise FileNotFoundError(f"{self.name} has no {name}, which {INDEX} lists")
-        return [self.folder / name for name in names]
+    def matching(self, *patterns: str) -> list[Path]:
+        """Offline, those that are in the cache."""
+        if self.is_remote and not is_offline_mode():
+            nested = [pattern for pattern in patterns if "/" in pattern]
+            options: dict[str, Any] = {"repo_id": self.name, "revision": self.revision}
+            snapshot_download(**options, allow_patterns=[*patterns], ignore_patterns="*/*")
+            if nested:
+                snapshot_download(**options, allow_patterns=nested)
+        return sorted({path for p in patterns for path in self.folder.glob(p) if path.is_file()})
 
-    def _indexed(self) -> list[str]:
-        places = self.json(INDEX).get("weight_map")
-        names = list(places.values()) if isinstance(places, dict) else []
-        if not names or not all(isinstance(n, str) and n == Path(n).name for n in names):
-            came = f"weight_map in {self.folder / INDEX} is {places!r:.60}"
-            raise ValueError(f"{came}: want the name of a file beside it for each tensor")
-        return sorted(set(names))
+    def weight_files(self) -> tuple[dict[str, Path], dict[str, str]]:
+        """By the names that an index gives them. Then comes that index, if there is one."""
+        explicit = self.json(CONFIG).get(POINTER)
+        if explicit is None and not self.path(WEIGHTS) and not self.path(INDEX):
+            return self._freely_named(), {}
+        try:
+            found, about = _get_resolved_checkpoint_files(
+                *(self.location, None, None),
+                use_safetensors=True,
+                user_agent=None,
+                is_remote_code=False,
+                transformers_explicit_filename=explicit,
+                download_kwargs={"revision": self.revision},
+            )
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            came = f"the weight_map or metadata of {explicit or INDEX} is damaged ({error!r})"
+            raise ValueError(f"{came}: want {INDEXED}") from error
+        paths = {Path(os.path.relpath(p, self.folder)).as_posix(): Path(p) for p in found or ()}
+        for name, path in paths.items():
+            if name.startswith("../"):
+                raise ValueError(f"weight_map in {INDEX} has {name}: want {INDEXED}")
+            if not path.is_file():
+                lister = INDEX if about else CONFIG
+                raise FileNotFoundError(f"{self.name} has no {name}, which {lister} lists")
+        index = about["weight_map"] if about else {}
+        return paths, {tensor: Path(file).as_posix() for tensor, file in index.items()}
 
-
-class Shards:
-    """Every tensor by name. Files are read and not mapped, so only what is in use takes memory."""
-
-    def __init__(self, paths: Sequence[Path], device: torch.device, opened: ExitStack) -> None:
-        self.device, self._files = device, dict[str, Any]()
-        self._ranges: dict[str, Ranges] = {}
-        for path in paths:
-            with naming(f"{path} is damaged", SafetensorError):
-                file = opened.enter_context(safe_open(path, "pt", backend="pread"))
-            self._files |= dict.fromkeys(file.keys(), file)
-            self._ranges |= dict.fromkeys(file.keys(), Ranges(opened.enter_context(FileIO(path))))
-        self.names = self._files.keys()
-
-    def stems(self, suffix: str) -> list[str]:
-        """The names that end so, without that end."""
-        return [name.removesuffix(suffix) for name in self.names if name.endswith(suffix)]
-
-    def float_dtype(self) -> torch.dtype:
-        """That of the first tensor of 16-bit floats, or else float32."""
-        halves = {"F16": torch.float16, "BF16": torch.bfloat16}
-        stored = (file.get_slice(name).get_dtype() for name, file in self._files.items())
-        return next((halves[name] for name in stored if name in halves), torch.float32)
-
-    def shape(self, name: str) -> list[int]:
-        """It is empty if there is no such tensor."""
-        return self._files[name].get_slice(name).get_shape() if name in self.names else []
-
-    def read(self, name: str, *dtypes: torch.dtype, cut: Cut = WHOLE) -> Tensor:
-        """If `dtypes` are given, it must have one of them."""
-        if name not in self.names:
-            raise ValueError(f"the checkpoint has no {name}")
-        if not cut.is_whole and (shape := self.shape(name))[cut.dim : cut.dim + 1] != [cut.size]:
-            wanted = f"{cut.size} in dimension {cut.dim}, as {CONFIG} has it"
-            raise ValueError(f"{name} is {shape}: want {wanted}")
-        with naming(f"{name} is damaged", SafetensorError):
-            t = None if cut.is_whole else self._ranges[name].read(name, cut)
-            t = cut.of(self._files[name].get_tensor(name)) if t is None else t
-        if dtypes and t.dtype not in dtypes:
-            raise ValueError(f"{name} is {t.dtype}: want {' or '.join(map(str, dtypes))}")
-        return t.to(self.device)
-
-    def matrix(self, name: str, *dtypes: torch.dtype, cut: Cut = WHOLE) -> Tensor:
-        if (t := self.read(name, *dtypes, cut=cut)).dim() != 2 or not t.numel():
-            raise ValueError(f"{name} is {list(t.shape)}: want two dimensions, neither of them 0")
-        return t
+    def _freely_named(self) -> dict[str, Path]:
+        """As AutoGPTQ's single file is."""
+        paths = {path.name: path for path in self.matching("*.safetensors")}
+        if len(paths) != 1:
+            came = f"{self.name} has {', '.join(paths) or 'no safetensors file'}"
+            wanted = f"{WEIGHTS} or {INDEX}, since pickled weights are never read"
+            raise FileNotFoundError(f"{came}: want {wanted}")
+        return paths

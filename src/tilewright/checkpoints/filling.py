@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from tilewright.checkpoints import pieces
 from tilewright.checkpoints.errors import naming
@@ -17,6 +16,8 @@ from tilewright.checkpoints.recipes import Recipe
 from tilewright.checkpoints.separate import SeparateExperts, linear_on
 from tilewright.checkpoints.skeleton import owner_of, tie
 from tilewright.formats.quantized import WIDE_FLOATS, Quantized
+from tilewright.models.calibration import Inputs, set_expert_scales, set_inputs
+from tilewright.models.classes import is_transposed, linear_classes
 from tilewright.models.cuts import WHOLE, Cut
 from tilewright.models.experts import fusable_layers, weight_names
 from tilewright.models.routers import patch_routers
@@ -24,8 +25,21 @@ from tilewright.models.sharding import Sharding
 from tilewright.ops.quantize import prepack
 
 
-def _is_transposed(layer: Any) -> bool:
-    return isinstance(layer, Conv1D) or getattr(layer, "is_transposed", False)
+def _check_range(t: Tensor, dtype: torch.dtype) -> None:
+    """A finite value must not become infinite."""
+    most = torch.finfo(dtype).max
+    if isinstance(t, Quantized):
+        reach = 2 * t.parts.format.largest + 1
+        if dtype != torch.float16 or t.scale.float().abs().max() * reach <= most:
+            return
+        t = t.dequantize(torch.float32)
+    elif dtype == t.dtype or (dtype != torch.float16 and t.dtype != torch.float64) or not t.numel():
+        return
+    if not max(map(abs, map(float, t.aminmax()))) <= most:
+        lost = t[t.isfinite() & t.to(dtype).isinf()]
+        if len(lost):
+            came = f"it holds {float(lost[0]):g}, past the range of {dtype}"
+            raise ValueError(f"{came}: want a wider dtype, such as torch.bfloat16")
 
 
 def _checked(t: Tensor, like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -33,11 +47,21 @@ def _checked(t: Tensor, like: Tensor, shape: Sequence[int]) -> Tensor:
         raise ValueError(f"it is {t.dtype}: want floats, or scales and a quantization config")
     if t.shape != tuple(shape):
         raise ValueError(f"it is {list(t.shape)}: want {list(shape)}, as config.json has it")
-    return (
-        Quantized.of(t.parts, like.dtype, t.transposed)
-        if type(t) is Quantized
-        else t.to(like.dtype)
-    )
+    if like.is_floating_point():
+        _check_range(t, like.dtype)
+    if isinstance(t, Quantized):
+        return Quantized.of(t.parts, like.dtype, t.transposed)
+    return t.to(like.dtype)
+
+
+def _only(stored: Sequence[Stored]) -> Stored:
+    """Several may stand for one parameter, if they agree."""
+    first, *others = stored
+    for other in others:
+        if first.keys or other.keys or not torch.equal(first.read(), other.read()):
+            names = [one.keys[0] if one.keys else one.name for one in (first, other)]
+            raise ValueError(f"the checkpoint has both {' and '.join(names)}: want one of them")
+    return first
 
 
 def _check_plain(t: Tensor, recipe: Recipe | None) -> None:
@@ -72,60 +96,87 @@ class Filler:
                 self.parts[name] = Part(self.cuts.pop(name), sharding.ranks, recipes.get(name))
 
     def fill(self, places: dict[str, Place]) -> None:
-        places = dict(places)
-        apart = [path for path in self.experts if self._is_permuted(path, places)]
-        for name in tracked([*apart, *places], "Loading", self.shows_progress):
+        done = set[str]()
+        for name in tracked([*places], "Loading", self.shows_progress):
+            path = name.rpartition(".")[0]
             with naming(f"{name} cannot be loaded"):
-                if name in apart:
-                    self._separate(name, places)
-                elif name in places:
-                    self._fill(name, places[name])
+                if name not in done and not self._fill(name, places):
+                    self._separate(path, places)
+                    done |= {f"{path}.{one}" for one in weight_names(self.experts[path])}
         tie(self.model)
         for name in self.recipes:  # Only one that was tied can be left.
             weight = getattr(*owner_of(self.model, name))
             if not isinstance(weight, Quantized) and not weight.is_meta:
-                self._put(name, weight.detach(), None)
+                self._put(name, weight.detach(), Inputs())
                 self.model.all_tied_weights_keys.pop(name, None)
         if missing := [name for name, t in self.model.state_dict().items() if t.is_meta]:
             came = f"the checkpoint has no weights for {', '.join(missing[:3])}"
             raise ValueError(came + f" and {len(missing) - 3} more" * (len(missing) > 3))
 
-    def _fill(self, name: str, place: Place) -> None:
-        layer, attribute = owner_of(self.model, name)
-        like, activations = getattr(layer, attribute), place.stored[0].activations
-        if place.converter is None:
-            stored, part = place.stored[0], self.parts.get(name)
-            cover = part.cover(stored) if part else self.cuts.get(name, WHOLE)
-            self._put(name, stored.read(cut=cover), activations, cover)
-        elif place.stacks_experts and like.dim() == 3 and not _is_transposed(layer):
-            groups = self._own_experts(name, place)
-            matrices = (
-                _cooked(pieces.joined(self._read_expert(group, like)), self.recipes.get(name))
-                for group in groups
-            )
-            self._set(name, pieces.stacked(matrices, len(groups)), activations)
+    def _fill(self, name: str, places: dict[str, Place]) -> bool:
+        """False if it is of experts that have to stay apart."""
+        place, path = places[name], name.rpartition(".")[0]
+        if place.projections:
+            stacks = self._separable(path, places)
+            stored = [one for stack in stacks for one in stack.stored]
+            kinds = {(one.inputs.format, one.inputs.scale is None) for one in stored if one.keys}
+            if not stacks and any(one.permuted for one in place.stored):
+                raise ValueError("its experts are in act-order: want experts that have no bias")
+            if len(kinds) > 1 or any(one.permuted or one.inputs.zero for one in stored):
+                return False
+            try:
+                self._stack(name, place)
+            except pieces.UnlikeError:
+                if not stacks:
+                    raise
+                return False
+        elif place.converter is None:
+            only, part = _only(place.stored), self.parts.get(name)
+            cover = part.cover(only) if part else self.cuts.get(name, WHOLE)
+            self._put(name, only.read(cut=cover), only.inputs, cover)
         else:
             with naming("transformers could not convert it", RuntimeError):
                 made = place.converted(name, self.model)
+            inputs = max((one.inputs for one in place.stored), key=lambda one: one.scale or 0)
             for key in list(made):
-                self._put(key, made.pop(key), activations)
+                self._put(key, made.pop(key), inputs)
+        return True
+
+    def _inputs(self, stored: Inputs) -> Inputs:
+        """Static scales suit only the format that they were found for."""
+        return stored if self.activations in (None, stored.format) else Inputs(self.activations)
 
     def _own_experts(self, name: str, place: Place) -> list[tuple[Stored, ...]]:
-        groups = place.by_expert(len(self.model.get_parameter(name)))
-        return groups[cut.start : cut.stop] if (cut := self.cuts.get(name)) else groups
+        cut = self.cuts.get(name)
+        groups = place.by_expert(cut.size if cut else len(self.model.get_parameter(name)))
+        return groups[cut.start : cut.stop] if cut else groups
 
-    def _read_expert(self, group: Sequence[Stored], like: Tensor) -> list[Tensor]:
-        matrices, shape = [], (like.shape[1] // len(group), like.shape[2])
+    def _read_expert(self, group: Sequence[Stored], name: str) -> list[Tensor]:
+        layer, attribute = owner_of(self.model, name)
+        like, matrices = getattr(layer, attribute), []
+        _, rows, *cols = (like.mT if is_transposed(layer) and like.dim() == 3 else like).shape
         for one in group:
             with naming(one.name):
-                matrices.append(_checked(one.read(), like, shape))
+                matrices.append(_checked(one.read(), like, (rows // len(group), *cols)))
         return matrices
 
-    def _put(self, name: str, t: Tensor, activations: str | None, cover: Cut = WHOLE) -> None:
+    def _stack(self, name: str, place: Place) -> None:
+        layer, attribute = owner_of(self.model, name)
+        groups, recipe = self._own_experts(name, place), self.recipes.get(name)
+        woven = not getattr(layer, "is_concatenated", True)
+        each = (_cooked(pieces.joined(self._read_expert(g, name), woven), recipe) for g in groups)
+        stack, inputs = pieces.stacked(each, len(groups)), self._inputs(place.stored[0].inputs)
+        turns = is_transposed(layer) and stack.dim() == 3 and not isinstance(stack, Quantized)
+        self._set(name, stack.mT.contiguous() if turns else stack, Inputs(inputs.format))
+        if inputs.scale is not None:  # Other ranks' experts count too, so that all round alike.
+            every = zip(*(place.sources[pattern] for pattern in place.projections), strict=True)
+            set_expert_scales(layer, attribute, [[x.inputs.scale or 0 for x in g] for g in every])
+
+    def _put(self, name: str, t: Tensor, inputs: Inputs, cover: Cut = WHOLE) -> None:
         """`cover` says how much of the parameter `t` is."""
         layer, attribute = owner_of(self.model, name)
         like, recipe = getattr(layer, attribute), self.recipes.get(name)
-        turned = _is_transposed(layer) and (recipe is not None or isinstance(t, Quantized))
+        turned = is_transposed(layer) and (recipe is not None or isinstance(t, Quantized))
         t = _checked(
             t.mT if turned and isinstance(t, Quantized) else t, like, cover.shape(like.shape)
         )
@@ -137,35 +188,44 @@ class Filler:
             if name in self.cuts and cover.is_whole:  # It had to be converted as a whole.
                 t = self.cuts[name].of(t).clone()
             t = _cooked(t.mT if turned else t, recipe)
-        self._set(name, t, activations)
+        self._set(name, t, self._inputs(inputs))
 
-    def _set(self, name: str, t: Tensor, activations: str | None) -> None:
+    def _set(self, name: str, t: Tensor, inputs: Inputs) -> None:
         """A `Quantized` comes as `[..., N, K]`, and stays one if `patch` takes its layer."""
         layer, attribute = owner_of(self.model, name)
         if isinstance(t, Quantized):
-            runs = type(layer) in (torch.nn.Linear, Conv1D) or layer in self.experts.values()
+            runs = type(layer) in linear_classes() or name.rpartition(".")[0] in self.experts
             t = prepack(t) if runs else t.dequantize()
-            t = t.mT if _is_transposed(layer) else t
-            if runs:
-                layer.input_dtype = self.activations or activations
+            t = t.mT if is_transposed(layer) else t
+            if runs and attribute == "weight":
+                set_inputs(layer, inputs)
+            elif runs:
+                layer.input_dtype = inputs.format
+                if inputs.scale is not None and not inputs.zero:
+                    set_expert_scales(layer, attribute, [[inputs.scale]])
         if isinstance(getattr(layer, attribute), torch.nn.Parameter):
             t = torch.nn.Parameter(t, t.is_floating_point() and not isinstance(t, Quantized))
         setattr(layer, attribute, t)
 
-    def _is_permuted(self, path: str, places: dict[str, Place]) -> bool:
-        own = [places.get(f"{path}.{name}") for name in weight_names(self.experts[path])]
-        stacks = [place for place in own if place and place.stacks_experts]
-        permuted = any(one.permuted for place in stacks for one in place.stored)
-        return permuted and len(stacks) == 2 and not self.experts[path].has_bias
+    def _separable(self, path: str, places: dict[str, Place]) -> list[Place]:
+        """The places of a layer's two stacks, if `SeparateExperts` can stand for the layer."""
+        layer = self.experts.get(path)
+        if layer is None or layer.has_bias or layer.is_transposed or not layer.is_concatenated:
+            return []
+        own = [places.get(f"{path}.{name}", Place()) for name in weight_names(layer)]
+        return own if all(place.projections for place in own) else []
 
     def _separate(self, path: str, places: dict[str, Place]) -> None:
         stock, experts = self.experts[path], dict[int, list[Any]]()
-        for name in weight_names(stock):
-            like, recipe = getattr(stock, name), self.recipes.get(f"{path}.{name}")
-            groups = self._own_experts(f"{path}.{name}", places.pop(f"{path}.{name}"))
-            for index, group in enumerate(groups):
-                activations = self.activations or group[0].activations
-                matrices = [prepack(_cooked(t, recipe)) for t in self._read_expert(group, like)]
-                experts.setdefault(index, []).extend(linear_on(t, activations) for t in matrices)
-        self.model.set_submodule(path, SeparateExperts(stock, list(experts.values())).eval())
+        for attribute in weight_names(stock):
+            name, like = f"{path}.{attribute}", getattr(stock, attribute)
+            empty = torch.empty(like.shape, dtype=like.dtype, device="meta")
+            setattr(stock, attribute, torch.nn.Parameter(empty))  # It may have been stacked.
+            for index, group in enumerate(self._own_experts(name, places[name])):
+                for one, t in zip(group, self._read_expert(group, name), strict=True):
+                    weight = prepack(_cooked(t, self.recipes.get(name)))
+                    layer = linear_on(weight, self._inputs(one.inputs))
+                    experts.setdefault(index, []).append(layer)
+        self.model.set_submodule(path, apart := SeparateExperts(stock, [*experts.values()]).eval())
+        apart.stacks()
         patch_routers(self.model, [path])

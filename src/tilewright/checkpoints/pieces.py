@@ -30,31 +30,52 @@ def regridded(weight: Quantized, block: Block) -> Quantized:
     return Quantized.of(parts, weight.dtype)
 
 
-def joined(matrices: Sequence[Any]) -> Tensor:
-    """One above the other. If a block would span a seam, blocks get fewer rows."""
+class UnlikeError(ValueError):
+    """Matrices that are to be one tensor differ in how they are quantized."""
+
+
+def kind_of(t: Any) -> str:
+    if not isinstance(t, Quantized):
+        return f"{t.dtype} {list(t.shape)}"
+    zero = None if t.zero is None else t.zero.dtype
+    return f"{t.format} {list(t.shape)} by {t.block} (scale {t.scale.dtype}, zero {zero})"
+
+
+def _check_alike(t: Tensor, like: Tensor) -> None:
+    if kind_of(t) != kind_of(like):
+        raise UnlikeError(f"an expert has {kind_of(t)}: want {kind_of(like)}, as another has")
+
+
+def joined(matrices: Sequence[Any], interleaved: bool = False) -> Tensor:
+    """One above the other, or row by row. If a block would span a seam, blocks get fewer rows."""
     first = matrices[0]
     if len(matrices) == 1:
         return first
-    if all(isinstance(matrix, Quantized) for matrix in matrices) and first.block[0] > 0:
-        rows = math.gcd(first.block[0], len(first))
+    for matrix in matrices:
+        _check_alike(matrix, first)
+    if isinstance(first, Quantized) and (interleaved or first.block[0] > 0):
+        rows = 1 if interleaved else math.gcd(first.block[0], len(first))
         if rows != first.block[0]:
             matrices = [regridded(matrix, (rows, matrix.block[1])) for matrix in matrices]
-    return torch.cat(list(matrices))
+    whole = torch.cat(list(matrices))
+
+    def woven(t: Tensor) -> Tensor:
+        return t.unflatten(0, (len(matrices), -1)).transpose(0, 1).flatten(0, 1)
+
+    if interleaved and isinstance(whole, Quantized):
+        return Quantized.of(whole.parts.each(woven), whole.dtype)
+    return woven(whole) if interleaved else whole
 
 
 def stacked(matrices: Iterable[Tensor], count: int) -> Tensor:
     stack: Any = None
-    for index, matrix in enumerate(map(prepack, matrices)):
+    for index, matrix in enumerate(matrices):
+        matrix = prepack(matrix) if matrix.dim() > 1 else matrix
         if stack is None:
             stack = matrix.expand(count, *matrix.shape).clone()
-        if matrix.shape != stack.shape[1:] or type(matrix) is not type(stack):
-            raise ValueError(f"expert {index} is {_kind(matrix)}: want {_kind(stack[0])}, as is 0")
+        _check_alike(matrix, stack[0])
         stack[index].copy_(matrix)
     return stack
-
-
-def _kind(matrix: Tensor) -> str:
-    return f"{getattr(matrix, 'format', matrix.dtype)} {list(matrix.shape)}"
 
 
 def quantized(weight: Tensor, format: str, block: Block, symmetric: bool) -> Tensor:

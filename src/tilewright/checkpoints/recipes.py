@@ -3,8 +3,6 @@
 import logging
 from typing import Any, NamedTuple
 
-import torch
-
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.patch import patch
 
@@ -21,10 +19,22 @@ def _muted(record: logging.LogRecord) -> bool:
     return False
 
 
-def recipes_of(
-    on_meta: torch.nn.Module, options: dict[str, Any], symmetric_experts: bool
-) -> dict[str, Recipe]:
-    """By parameter. It uses the model up."""
+def _outside_the_language_model(model: Any) -> set[str]:
+    if (text := model.config.get_text_config()) is model.config:
+        return set()
+    parts = [m for m in model.modules() if getattr(m, "config", None) is text]
+    parts += filter(None, [model.get_output_embeddings()])
+    inside = {id(t) for part in parts for t in part.parameters()}
+    return {name for name, t in model.named_parameters() if id(t) not in inside}
+
+
+def recipes_of(on_meta: Any, options: dict[str, Any], for_saving: bool) -> dict[str, Recipe]:
+    """By parameter. It uses the model up.
+
+    `for_saving` keeps to what other programs open: experts get no zero points, and a vision tower
+    stays plain.
+    """
+    towers = _outside_the_language_model(on_meta) if for_saving else set()
     log = logging.getLogger("tilewright")
     log.addFilter(_muted)  # Patching the real model will say the same.
     try:
@@ -32,9 +42,7 @@ def recipes_of(
     finally:
         log.removeFilter(_muted)
     return {
-        name: Recipe(
-            t.format, t.parts.block, t.zero is None or (symmetric_experts and t.dim() == 3)
-        )
+        name: Recipe(t.format, t.parts.block, t.zero is None or (for_saving and t.dim() == 3))
         for name, t in state.items()
-        if isinstance(t, Quantized)
+        if isinstance(t, Quantized) and name not in towers
     }

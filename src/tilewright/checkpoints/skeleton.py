@@ -9,9 +9,12 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 
 from tilewright.checkpoints.errors import naming
-from tilewright.checkpoints.files import CONFIG, GENERATION, Source
+from tilewright.checkpoints.files import CONFIG, GENERATION, POINTER, Source
 from tilewright.formats.quantized import Quantized
 
+# transformers decodes MX formats to bfloat16 in any model. So that it runs them, a saved config
+# names that dtype, and has the model's own in this field.
+EXACT_DTYPE = "exact_dtype"
 # What transformers raises for a field of the wrong type or size.
 BAD_FIELD = (StrictDataclassError, ArithmeticError, AttributeError, LookupError, RuntimeError)
 # Fields whose types it does not check, so that it fails later, and without their names.
@@ -28,6 +31,14 @@ def _with_suspects(file: object, fields: object) -> str:
     return ", where ".join([str(file), *odd])
 
 
+def auto_class(config: Any, whole: bool = False) -> Any:
+    """For some configs the causal model is a part, and the `whole` has a vision tower too."""
+    causal, seeing = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
+    sees = hasattr(config, "text_config") and not config.is_encoder_decoder
+    order = (causal,) if not sees else (seeing, causal) if whole else (causal, seeing)
+    return next((auto for auto in order if type(config) in auto._model_mapping), None)
+
+
 def config_of(fields: dict[str, Any], source: Source) -> Any:
     kind = fields.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -38,12 +49,14 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
         kind = fields["model_type"] = "ministral"
     # An implementation may name a kernel on the hub, which is code.
     # A plan for sharding suits the code of the release that wrote it.
-    ignored = ("_implementation", "_tp_plan")
+    ignored = ("_implementation", "_tp_plan", POINTER)
     fields = {name: one for name, one in fields.items() if not name.endswith(ignored)}
+    if EXACT_DTYPE in fields:
+        fields["dtype"] = fields.pop(EXACT_DTYPE)
     with naming(_with_suspects(source.folder / CONFIG, fields), *BAD_FIELD):
         base = transformers.CONFIG_MAPPING[kind]
         config = base.from_dict(base._decode_special_floats(fields))
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if auto_class(config) is None:
         raise ValueError(f"model_type in {CONFIG} is {kind!r}: want a causal language model")
     if not isinstance(config.dtype, torch.dtype | dict | None):  # A dict has one for each part.
         raise ValueError(f"dtype in {CONFIG} is {config.dtype!r}: want a name, such as 'bfloat16'")
@@ -51,17 +64,24 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
     return config
 
 
-def on_meta(config: Any, dtype: torch.dtype) -> Any:
+def on_meta(config: Any, dtype: torch.dtype, whole: bool = False) -> Any:
     subject = _with_suspects(CONFIG, getattr(config, "rope_parameters", None))
     with naming(subject, *BAD_FIELD), torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(
+        return auto_class(config, whole).from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=False
         )
 
 
-def empty_model(config: Any, dtype: torch.dtype, source: Source, device: torch.device) -> Any:
-    """Only what no checkpoint holds, such as rotary frequencies, is filled in."""
-    model = on_meta(config, dtype)
+def generation_config_of(source: Source) -> Any:
+    """Without a file of their own, the settings are among the model's."""
+    file, kind = GENERATION if source.path(GENERATION) else CONFIG, transformers.GenerationConfig
+    fields = source.json(file)
+    with naming(f"{source.folder / file}", *BAD_FIELD):
+        return (kind.from_dict if file == GENERATION else kind.from_model_config)(fields)
+
+
+def prepared(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """From `on_meta`. Only what no checkpoint holds, such as rotary frequencies, is filled in."""
     saved = model.state_dict(keep_vars=True)
     wide = "|".join(name.replace("*", ".*") for name in model._get_dtype_plan(dtype))
     for name, t in saved.items():
@@ -72,9 +92,6 @@ def empty_model(config: Any, dtype: torch.dtype, source: Source, device: torch.d
         if name not in saved:
             setattr(*owner_of(model, name), torch.empty_like(buffer, device=device))
     model.initialize_weights()
-    if fields := source.json(GENERATION):
-        with naming(f"{source.folder / GENERATION}", *BAD_FIELD):
-            model.generation_config = transformers.GenerationConfig.from_dict(fields)
     return model.eval()
 
 

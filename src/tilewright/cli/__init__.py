@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
 import typer
 from typer.core import TyperGroup
 
+from tilewright import startup
 from tilewright.cli import bench_attention, bench_linear, bench_model, bench_moe
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
@@ -30,14 +32,15 @@ app = typer.Typer(
 
 
 def _reporting(command: Callable[..., None]) -> Callable[..., None]:
-    """Bad input and missing files end a command with their message, and no traceback."""
+    """Bad input, a missing file or package and too little memory end it with one line."""
 
     @wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
+        startup.finish()
         try:
             command(*args, **kwargs)
-        except (ValueError, OSError) as error:
-            typer.echo(f"error: {error}", err=True)
+        except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
+            typer.echo(f"error: {' '.join(str(error).split()) or repr(error)}", err=True)
             raise typer.Exit(1) from error
 
     return run

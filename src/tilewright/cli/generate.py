@@ -6,16 +6,18 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from torch import Tensor
 
-from tilewright.checkpoints.load import load
-from tilewright.cli.options import Activations, DType, Weights
+from tilewright.checkpoints.load import checked
+from tilewright.cli import prompts as text
+from tilewright.cli.options import Activations, DType, Revision, Weights
 from tilewright.cli.torchrun import group_and_device, on_every_rank
-from tilewright.models.generation import Generator
+from tilewright.models.generation import Generator, context_of
 from tilewright.models.patch import patch
+from tilewright.nn.ranks import Ranks
 from tilewright.runtime.devices import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEAST_TEMPERATURE = 1e-6  # Below it sampling is greedy, and dividing by it could overflow.
 
 
 def _sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> dict[str, Any]:
@@ -26,53 +28,39 @@ def _sampling(temperature: float | None, top_k: int | None, top_p: float | None)
         raise ValueError(f"--top-k is {top_k}: want 1 or more")
     if top_p is not None and not 0 < top_p <= 1:
         raise ValueError(f"--top-p is {top_p}: want more than 0, and at most 1")
-    if temperature == 0 or (temperature, top_k, top_p) == (None, None, None):
+    cold = temperature is not None and temperature < LEAST_TEMPERATURE
+    if cold or (temperature, top_k, top_p) == (None, None, None):
         return {"do_sample": False}
     cuts = {"top_k": top_k or 0, "top_p": top_p or 1.0}
     return {"do_sample": True, "temperature": temperature or 1.0, **cuts}
 
 
 def _opened(
-    name: str, device: torch.device, dtype: torch.dtype | None, group: Any, **options: Any
+    source: Any, device: torch.device, dtype: torch.dtype | None, group: Any, **options: Any
 ) -> Any:
     """A scheme that `load` does not read is left to transformers and that scheme's own package."""
     import transformers.quantizers.auto
 
-    from tilewright.checkpoints.files import CONFIG, Source
+    from tilewright.checkpoints.files import CONFIG
     from tilewright.checkpoints.readers import READERS
+    from tilewright.checkpoints.reading import read_model
 
-    scheme = Source(name).json(CONFIG).get("quantization_config")
+    scheme = source.json(CONFIG).get("quantization_config")
     method = str(scheme.get("quant_method")).lower() if isinstance(scheme, dict) else None
     foreign = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING.keys() - READERS.keys()
     if method not in {"bitsandbytes", *foreign}:
-        return load(name, device=device, dtype=dtype, group=group, **options)
+        return read_model(source, device, dtype, options, group and Ranks(group)).model
     if group is not None:
         wanted = f"one of {', '.join(READERS)}, or a single process"
         raise ValueError(f"quant_method is {method!r}, which cannot be sharded: want {wanted}")
     network: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype or "auto", use_safetensors=True, trust_remote_code=False
+        source.location,
+        revision=source.revision,
+        dtype=dtype or "auto",
+        use_safetensors=True,
+        trust_remote_code=False,
     )
     return patch(network.to(device), **options)
-
-
-def _encode(tokenizer: Any, prompt: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return tokenizer(prompt)["input_ids"]
-    chat = [{"role": "user", "content": prompt}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-    return inputs["input_ids"]
-
-
-def _left_padded(rows: list[list[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The ids and their mask. Many tokenizers have no padding token of their own."""
-    longest = max(map(len, rows))
-    ids = [[pad] * (longest - len(row)) + row for row in rows]
-    mask = [[0] * (longest - len(row)) + [1] * len(row) for row in rows]
-    return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
-
-
-def _through_first(ends: list[int], row: list[int]) -> list[int]:
-    return row[: next((i + 1 for i, token in enumerate(row) if token in ends), None)]
 
 
 @on_every_rank
@@ -102,12 +90,15 @@ def generate(
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
     ] = None,
+    revision: Revision = None,
 ) -> None:
     """Answer each prompt with a model on tilewright. A single answer is streamed.
 
     Under torchrun, the processes share the model, and the first one prints.
     """
     import transformers
+
+    from tilewright.checkpoints.files import Source
 
     if not all(prompt.strip() for prompt in prompts):
         raise ValueError("the prompt is empty: want some text")
@@ -116,21 +107,21 @@ def generate(
     group, device = group_and_device()
     prints = group is None or group.rank() == 0
     wanted = dtype.torch if dtype else torch.float32 if device.type == "cpu" else None
-    network = _opened(
-        model, device, wanted, group, weights=weights, activations=activations, merge=True
-    )
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    eos = network.generation_config.eos_token_id
-    ends = [eos] if isinstance(eos, int) else list(eos or ())
-    pad = ends[0] if ends else 0
-    ids, mask = _left_padded([_encode(tokenizer, prompt) for prompt in prompts], pad, device)
+    patching = {"weights": weights, "activations": activations, "merge": True}
+    checked(device, wanted, patching)
+    source = Source(model, revision)
+    network = _opened(source, device, wanted, group, **patching)
+    tokenizer, tokens = text.tokenizer_of(source), network.get_input_embeddings().weight.shape[0]
+    pad = next(iter(text.end_tokens(network.generation_config, tokens)), 0)
+    rows = [text.encoded(tokenizer, prompt, tokens) for prompt in prompts]
+    ids, mask = text.left_padded(rows, pad, device)
     length = ids.shape[1]
-    context = getattr(network.config, "max_position_embeddings", length + max_new_tokens)
+    context = context_of(network.config) or length + max_new_tokens
     if length >= context:
         raise ValueError(f"the prompt has {length} tokens: want fewer than the model's {context}")
     room = min(max_new_tokens, context - length)
     run = Generator(network, len(prompts), length + room)
-    options["pad_token_id"] = pad
+    options |= {"pad_token_id": pad, "tokenizer": tokenizer}
     if device.type == "cuda":  # Compiling and capturing are no part of the speed.
         if run.obstacle and prints:
             typer.echo(f"Decoding without a CUDA graph, as {run.obstacle}.", err=True)
@@ -139,11 +130,12 @@ def generate(
         options["streamer"] = transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
     torch.seed() if seed is None else torch.manual_seed(seed)
     start = time.perf_counter()
-    rows = run(ids, mask, max_new_tokens=room, **options).tolist()
+    answers = run.answers(ids, mask, max_new_tokens=room, **options)
     seconds = time.perf_counter() - start
     if not prints:
         return
-    answers = [_through_first(ends, row) for row in rows]
+    if room < max_new_tokens and room in map(len, answers):
+        typer.echo(f"The answer ends with the model's context, at {context} tokens.", err=True)
     for number, answer in enumerate(answers if len(answers) > 1 else (), 1):
         typer.echo(f"[{number}] {tokenizer.decode(answer, skip_special_tokens=True)}")
     count, where = sum(map(len, answers)), describe(device, network.dtype, weights)

@@ -7,12 +7,15 @@ from typing import Annotated
 import torch
 import typer
 
+from tilewright.planning.choice import MAX_COUNT
+
 Weights = Annotated[
     str | None, typer.Option(help="Quantize the weights: int4, int8, fp8, bf8 or mxfp4.")
 ]
 Activations = Annotated[
     str | None, typer.Option(help="With --weights, the inputs too: fp8 or int8.")
 ]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on Hugging Face.")]
 Blocks = Annotated[
     str | None,
     typer.Option(metavar="RxC", help="With --weights, those that share a scale, as in 128x128."),
@@ -29,11 +32,18 @@ class DType(StrEnum):
         return getattr(torch, self.value)
 
 
+def check_size(argument: str, size: int) -> None:
+    """PyTorch could not so much as describe the operands of some larger ones."""
+    if size > MAX_COUNT:
+        raise ValueError(f"{argument} has a size of {size}: want at most {MAX_COUNT}")
+
+
 def three_sizes(argument: str, text: str) -> tuple[int, int, int]:
     match = re.fullmatch(r"(\d+)[x,](\d+)[x,](\d+)", text.strip().lower())
     m, n, k = map(int, match.groups()) if match else (0, 0, 0)
     if not (m and n and k):
         raise ValueError(f"{argument} must be three positive sizes, as in 128x256x64, got {text!r}")
+    check_size(argument, max(m, n, k))
     return m, n, k
 
 

@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from tilewright.cli.options import DType, three_sizes
+from tilewright.cli.options import DType, check_size, three_sizes
 from tilewright.ops import product
 from tilewright.planning.plan import Plan
 from tilewright.planning.product import cdiv
@@ -84,6 +84,8 @@ def plan(
     everyone: Annotated[bool, typer.Option("--all", help="Draw every worker.")] = False,
 ) -> None:
     """Draw how the work of a linear layer is shared out. It needs no GPU."""
+    for name, size in zip("MNK", (m, n, k), strict=True):
+        check_size(name, size)
     x, weight = (torch.empty(rows, k, dtype=dtype.torch, device="meta") for rows in (m, n))
     found = product.plan(
         product.linear,

@@ -1,22 +1,16 @@
 """`tilewright quantize`."""
 
 import re
-import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tilewright.checkpoints.load import read_model
-from tilewright.cli.options import Activations, DType
+from tilewright.checkpoints.load import checked
+from tilewright.cli.options import Activations, DType, Revision
 from tilewright.formats.numbers import named_format
 
 SAVED_FORMATS = ("int4", "int8", "fp8", "mxfp4")
-# What a tokenizer is made of, and the terms that come with the weights.
-COMPANIONS = (
-    *("tokenizer*", "*.model", "*.tiktoken", "vocab.*", "merges.txt", "chat_template.*"),
-    *("special_tokens_map.json", "added_tokens.json", "LICENSE*", "NOTICE*"),
-)
 
 
 def _block(text: str) -> tuple[int, int]:
@@ -36,28 +30,38 @@ def quantize(
         str | None, typer.Option(help="What shares a scale: a group's size, or ROWSxCOLS.")
     ] = None,
     skip: Annotated[
-        list[str] | None, typer.Option(help="A module to leave unquantized, beside lm_head.")
+        list[str] | None, typer.Option(help="A module to leave unquantized, beside the head.")
     ] = None,
     dtype: Annotated[DType | None, typer.Option(help="By default the checkpoint's.")] = None,
     device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
+    revision: Revision = None,
+    strict: Annotated[
+        bool, typer.Option(help="Refuse what stock transformers or vLLM would not open.")
+    ] = True,
 ) -> None:
     """Round a model's weights, and write it with its tokenizer in compressed-tensors' format."""
+    from tilewright.checkpoints.companions import copy_companions
+    from tilewright.checkpoints.contents import Contents
     from tilewright.checkpoints.files import Source
-    from tilewright.checkpoints.staging import staged
-    from tilewright.checkpoints.writing import Writer
+    from tilewright.checkpoints.reading import read_model
+    from tilewright.checkpoints.staging import staged, target_folder
+    from tilewright.checkpoints.writing import write
 
     named_format("--weights", weights, SAVED_FORMATS)
     options: dict[str, Any] = {"weights": weights, "activations": activations}
-    options |= {"block": block and _block(block), "skip": ("lm_head", "embed_out", *(skip or ()))}
-    source = Source(model)
-    if folder.exists() and folder.samefile(source.folder):
+    options |= {"block": block and _block(block), "skip": ("lm_head", *(skip or ()))}
+    wanted = dtype.torch if dtype else None
+    where, target = checked(device, wanted, options), target_folder(folder)
+    source = Source(model, revision)
+    linked = (path.resolve().parent for path in source.weight_files()[0].values())
+    if target.exists() and any(map(target.samefile, (source.home, *linked))):
         raise ValueError(f"folder is {folder}, the model's own: want another, to keep its weights")
-    with staged(folder) as stage:
-        # Stock transformers reads int4 experts only without zero points.
-        wanted = dtype.torch if dtype else None
-        network = read_model(model, device, wanted, options, symmetric_experts=True)
-        Writer(network).write(stage)
-        for path in source.matching(*COMPANIONS):
-            shutil.copyfile(path, stage / path.name)
-        size = sum(path.stat().st_size for path in stage.iterdir())
+    network, carried = read_model(source, where, wanted, options, for_saving=True)
+    contents = Contents(network, strict, carried)
+    if not contents.schemes:
+        raise ValueError(f"{model} has no layer to quantize: want linear layers that --skip leaves")
+    with staged(target) as stage:
+        copy_companions(source, target, stage)
+        write(contents, stage.new)
+        size = sum(path.stat().st_size for path in stage.new.rglob("*"))
     typer.echo(f"wrote {folder}: {weights}, {size / 1e6:,.1f} MB")

@@ -107,6 +107,7 @@ def run(
     plot: Path | None,
 ) -> None:
     """Measures each shape, and reports the rows."""
+    json_file, plot = (path and path.expanduser() for path in (json_file, plot))
     _check_paths(json_file, plot)
     torch.manual_seed(0)
     console = Console(stderr=True)

@@ -97,7 +97,7 @@ def check_blocks(
 
 
 def _checked(
-    data: Tensor, scale: Tensor, zero: Tensor | None, perm: Tensor | None, block: Any, name: Any
+    data: Tensor, scale: Any, zero: Tensor | None, perm: Tensor | None, block: Any, name: Any
 ) -> Parts:
     if not isinstance(data, Tensor) or data.dim() < 2:
         came = list(data.shape) if isinstance(data, Tensor) else type(data).__name__
@@ -141,15 +141,19 @@ class Quantized(Tensor):
     def __new__(
         cls,
         data: Tensor,
-        scale: Tensor,
+        scale: Tensor | None = None,
         *,
-        block: Block,
+        block: Block | None = None,
         format: str | None = None,
         zero: Tensor | None = None,
         perm: Tensor | None = None,
         dtype: torch.dtype = torch.bfloat16,
+        requires_grad: bool = False,
     ) -> "Quantized":
-        return cls.of(_checked(data, scale, zero, perm, block, format), dtype)
+        if isinstance(data, Quantized) and scale is None:  # as accelerate remakes a parameter
+            return torch.nn.Parameter(data, requires_grad)  # type: ignore[return-value]
+        made = cls.of(_checked(data, scale, zero, perm, block, format), dtype)
+        return made.requires_grad_() if requires_grad else made  # type: ignore[return-value]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass  # `__new__` has done it all

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.models import saving as saving  # Unpickling a patched model comes here too.
 from tilewright.models.cache import append_as_stock, append_in_place
 from tilewright.models.masks import Reach, reach_of
 from tilewright.ops.attention.calls import attention_with_kvcache

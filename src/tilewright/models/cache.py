@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.models.calibration import RoundingCache
 from tilewright.ops.attention.calls import append_kv
 from tilewright.planning.attention.problem import MAX_HEAD_SIZE
 
@@ -69,7 +70,8 @@ class AppendingLayer(DynamicLayer):
 def _recast(module: Any, kwargs: dict[str, Any], old: type, new: type) -> None:
     if torch.compiler.is_compiling():
         return
-    for cache in kwargs.values():
+    for given in kwargs.values():
+        cache = given.cache if type(given) is RoundingCache else given
         if type(cache) is DynamicCache and not cache.offloading:
             for layer in cache.layers[module.layer_idx : module.layer_idx + 1]:
                 if type(layer) is old:

@@ -9,7 +9,10 @@ __all__ = ["Conv1D", "StockConv1D"]
 
 
 class Conv1D(StockConv1D):
+    is_transposed = True
     input_dtype: str | None = None
+    input_scale: float | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.T, self.bias, input_dtype=self.input_dtype)
+        format, scale = self.input_dtype, self.input_scale
+        return linear(x, self.weight.T, self.bias, input_dtype=format, input_scale=scale)

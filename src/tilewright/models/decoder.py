@@ -42,7 +42,7 @@ def _swiglu(mlp: Dense, x: Tensor) -> Tensor:
 def _experts(mlp: Sparse, x: Tensor) -> Tensor:
     """`[tokens, terms, hidden]`, of which the layer's result is the sum."""
     weights, ids = route(mlp.router(x), mlp.top_k, renormalize=mlp.renormalize)
-    if hasattr(mlp.experts, "ranks") or mlp.top_k > MAX_TERMS:
+    if hasattr(mlp.experts, "ranks") or not hasattr(mlp.experts, "fused") or mlp.top_k > MAX_TERMS:
         return mlp.experts(x, ids, weights)[:, None]
     return experts.forward(mlp.experts, x, ids, weights, summed=False).view(len(x), -1, x.shape[1])
 
@@ -65,7 +65,8 @@ class Decoder:
         self.head_size, self.capacity = attention.head_dim, capacity
         self.heads = [getattr(attention, name).weight.shape[0] // self.head_size for name in QKV]
         shape = (len(self.layers), 2, batch, self.heads[1], capacity, self.head_size)
-        self.caches = torch.empty(shape, dtype=model.dtype, device=device).transpose(3, 4)
+        stored = torch.float8_e4m3fn if self.layers[0].attention.cache_scales else model.dtype
+        self.caches = torch.empty(shape, dtype=stored, device=device).transpose(3, 4)
         positions = torch.arange(capacity, device=device)[None]
         tables = body.rotary_emb(positions.float(), positions)
         self.cos, self.sin = (table[0, :, : table.shape[-1] // 2].contiguous() for table in tables)
@@ -92,6 +93,7 @@ class Decoder:
             causal=True,
             window_size=layer.window,
             rotary_interleaved=False,
+            **layer.cache_scales,
             **packing,
         ).view(len(x), -1)
 

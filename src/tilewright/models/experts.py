@@ -1,6 +1,7 @@
 """transformers' expert layers on `fused_moe`, as one of its experts implementations."""
 
 import copy
+import weakref
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -11,12 +12,15 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.models import gates
+from tilewright.models.calibration import forget_inputs
 from tilewright.ops.moe import unfused
 from tilewright.ops.moe.checks import Tensors
 from tilewright.ops.moe.experts import Options, run
 from tilewright.planning.routing import MAX_EXPERTS
 
 NAME = "tilewright"
+
+_live = weakref.WeakSet[Any]()  # the layers that were fused, in any model
 
 
 class Fused(NamedTuple):
@@ -90,6 +94,7 @@ def fuse(model: torch.nn.Module, layers: Collection[Any]) -> None:
     for layer in layers:
         _lay_along_k(layer)
         layer.fused = Fused(gates.name_of(layer), _stock_implementation(layer))
+        _live.add(layer)
     modules: list[Any] = list(model.modules())
     for module in modules:
         if _has_hook(module) and module not in layers:
@@ -125,7 +130,7 @@ def unfuse(model: torch.nn.Module) -> None:
     stock = {module: _stock_implementation(module) for module in modules if _has_hook(module)}
     for layer in stock:
         layer.config = vars(layer).pop("shared_config", layer.config)
-        vars(layer).pop("input_dtype", None)
+        forget_inputs(layer)
         if vars(layer).pop("fused", None) and layer.is_transposed:
             for weight in (getattr(layer, name) for name in weight_names(layer)):
                 with torch.inference_mode(weight.is_inference()):
@@ -133,6 +138,8 @@ def unfuse(model: torch.nn.Module) -> None:
     models: list[Any] = [m for m in modules if isinstance(m, PreTrainedModel)]
     for owner in [m for m in models if m.config._experts_implementation == NAME]:
         if names := [stock[layer] for layer in stock if layer.config is owner.config]:
+            for other in [x for x in _live if x.config is owner.config and hasattr(x, "fused")]:
+                _set_apart(other, NAME)  # Its model shares the config, and stays patched.
             owner.set_experts_implementation(names[0])
     for layer, name in stock.items():
         if layer.config._experts_implementation == NAME:  # The rest of its model stays patched.
@@ -163,10 +170,13 @@ def forward(
     trains = unfused.needs_gradient(tensors)
     if trains and Quantized not in map(type, weights):
         return _run_stock(layer, layer.fused.stock, *inputs)
+    own = vars(layer) if type(first) is type(second) else {}  # Inputs are rounded for both or none.
     options = Options(
         layer.fused.activation or gates.function_of(layer),
         layer.has_gate,
-        getattr(layer, "input_dtype", None),
+        own.get("input_dtype"),
+        own.get("input_scale"),
+        own.get("hidden_scale"),
         interleaved=layer.has_gate and not layer.is_concatenated,
         summed=summed,
     )

@@ -25,6 +25,34 @@ def _fetch(tensor: Tensor) -> Callable[[], Tensor]:
     return take
 
 
+def _check_finite(finite: Tensor) -> None:
+    if not finite.all():
+        came = "the model's logits are NaN or infinite"
+        raise ValueError(f"{came}: want finite weights, and a dtype whose range holds their sums")
+
+
+def _checked(ids: Tensor, scores: Tensor) -> Tensor:
+    _check_finite(scores.amax(-1).isfinite())
+    return scores
+
+
+def context_of(config: Any) -> int | None:
+    """How many positions a model takes. Stretching its rotary embedding may leave the config's."""
+    config = config.get_text_config()
+    names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+    context = next(filter(None, (getattr(config, name, None) for name in names)), None)
+    if context is None or context < 0:
+        return None
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") in ("linear", "dynamic"):
+        return int(context * max(rotary.get("factor") or 1, 1))
+    for one in (rotary, *rotary.values()):  # Each type of layer may have its own.
+        if isinstance(one, dict) and one.get("rope_type") == "yarn":
+            original = one.get("original_max_position_embeddings") or context
+            context = max(context, int(original * (one.get("factor") or 1)))
+    return context
+
+
 def _loop(
     decoder: Decoder,
     streamer: Any,
@@ -39,16 +67,19 @@ def _loop(
     done = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
     while ids.shape[1] < generation_config.max_length:
         scores = logits_processor(ids, logits.to(torch.float32, copy=True))
-        samples = generation_config.do_sample
-        tokens = scores.softmax(-1).multinomial(1)[:, 0] if samples else scores.argmax(-1)
+        odds = scores
+        if generation_config.do_sample:  # as `multinomial` draws, which would crash on a NaN
+            odds = scores.softmax(-1) / torch.empty_like(scores).exponential_()
+        best, tokens = odds.max(-1)
         tokens = tokens.masked_fill(done, generation_config.pad_token_id or 0)
         ids = torch.cat([ids, tokens[:, None]], 1)
         done = done | stopping_criteria(ids, scores)
-        news = _fetch(torch.stack([tokens, done]))
+        news = _fetch(torch.stack([tokens, done, best.isfinite()]))
         # The next step is queued before the host learns if it is needed, so the GPU never idles.
         if ids.shape[1] < generation_config.max_length:
             logits = decoder.step(tokens)
-        chosen, ended = news()
+        chosen, ended, finite = news()
+        _check_finite(finite)
         if streamer is not None:
             streamer.put(chosen)
         if ended.all():
@@ -65,10 +96,34 @@ class Generator:
         self.model, self.obstacle = model, obstacle(model)
         self.decoder = None if self.obstacle else Decoder(model, batch, capacity)
 
-    def __call__(self, ids: Tensor, mask: Tensor, streamer: Any = None, **options: Any) -> Tensor:
+    def _stops(self, tokenizer: Any) -> Any:
+        """For the checkpoint's stop strings. `generate` takes no tokenizer with a custom loop."""
+        from transformers import StoppingCriteriaList, StopStringCriteria
+
+        strings = self.model.generation_config.stop_strings
+        return StoppingCriteriaList([StopStringCriteria(tokenizer, strings)] if strings else [])
+
+    def __call__(
+        self, ids: Tensor, mask: Tensor, streamer: Any = None, tokenizer: Any = None, **options: Any
+    ) -> Tensor:
         """`ids` are padded on the left. Returns the new tokens."""
         if self.decoder is not None:
             options["custom_generate"] = partial(_loop, self.decoder, streamer)
+        else:
+            options["logits_processor"] = [_checked, *options.get("logits_processor", ())]
+        if tokenizer is not None:
+            options |= {"stopping_criteria": self._stops(tokenizer), "stop_strings": None}
         options |= {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False}
         whole = self.model.generate(ids, attention_mask=mask, streamer=streamer, **options)
         return whole[:, ids.shape[1] :]
+
+    def answers(self, ids: Tensor, mask: Tensor, tokenizer: Any, **options: Any) -> list[list[int]]:
+        """Each sequence's new tokens, up to its own end token or stop string."""
+        new = self(ids, mask, tokenizer=tokenizer, **options)
+        eos = self.model.generation_config.eos_token_id
+        ended = torch.isin(new, new.new_tensor([] if eos is None else eos))
+        whole, stops = torch.cat([ids, new], 1), self._stops(tokenizer)
+        for step in range(new.shape[1]) if stops else ():
+            ended[:, step] |= stops(whole[:, : ids.shape[1] + step + 1], None)
+        lengths = (ended.cumsum(1) == 0).sum(1) + 1
+        return [row[:length] for row, length in zip(new.tolist(), lengths.tolist(), strict=True)]

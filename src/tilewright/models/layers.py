@@ -23,6 +23,7 @@ class Attention(NamedTuple):
     norms: tuple[Tensor, Tensor] | None  # of each head of q and of k
     scale: float
     window: tuple[int, int]
+    cache_scales: dict[str, Any]  # as arguments, for a cache in fp8
 
 
 class Dense(NamedTuple):
@@ -62,8 +63,16 @@ def obstacle(model: Any) -> str | None:
     for path, module in model.named_modules():
         if path.endswith(("_proj", "lm_head")) and type(module) is not Linear:
             return f"{path} is a {type(module).__name__}, and no patched linear layer"
+        if hasattr(module, "shifted_inputs"):
+            return f"the inputs of {path} have a zero point"
         if path.endswith(".experts") and not hasattr(module, "fused"):
-            return f"{path} is not patched"
+            if not hasattr(module, "stacks"):
+                return f"{path} is not patched"
+            if module.stacks() is None:
+                return f"{path} runs its experts one at a time"
+    formats = {getattr(x.self_attn, "cache_scales", [None])[0] for x in layers}
+    if formats not in ({None}, {"fp8"}):
+        return "its cache is quantized, and not to fp8 in every layer"
     return None
 
 
@@ -76,12 +85,14 @@ def _products(parent: Any, names: Sequence[str]) -> list[Product]:
 def _attention(stock: Any) -> Attention:
     everywhere = stock.config.model_type in ("mistral", "mixtral") and stock.config.sliding_window
     window = getattr(stock, "sliding_window", everywhere)
+    scales, device = getattr(stock, "cache_scales", None), stock.o_proj.weight.device
     return Attention(
         _products(stock, QKV),
         Product.of(stock.o_proj),
         (stock.q_norm.weight, stock.k_norm.weight) if hasattr(stock, "q_norm") else None,
         stock.scaling,
         (window - 1, 0) if window else (-1, -1),
+        {"k_scale": scales.k.to(device), "v_scale": scales.v.to(device)} if scales else {},
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
+from tilewright.models.calibration import inputs_of
 from tilewright.nn import Linear
 from tilewright.nn.joint import Joint, Product
 from tilewright.ops.quantize import prepack
@@ -23,11 +24,11 @@ def _obstacle(layers: Sequence[Any]) -> str | None:
     if any(type(w) not in (torch.nn.Parameter, Quantized) or w.is_meta for w in weights):
         return "their weights are sharded, offloaded or in another library's format"
     kinds = {
-        (type(w), w.dtype, w.device, w.shape[1], layer.bias is None, layer.input_dtype)
+        (type(w), w.dtype, w.device, w.shape[1], layer.bias is None, inputs_of(layer))
         for layer, w in zip(layers, weights, strict=True)
     }
     if len(kinds) > 1:
-        return "they differ in format, device, input size or bias"
+        return "they differ in format, device, input size, input scale or bias"
     if isinstance(weights[0], Quantized) and any(w.transposed or w.block[0] < 0 for w in weights):
         return "their codes are transposed, or one scale spans all rows"
     return None

@@ -10,9 +10,11 @@ import torch
 
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized, check_block
+from tilewright.models.classes import linear_classes, recast
 from tilewright.models.merge import merge_projections
-from tilewright.models.routers import ROUTERS, patch_routers
-from tilewright.nn import Linear, MoE
+from tilewright.models.routers import patch_routers
+from tilewright.models.skipping import plain_experts, skipped
+from tilewright.nn import MoE
 from tilewright.ops.quantize import prepack, quantize
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -37,12 +39,15 @@ class Weights(NamedTuple):
         weight = getattr(self.layer, name)
         return weight.mT if self.transposed else weight
 
-    def check(self, path: str, format: str, block: Block) -> None:
+    def check(self, path: str, format: str, block: Block, offloads: bool) -> None:
         """A dry run, so that a layer that cannot be quantized leaves the whole model as it was."""
         for weight in map(self.along_k, self.names):
             if isinstance(weight, Quantized) or weight.dtype not in VALUE_DTYPES:
                 came = f"{path} is {weight!r:.60}"
                 raise ValueError(f"{came}: want a plain float weight, or it in skip")
+            if offloads and weight.is_meta:
+                came = f"{path} is offloaded, so its weight is not here to be quantized"
+                raise ValueError(f"{came}: want it in skip, or tw.load(..., weights={format!r})")
             try:
                 quantize(torch.empty_like(weight, device="meta"), format, block=block)
             except ValueError as error:
@@ -54,26 +59,6 @@ class Weights(NamedTuple):
             codes = quantize(self.along_k(name), format, block=block, symmetric=format != "int4")
             packed = prepack(codes).mT if self.transposed else prepack(codes)
             setattr(self.layer, name, torch.nn.Parameter(packed, requires_grad=False))
-
-
-def _skipped(name: str, skip: Sequence[str]) -> bool:
-    """Routers always are, since rounding would change which experts they choose."""
-    return any(f".{part}." in f".{name}." for part in (*ROUTERS, *skip))
-
-
-def _adapters(model: torch.nn.Module) -> set[str]:
-    """The names under which peft's layers hold what is to be trained, such as "lora_A"."""
-    return {name for m in model.modules() for name in getattr(type(m), "adapter_layer_names", ())}
-
-
-def linear_classes() -> dict[type, type]:
-    """Ours, for each that it replaces."""
-    classes: dict[type, type] = {torch.nn.Linear: Linear, Linear: Linear}
-    if "transformers.pytorch_utils" in sys.modules:  # or else no model can hold its Conv1D
-        from tilewright.models.conv1d import Conv1D, StockConv1D
-
-        classes |= {StockConv1D: Conv1D, Conv1D: Conv1D}
-    return classes
 
 
 def _report(left: Iterable[tuple[str, str]]) -> None:
@@ -94,6 +79,7 @@ def patch(
     block: Block | None = None,
     skip: Sequence[str] = ("lm_head",),
     merge: bool = False,
+    head: bool = False,
 ) -> Model:
     """Run the linear layers, experts and attention of `model` on our kernels, in place.
 
@@ -106,9 +92,10 @@ def patch(
         block: The `(rows, cols)` of a weight that share a scale. By default that is 128 of a row
             for int4, 32 for mxfp4, and otherwise a whole row.
         skip: Modules, by any run of their dotted names, whose layers stay unquantized. Routers
-            and peft's adapters always do.
+            and peft's adapters always do, and so does the output head unless this is empty.
         merge: Run the Q, K and V projections as one product, and gate and up as one, wherever no
             gradient is needed. Their parameters become views of one tensor.
+        head: Quantize the output head too, whatever `skip` is.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
@@ -116,13 +103,15 @@ def patch(
         raise ValueError("activations and block need a format in weights, got weights=None")
     if activations is not None:
         named_format("activations", activations, INPUT_FORMATS)
-    if not isinstance(merge, bool):
-        raise TypeError(f"merge must be True or False, got {merge!r}")
+    for argument, flag in (("merge", merge), ("head", head)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{argument} must be True or False, got {flag!r}")
     classes, found, mixtures = linear_classes(), {}, {}
     left: list[tuple[str, str]] = []
     for name, module in model.named_modules():
-        if type(module) in classes:
-            found[name] = Weights(module, ["weight"], not isinstance(module, torch.nn.Linear))
+        if ours := classes.get(type(module)):
+            names = getattr(ours, "matrices", ["weight"])
+            found[name] = Weights(module, names, getattr(ours, "is_transposed", False))
         elif type(module) is MoE:
             found[name] = Weights(module, ["gate_up", "down"])
         elif isinstance(module, torch.nn.Linear):
@@ -137,15 +126,18 @@ def patch(
     if weights is not None:
         named_format("weights", weights)
         block = check_block(block or DEFAULT_BLOCKS[weights])
-        skip = [*([skip] if isinstance(skip, str) else skip), *_adapters(model)]
-        chosen = {name: one for name, one in found.items() if not _skipped(name, skip)}
+        stays = skipped(model, skip, head)
+        chosen = {name: one for name, one in found.items() if not stays(name)}
+        offloads = any(hasattr(module, "_hf_hook") for module in model.modules())
         for name, one in chosen.items():
-            one.check(name, weights, block)
+            one.check(name, weights, block, offloads)
+        known = {*found, *dict(left)}
+        left += [(name, why) for name, why in plain_experts(model, known) if not stays(name)]
         for one in chosen.values():
             one.quantize(weights, block)
             one.layer.input_dtype = activations
     for one in found.values():
-        one.layer.__class__ = classes.get(type(one.layer), type(one.layer))
+        recast(one.layer, classes.get(type(one.layer), type(one.layer)))
     if mixtures:
         experts.fuse(model, mixtures.values())
         patch_routers(model, mixtures)

@@ -12,6 +12,7 @@ from tilewright.nn import Linear
 from tilewright.ops.product import linear
 
 ROUTERS = ("gate", "router")
+GATES = (*ROUTERS, "shared_expert_gate")  # Rounding them would change what each expert counts for.
 
 
 class _OurLinear(TorchFunctionMode):

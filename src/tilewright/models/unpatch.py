@@ -1,5 +1,6 @@
 """Gives a patched model its stock modules back, with plain weights."""
 
+import copy
 import sys
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
+from tilewright.models.calibration import forget_cache_scales, forget_inputs
+from tilewright.models.classes import linear_classes, recast
 from tilewright.models.merge import part_projections
-from tilewright.models.patch import Model, linear_classes
+from tilewright.models.patch import Model
 from tilewright.models.routers import unpatch_routers
 from tilewright.nn import MoE
 from tilewright.nn.ranks import is_shard
@@ -35,12 +38,20 @@ def _dequantize(model: torch.nn.Module) -> None:
                 setattr(module, name, made[id(weight)])
 
 
-def _untie_quantized_head(model: Any) -> None:
+def _has_quantized_head(model: Any) -> bool:
+    return isinstance(getattr(model.get_output_embeddings(), "weight", None), Quantized)
+
+
+def _untie_head(model: Any) -> None:
     """It no longer equals the embeddings, and whoever reads the config must not tie them again."""
-    if not isinstance(getattr(model.get_output_embeddings(), "weight", None), Quantized):
-        return
     if len(model._tied_weights_keys or ()) == 1:  # The flag would undo any other tie too.
-        model.config.tie_word_embeddings = False
+        if getattr(shared := model.config, "tie_word_embeddings", False):
+            own = copy.copy(shared)  # Another model may share it, and be tied still.
+            own.tie_word_embeddings = False
+            for module in model.modules():
+                for name in ("config", "shared_config"):
+                    if vars(module).get(name) is shared:
+                        setattr(module, name, own)
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
@@ -49,9 +60,10 @@ def _restore_linear_layers(model: torch.nn.Module) -> None:
     routers = {module.router for module in model.modules() if isinstance(module, MoE)}
     for module in model.modules():
         if isinstance(module, (*stock, MoE)):
-            vars(module).pop("input_dtype", None)
+            forget_inputs(module)
+        forget_cache_scales(module)
         if type(module) in stock and module not in routers:
-            module.__class__ = stock[type(module)]
+            recast(module, stock[type(module)])
 
 
 def unpatch(model: Model) -> Model:
@@ -66,15 +78,15 @@ def unpatch(model: Model) -> Model:
     if any(type(module) is not MoE and is_shard(module) for module in model.modules()):
         came = f"model is a sharded {type(model).__name__}, and this rank has only its own part"
         raise ValueError(f"{came}: want one that was loaded with group=None")
+    untied = []
     if "transformers.modeling_utils" in sys.modules:  # or else no model can hold its layers
         from transformers import PreTrainedModel
 
         from tilewright.models.attention import unpatch_attention
 
         unpatch_attention(model)
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                _untie_quantized_head(module)
+        owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        untied = [owner for owner in owners if _has_quantized_head(owner)]
     part_projections(model)
     _dequantize(model)
     _restore_linear_layers(model)
@@ -83,4 +95,6 @@ def unpatch(model: Model) -> Model:
         from tilewright.models import experts
 
         experts.unfuse(model)
+    for owner in untied:
+        _untie_head(owner)
     return model

@@ -23,7 +23,8 @@ class Gather(NamedTuple):
 
     def __call__(self, layer: Any, x: Tensor) -> Tensor:
         refuse_gradient(x, layer.weight, layer.bias)
-        own = linear(x, layer.weight, layer.bias, input_dtype=layer.input_dtype)
+        format, scale = layer.input_dtype, layer.input_scale
+        own = linear(x, layer.weight, layer.bias, input_dtype=format, input_scale=scale)
         return self.ranks.side_by_side(own)
 
 
@@ -50,6 +51,7 @@ class Sum(NamedTuple):
             self._own(x),
             layer.weight,
             input_dtype=layer.input_dtype,
+            input_scale=layer.input_scale,
             out_dtype=torch.float32,
             **once,
         )

@@ -54,25 +54,30 @@ class Product(NamedTuple):
     bias: Tensor | None = None
     input_dtype: str | None = None
     exchange: Any = None  # a sharded layer's
+    input_scale: float | None = None
 
     @staticmethod
     def of(layer: Any) -> "Product":
-        return Product(layer.weight, layer.bias, layer.input_dtype, layer.exchange)
+        return Product(
+            layer.weight, layer.bias, layer.input_dtype, layer.exchange, layer.input_scale
+        )
 
     @staticmethod
     def of_all(layers: Sequence[Any]) -> "Product | None":
         """One product, with no copy and no gradient, or None if they do not lie end to end."""
-        weights, biases, formats, exchanges = zip(*map(Product.of, layers), strict=True)
+        weights, biases, formats, exchanges, scales = zip(*map(Product.of, layers), strict=True)
         weight, bias = _whole_weight(weights), _end_to_end(biases)
         biases_apart = bias is None and any(one is not None for one in biases)
-        if weight is None or biases_apart or len(set(formats)) > 1 or any(exchanges):
+        inputs_differ = len(set(formats)) > 1 or len(set(scales)) > 1
+        if weight is None or biases_apart or inputs_differ or any(exchanges):
             return None
-        return Product(weight, bias, formats[0])
+        return Product(weight, bias, formats[0], None, scales[0])
 
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
         if self.exchange is not None:
             return self.exchange(self, x, **options)
-        return linear(x, self.weight, self.bias, input_dtype=self.input_dtype, **options)
+        format, scale = self.input_dtype, self.input_scale
+        return linear(x, self.weight, self.bias, input_dtype=format, input_scale=scale, **options)
 
     def added_to(self, residual: Tensor, x: Tensor) -> Tensor:
         if self.exchange is not None:

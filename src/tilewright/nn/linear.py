@@ -10,6 +10,7 @@ class Linear(torch.nn.Linear):
     """A `torch.nn.Linear` whose product is `tw.linear`. Its weight may be `Quantized`."""
 
     input_dtype: str | None = None  # the format that its input is quantized to
+    input_scale: float | None = None  # a static scale for that
     joint: Joint | None = None  # the layers that it is merged with
     exchange: Gather | Sum | None = None  # if other ranks have a part in its result
 
@@ -18,4 +19,5 @@ class Linear(torch.nn.Linear):
             return self.exchange(self, input)
         if self.joint is not None and (result := self.joint.result_for(self, input)) is not None:
             return result
-        return linear(input, self.weight, self.bias, input_dtype=self.input_dtype)
+        format, scale = self.input_dtype, self.input_scale
+        return linear(input, self.weight, self.bias, input_dtype=format, input_scale=scale)

@@ -1,15 +1,17 @@
 """One reader for each `quant_method`. Each finds the quantized weights among the tensors."""
 
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from tilewright.checkpoints.files import CONFIG, Shards, Source
-from tilewright.checkpoints.readers import awq, compressed, fp8, gptq, mxfp4
-from tilewright.checkpoints.readers.settings import Settings
-from tilewright.checkpoints.readers.stored import Stored
+import torch
+from torch import Tensor
 
-Reader = Callable[[Shards], Iterable[Stored]]
+from tilewright.checkpoints.files import CONFIG, Source
+from tilewright.checkpoints.readers import autoround, awq, compressed, fp8, gptq, mxfp4
+from tilewright.checkpoints.readers.settings import Settings
+from tilewright.checkpoints.readers.stored import Aliases, Read, Stored
+from tilewright.checkpoints.shards import Shards
+from tilewright.models.cuts import WHOLE, Cut
 
 READERS = {
     "gptq": gptq.weights,
@@ -17,12 +19,19 @@ READERS = {
     "compressed-tensors": compressed.weights,
     "fp8": fp8.weights,
     "mxfp4": mxfp4.weights,
+    "auto-round": autoround.weights,
+    "modelopt": fp8.modelopt_weights,
 }
 FIELDS = ("quantization_config", "compression_config")
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # and what each implies
+# With the method that each implies.
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
-def take_reader(config: dict[str, Any], source: Source) -> Reader:
+def take_settings(config: dict[str, Any], source: Source) -> Settings | None:
     """It removes the quantization config from `config`, which then describes a plain model."""
     holders = [one for one in (config, config.get("text_config")) if isinstance(one, dict)]
     found = [(holder.pop(field, None), field) for holder in holders for field in FIELDS]
@@ -31,15 +40,29 @@ def take_reader(config: dict[str, Any], source: Source) -> Reader:
         if fields := source.json(file):
             given.append(Settings({"quant_method": method} | fields, file))
     if not given:
-        return lambda shards: ()
+        return None
     # Where both exist, config.json decides, and the file beside it fills in what that leaves out.
     merged = {name: value for one in given[::-1] for name, value in one.fields.items()}
     settings = Settings(merged, " or ".join(dict.fromkeys(one.where for one in given)))
-    return partial(READERS[settings.choice("quant_method", READERS)], settings)
+    settings.choice("quant_method", READERS)
+    return settings
 
 
-def all_weights(reader: Reader, shards: Shards) -> list[Stored]:
+def _read_finite(read: Read, cut: Cut = WHOLE) -> Tensor:
+    t: Any = read(cut=cut)
+    for name, part in (("scales", t.scale), ("zero points", t.zero)):
+        if part is not None and part.is_floating_point() and not part.float().isfinite().all():
+            raise ValueError(f"its {name} hold NaN or infinity: want finite ones")
+    if t.format == "fp8" and (t.qdata.view(torch.uint8) & 127).max() == 127:
+        raise ValueError("its codes hold NaN: want finite ones")
+    return t
+
+
+def all_weights(settings: Settings | None, shards: Shards, aliases: Aliases) -> list[Stored]:
     """The quantized ones, and every other tensor as it is."""
-    quantized = list(reader(shards))
+    quantized = []
+    if settings is not None:
+        found = READERS[settings.choice("quant_method", READERS)](settings, shards, aliases)
+        quantized = [one._replace(read=partial(_read_finite, one.read)) for one in found]
     plain = shards.names - {key for one in quantized for key in one.keys}
     return quantized + [Stored(name, partial(shards.read, name)) for name in sorted(plain)]

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoints import words
-from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
-from tilewright.checkpoints.readers.stored import Stored, integers
+from tilewright.checkpoints.readers.stored import Aliases, Stored, integers
+from tilewright.checkpoints.shards import Shards
 from tilewright.formats.quantized import Block
 from tilewright.models.cuts import WHOLE, Cut
 
@@ -27,15 +27,23 @@ def _read(shards: Shards, layer: str, block: Block, cut: Cut = WHOLE) -> Tensor:
     return integers(data, 4, scale, _codes(shards, f"{layer}.qzeros", groups), block)
 
 
-def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
+def _block(settings: Settings) -> Block:
     settings.choice("bits w_bit wbits", (4,))
     settings.choice("version checkpoint_format format", ("gemm",), "gemm")
-    settings.choice("backend", ("autoawq", "auto", "auto_trainable", "gemm"), "auto")
-    block = (1, settings.group_size("group_size q_group_size"))
+    if settings.get("backend", str, "").lower() == "llm-awq":  # The others only name a kernel.
+        settings.refuse("backend", "one that reads AutoAWQ's layout")
+    return 1, settings.group_size("group_size q_group_size")
+
+
+def stored(settings: Settings, shards: Shards, layer: str) -> Stored:
+    block, keys = _block(settings), [f"{layer}.{part}" for part in ("qweight", "qzeros", "scales")]
+    return Stored(f"{layer}.weight", partial(_read, shards, layer, block), keys, block=block)
+
+
+def weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[Stored]:
+    _block(settings)
     layers = shards.stems(".qweight")
     for name in sorted({*shards.stems(".scales")} - {*layers}):
         if f"{name}.qzeros" not in shards.names:
             raise ValueError(f"{name}.scales rescales an activation: want AWQ on weights alone")
-    for layer in layers:
-        keys = [f"{layer}.{part}" for part in ("qweight", "qzeros", "scales")]
-        yield Stored(f"{layer}.weight", partial(_read, shards, layer, block), keys, block=block)
+    return (stored(settings, shards, layer) for layer in layers)

@@ -1,7 +1,7 @@
 """compressed-tensors: `weight` or `weight_packed`, with `weight_scale`, under groups of schemes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,14 +10,21 @@ from torch import Tensor
 
 from tilewright.checkpoints import words
 from tilewright.checkpoints.errors import naming
-from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
-from tilewright.checkpoints.readers.stored import Stored, as_scale, column_order, integers
+from tilewright.checkpoints.readers.stored import (
+    Aliases,
+    Stored,
+    as_scale,
+    column_order,
+    inputs_of,
+    integers,
+)
+from tilewright.checkpoints.shards import Shards
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.cuts import WHOLE, Cut
 
-PACKED, MXFP4 = "pack-quantized", "mxfp4-pack-quantized"
-LAYOUTS = (PACKED, MXFP4, "int-quantized", "float-quantized", "naive-quantized")
+PACKED, MXFP4, MXFP8 = "pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"
+LAYOUTS = (PACKED, MXFP4, MXFP8, "int-quantized", "float-quantized", "naive-quantized")
 PARTS = ("", "_packed", "_scale", "_zero_point", "_shape", "_g_idx")
 
 
@@ -28,6 +35,7 @@ class Scheme(NamedTuple):
     block: Block
     symmetric: bool | None  # if the config does not say, the tensors do
     activations: str | None
+    static: bool | None  # whether those have a stored scale, likewise
 
 
 def _block(weights: Settings) -> Block:
@@ -60,7 +68,9 @@ def _scheme(settings: Settings, group: Settings) -> Scheme:
     if (layout == MXFP4) != (is_float and bits == 4) or (layout == PACKED and is_float):
         weights.refuse("type", f"one that {layout} holds in {bits} bits")
     symmetric = weights.get("symmetric", bool, is_float or None)
-    return Scheme(layout, is_float, bits, _block(weights), symmetric, activations)
+    dynamic = inputs.get("dynamic", bool, None)
+    static = None if dynamic is None else not dynamic
+    return Scheme(layout, is_float, bits, _block(weights), symmetric, activations, static)
 
 
 def _schemes(settings: Settings) -> dict[str, Scheme]:
@@ -75,14 +85,15 @@ def _schemes(settings: Settings) -> dict[str, Scheme]:
     return schemes
 
 
-def _scheme_of(layer: str, schemes: dict[str, Scheme]) -> Scheme:
+def _scheme_of(names: Sequence[str], schemes: dict[str, Scheme], patterns: list[str]) -> Scheme:
     """A name comes before a pattern, and that before a class."""
-    if layer in schemes:
-        return schemes[layer]
-    for target in sorted(target for target in schemes if target.startswith("re:")):
-        with naming(f"the target {target!r}", re.error):
-            if re.match(target.removeprefix("re:"), layer):
-                return schemes[target]
+    for layer in names:
+        if layer in schemes:
+            return schemes[layer]
+        for target in patterns:
+            with naming(f"the target {target!r}", re.error):
+                if re.match(target.removeprefix("re:"), layer):
+                    return schemes[target]
     kind = "Embedding" if "embed_tokens" in layer else "Linear"
     if kind not in schemes and len({*schemes.values()}) != 1:
         came = f"{layer} has a weight_scale"
@@ -131,14 +142,29 @@ def _read(
     return Quantized(data, scale, block=scheme.block, zero=zero, perm=order)
 
 
-def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
+def _is_symmetric(shards: Shards, name: str, scheme: Scheme) -> bool:
+    """Some writers store a symmetric weight's zero points too, which are then all 0."""
+    if (key := f"{name}_zero_point") not in shards.names:
+        return scheme.symmetric is not False
+    if scheme.symmetric:
+        zero = shards.read(key)
+        packed = zero.dtype == torch.int32 and scheme.layout == PACKED
+        middle = {4: 0x88, 8: 0x80}[scheme.bits]
+        if (words.bytes_of(as_scale(zero)) != middle).any() if packed else zero.float().any():
+            came = f"{key} is not all 0, and the config calls the weight symmetric"
+            raise ValueError(f"{came}: want symmetric to be false, or no zero points")
+    return bool(scheme.symmetric)
+
+
+def weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[Stored]:
     schemes = _schemes(settings)
+    patterns = sorted(target for target in schemes if target.startswith("re:"))
     for layer in shards.stems(".weight_scale"):
-        name, scheme, order = f"{layer}.weight", _scheme_of(layer, schemes), None
-        if scheme.symmetric is None:
-            scheme = scheme._replace(symmetric=f"{name}_zero_point" not in shards.names)
+        name, scheme, order = f"{layer}.weight", _scheme_of(aliases(layer), schemes, patterns), None
+        scheme = scheme._replace(symmetric=_is_symmetric(shards, name, scheme))
         if f"{name}_g_idx" in shards.names and (groups := shards.read(f"{name}_g_idx")).max() >= 0:
             with naming(layer):
                 order = column_order(groups, scheme.block[1])
         read, keys = partial(_read, shards, name, scheme, order), [name + part for part in PARTS]
-        yield Stored(name, read, keys, scheme.activations, order is not None, scheme.block)
+        inputs = inputs_of(shards, name, scheme.activations, scheme.static)
+        yield Stored(name, read, keys, inputs, order is not None, scheme.block)

@@ -1,7 +1,7 @@
 """GPTQ: `qweight [K/8, N]` packed along K, `qzeros [G, N/8]` along N, and `scales [G, N]`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from tilewright.checkpoints import words
 from tilewright.checkpoints.errors import naming
-from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
-from tilewright.checkpoints.readers.stored import Stored, column_order, integers
+from tilewright.checkpoints.readers.stored import Aliases, Stored, column_order, integers
+from tilewright.checkpoints.shards import Shards
 from tilewright.models.cuts import WHOLE, Cut
 
 ONES = {4: 0x11111111, 8: 0x01010101}  # a word of them, by their bits
@@ -39,12 +39,13 @@ def _scheme(settings: Settings) -> Scheme:
     )
 
 
-def _for_layer(settings: Settings, layer: str) -> Settings:
+def _for_layer(settings: Settings, names: Sequence[str]) -> Settings:
     """The first pattern in `dynamic` that matches the layer overrides fields."""
     for pattern, fields in settings.get("dynamic", dict, {}).items():
         with naming(where := f"{settings.where}.dynamic[{pattern!r}]", re.error):
-            matches = re.match(pattern.removeprefix("+:").removeprefix("-:"), layer)
-        if matches:
+            compiled = re.compile(pattern.removeprefix("+:").removeprefix("-:"))
+        # A layer that is excluded has no codes, so an exclusion was meant for another name.
+        if not pattern.startswith("-:") and any(map(compiled.match, names)):
             return Settings(settings.fields | Settings(fields, where).fields, where)
     return settings
 
@@ -69,13 +70,18 @@ def _read(
     return integers(data, scheme.bits, scale, None if centred else zero, block, order)
 
 
-def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
+def stored(settings: Settings, shards: Shards, layer: str) -> Stored:
+    scheme, order = _scheme(settings), None
+    if scheme.act_order or f"{layer}.g_idx" in shards.names:
+        with naming(layer):
+            order = column_order(shards.read(f"{layer}.g_idx"), scheme.group_size)
+    keys = [f"{layer}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx")]
+    read, block = partial(_read, shards, layer, scheme, order), (1, scheme.group_size)
+    return Stored(f"{layer}.weight", read, keys, permuted=order is not None, block=block)
+
+
+def weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[Stored]:
     _scheme(settings)  # Another layout may have no `qweight` at all, and is to be named.
     for layer in shards.stems(".qweight"):
-        scheme, order = _scheme(_for_layer(settings, layer)), None
-        if scheme.act_order or f"{layer}.g_idx" in shards.names:
-            with naming(layer):
-                order = column_order(shards.read(f"{layer}.g_idx"), scheme.group_size)
-        keys = [f"{layer}.{part}" for part in ("qweight", "qzeros", "scales", "g_idx")]
-        read = partial(_read, shards, layer, scheme, order)
-        yield Stored(f"{layer}.weight", read, keys, None, order is not None, (1, scheme.group_size))
+        own = _for_layer(settings, aliases(layer)) if "dynamic" in settings.fields else settings
+        yield stored(own, shards, layer)

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints.files import Shards
 from tilewright.checkpoints.readers.settings import Settings
-from tilewright.checkpoints.readers.stored import Stored, as_scale
+from tilewright.checkpoints.readers.stored import Aliases, Stored, as_scale
+from tilewright.checkpoints.shards import Shards
 from tilewright.formats.quantized import Quantized
 from tilewright.models.cuts import WHOLE, Cut
 
@@ -23,7 +23,7 @@ def _read(shards: Shards, name: str, cut: Cut = WHOLE) -> Tensor:
     return Quantized(blocks.flatten(-2), as_scale(scale), block=BLOCK, format="mxfp4")
 
 
-def weights(settings: Settings, shards: Shards) -> Iterator[Stored]:
+def weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[Stored]:
     for name in shards.stems("_blocks"):
         keys = [f"{name}_blocks", f"{name}_scales"]
         yield Stored(name, partial(_read, shards, name), keys, block=BLOCK)

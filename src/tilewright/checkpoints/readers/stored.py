@@ -1,13 +1,15 @@
 """What a reader finds in a checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tilewright.checkpoints import words
+from tilewright.checkpoints.shards import Shards
 from tilewright.formats.quantized import Block, Quantized
+from tilewright.models.calibration import Inputs
 from tilewright.models.cuts import WHOLE, Cut
 
 
@@ -16,15 +18,38 @@ class Read(Protocol):
         """A cut of a quantized matrix is at the borders of its blocks and of its words."""
 
 
+# For a layer as the files name it, the names that a config may use for it. The model's is first.
+Aliases = Callable[[str], Sequence[str]]
+
+
 class Stored(NamedTuple):
     """A weight that has not been read yet. A `Quantized` one is always `[..., N, K]`."""
 
     name: str  # that it would have in a plain checkpoint
     read: Read
     keys: Sequence[str] = ()  # the tensors that a quantized one may be stored in
-    activations: str | None = None  # the format that its layer's input is quantized to
+    inputs: Inputs = Inputs()  # how its layer's input is quantized
     permuted: bool = False
     block: Block = (1, 1)  # of a quantized one
+
+
+def positive_scales(shards: Shards, name: str) -> Tensor:
+    scales = as_scale(shards.read(name)).flatten().float()
+    if not len(scales) or not (scales.isfinite() & (scales > 0)).all():
+        raise ValueError(f"{name} is {scales.tolist()!r:.60}: want positive, finite scales")
+    return scales
+
+
+def inputs_of(shards: Shards, weight: str, format: str | None, static: bool | None) -> Inputs:
+    """`static` is what the config says. If it says nothing, the tensors do."""
+    stem = weight.removesuffix("weight") if weight.endswith(".weight") else f"{weight}_"
+    names = [stem + end for end in ("input_scale", "activation_scale")]
+    name = next((name for name in names if name in shards.names), names[0])
+    if format is None or static is False or (static is None and name not in shards.names):
+        return Inputs(format)
+    zero = shards.read(key) if (key := f"{stem}input_zero_point") in shards.names else None
+    shift = int(zero.flatten()[0]) if zero is not None and format == "int8" else 0
+    return Inputs(format, float(positive_scales(shards, name).max()), shift)
 
 
 def column_order(groups: Tensor, size: int) -> Tensor | None:

@@ -1,5 +1,6 @@
 """Experts one at a time on `linear`, for the modules that train. It waits for the device."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def _each(t: Tensor | None, experts: int) -> Any:
 
 @torch._disable_dynamo
 def run(t: Tensors, options: Options) -> Tensor:
-    """As `experts.run`, without smoothing, static scales, a map, an `out` or `weight_on_input`."""
+    """As `experts.run`, without smoothing, a map, an `out` or `weight_on_input`."""
     (tokens, top_k), (experts, hidden, _) = t.topk_ids.shape, t.down.shape
     ids = t.topk_ids.flatten()
     ids = ids.where((ids >= 0) & (ids < experts), experts)
@@ -33,15 +34,16 @@ def run(t: Tensors, options: Options) -> Tensor:
     )
     epilogue, numbers = trace_hidden(options.activation, options.gated, False)
     results: list[Tensor] = []
+    product = partial(linear, input_dtype=options.input_dtype)
     for e, rows in enumerate(t.x[pairs // top_k].split(counts)):
         if results and not len(rows):  # The first always runs, so that the result has a gradient.
             continue
-        sums = linear(rows, first[e], first_bias[e], input_dtype=options.input_dtype)
+        sums = product(rows, first[e], first_bias[e], input_scale=options.input_scale)
         halves = (
             (sums[:, ::2], sums[:, 1::2]) if options.interleaved else sums.chunk(epilogue.sums, 1)
         )
         rows = epilogue.evaluate(halves, (), numbers).to(sums.dtype)
-        results.append(linear(rows, second[e], second_bias[e], input_dtype=options.input_dtype))
+        results.append(product(rows, second[e], second_bias[e], input_scale=options.hidden_scale))
     weighted = torch.cat(results) * t.topk_weights.flatten()[pairs, None].float()
     by_token = weighted.new_zeros(len(ids), hidden).index_copy(0, pairs, weighted)
     return by_token.view(tokens, top_k, hidden).sum(1).to(results[0].dtype)
