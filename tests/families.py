@@ -13,7 +13,7 @@ SIZES = {
         2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
         "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
         "encoder_attention_heads attention_heads num_experts_per_tok moe_topk moe_k top_k_experts "
-        "linear_num_key_heads linear_num_value_heads index_n_heads",
+        "num_experts_per_token linear_num_key_heads linear_num_value_heads index_n_heads",
         4: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num "
         "mamba_n_heads mamba_num_heads",
         16: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state ssm_state_size state_size "
@@ -26,7 +26,7 @@ SIZES = {
         128: "vocab_size vocab_size_per_layer_input intermediate_size moe_intermediate_size "
         "shared_expert_intermediate_size intermediate_size_mlp shared_intermediate_size d_ff dff "
         "ffn_hidden_size expert_ffn_hidden_size decoder_ffn_dim encoder_ffn_dim n_inner d_inner "
-        "ffn_dim moe_shared_expert_intermediate_size dense_intermediate_size mamba_d_ssm",
+        "unpadded_vocab_size ffn_dim moe_shared_expert_intermediate_size dense_intermediate_size mamba_d_ssm",
     }.items()
     for name in names.split()
 }
@@ -45,7 +45,7 @@ UNMADE = {
 # What a family needs besides, for its sizes to fit together.
 CHANGES = {
     "bailing_hybrid": {"num_expert_group": 1, "linear_head_dim": 32, "linear_num_heads": 2},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "blt": {"encoder_hash_byte_group_vocab": 64, "use_cache": False},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {
@@ -55,7 +55,7 @@ CHANGES = {
             }
         }
     },
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {1: {}}, "head_dim": 32},
     "kolibri1_1": {"index_num_heads": 1},
     "qwen4_exp_text": INDEXER,
     "qwen4_exp": {"text_config": INDEXER},
@@ -69,7 +69,6 @@ CHANGES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": HYBRID,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kimi_linear": {"num_experts_per_token": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_attention_heads": 4},

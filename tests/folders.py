@@ -20,6 +20,7 @@ FAMILIES = {
     "mixtral": SIZES | {"num_experts_per_tok": 2, "num_local_experts": 4},
     "granitemoe": SIZES | {"num_experts_per_tok": 2, "num_local_experts": 4},
     "gpt_oss": SIZES | {"num_experts_per_tok": 2, "num_local_experts": 4},
+    "llama4_text": SIZES | {"num_local_experts": 4, "intermediate_size_mlp": 64},
     "qwen3_moe": SIZES | EXPERTS | {"num_experts": 12},  # so that 10 must not sort before 2
     "deepseek_v3": SIZES
     | EXPERTS
@@ -42,6 +43,33 @@ def tiny(family="llama", dtype=torch.float32, **changes):
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.1
     return model.eval().to(dtype)
+
+
+def seeing(family):
+    """A model with a vision tower."""
+    tower = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 14}
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    text, vision = {
+        "gemma3": ({}, layers | {"vision_use_head": False}),
+        "mistral3": ({"model_type": "mistral"}, layers | {"model_type": "pixtral"}),
+        "qwen3_5": ({"layer_types": ["full_attention"]}, {"depth": 1, "num_heads": 2}),
+    }[family]
+    torch.manual_seed(0)
+    parts = {"text_config": SIZES | text, "vision_config": tower | vision}
+    config = transformers.AutoConfig.for_model(family, **parts)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.1
+    return model.eval()
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.is_file() and p.read_bytes() for p in folder.rglob("*")}
+
+
+def tensors_in(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: t.clone() for file in files for name, t in load_file(file).items()}
 
 
 def stock(folder, **options):

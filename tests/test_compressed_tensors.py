@@ -17,6 +17,7 @@ from folders import (
     formats_of,
     packed,
     random_integers,
+    seeing,
     stock,
     tiny,
     write_quantized,
@@ -76,6 +77,7 @@ def write_with_the_maker(folder, preset):
         ("FP8_DYNAMIC", "fp8", "fp8"),
         ("FP8_BLOCK", "fp8", "fp8"),
         ("MXFP4A16", "mxfp4", None),
+        ("MXFP8A16", "fp8", None),
     ],
 )
 def test_we_read_what_the_maker_writes(tmp_path, preset, format, inputs):
@@ -153,31 +155,66 @@ def test_stock_transformers_quantizes_the_inputs_too(tmp_path, weights, activati
 )
 def test_experts_that_stock_transformers_cannot_join_are_still_valid(tmp_path, options):
     model = tw.patch(tiny("qwen3_moe"), **options)
-    with pytest.warns(UserWarning, match="stock transformers will not open experts"):
+    with pytest.raises(ValueError, match=r"transformers would not open .*experts\.0\.gate_proj"):
         tw.save(model, tmp_path)
+    tw.save(model, tmp_path, strict=False)
     values, experts = decoded_by_the_maker(tmp_path), model.model.layers[0].mlp.experts
     got = values["model.layers.0.mlp.experts.10.up_proj.weight"]
     assert torch.equal(got, values_of(experts.gate_up_proj)[10, 96:].float())
     assert_same_values(tw.load(tmp_path), model)
 
 
-@pytest.mark.parametrize("weights, dtype", [("mxfp4", torch.bfloat16), ("fp8", torch.float32)])
+@pytest.mark.parametrize("weights, dtype", [("mxfp4", torch.float16), ("fp8", torch.float32)])
 def test_stock_transformers_decodes_our_floats(tmp_path, weights, dtype):
     """It rounds some of them to bfloat16, so values are compared in the dtype that it gives."""
-    model = tw.patch(tiny("qwen3_moe", dtype), weights=weights)
+    inputs = "fp8" if weights == "fp8" else None
+    model = tw.patch(tiny("qwen3_moe", dtype), weights=weights, activations=inputs)
     tw.save(model, tmp_path)
     opened = stock(tmp_path)
     opened(IDS)  # It decodes on its first call.
-    assert len(formats_of(model)) == 6
+    assert len(formats_of(model)) == 6 and tw.load(tmp_path).dtype == dtype
     for name in formats_of(model):
         got = opened.get_parameter(name)
         assert torch.equal(got, values_of(model.get_parameter(name)).float().to(got.dtype))
 
 
-def test_plain_experts_beside_integers_get_a_warning(tmp_path):
-    model = tw.patch(tiny("mixtral"), weights="int8", skip=("experts", "lm_head"))
-    with pytest.warns(UserWarning, match="stock transformers will not open experts"):
-        tw.save(model, tmp_path)
+@pytest.mark.parametrize(
+    "family, options, message",
+    [
+        ("mixtral", {"weights": "int8", "skip": "experts"}, "transformers .* only beside fp8"),
+        ("mixtral", {"weights": "fp8"}, "vLLM .*w1.weight: want fp8 activations"),
+        ("llama", {"weights": "fp8", "block": (1, 32)}, "vLLM .* want fp8 by rows"),
+        ("llama", {"weights": "int4", "activations": "fp8"}, "vLLM .* want int8 or plain inputs"),
+        ("llama", {"weights": "int8", "skip": "up_proj"}, "vLLM .*up_proj.weight both plain"),
+    ],
+)
+def test_what_an_engine_would_not_open_is_saved_only_on_request(tmp_path, family, options, message):
+    model = tw.patch(tiny(family), **options)
+    with pytest.raises(ValueError, match=message):
+        tw.save(model, tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    tw.save(model, tmp_path, strict=False)
+    assert_same_values(tw.load(tmp_path), model)
+
+
+def test_zero_points_beside_a_symmetric_config_are_all_zero_or_refused(tmp_path):
+    tw.save(model := tw.patch(tiny(), weights="int8", block=(1, 32)), tmp_path)
+    name, middle = f"{LAYER}.weight_zero_point", torch.full((2, 64), 128)
+    edit_tensors(tmp_path, {name: packed(middle, 8).T})
+    assert_same_values(tw.load(tmp_path), model)
+    edit_tensors(tmp_path, {name: packed(middle + 1, 8).T})
+    with pytest.raises(ValueError, match=f"{name} is not all 0"):
+        tw.load(tmp_path)
+
+
+def test_targets_may_name_layers_as_the_model_does(tmp_path):
+    model = tw.patch(seeing("gemma3"), weights="int8", skip=("vision_tower", "mlp"))
+    tw.patch(model, weights="int4", block=(1, 32), skip=("vision_tower", "self_attn"))
+    tw.save(model, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    for group in config["config_groups"].values():
+        group["targets"] = [name for name in group["targets"] if name.startswith("model.")]
+    edit_json(tmp_path / "config.json", quantization_config=config)
     assert_same_values(tw.load(tmp_path), model)
 
 

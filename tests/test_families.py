@@ -73,13 +73,15 @@ def with_values_of(quantized, model):
 
 
 def refused(message, target):
-    assert re.search(r"(\w+\.)+\w+.*: want ", message) and not target.exists(), message
+    assert re.search(r"((\w+\.)+\w+|no layer).*: want ", message) and not target.exists(), message
     pytest.skip(re.sub(r"(\w+\.)+\w+", "X", message))
 
 
 def assert_opens(target, ours, rounds_inputs=False):
     """With inputs in fp8, a sum in another order may round to the next code."""
-    opened, report = stock(target, output_loading_info=True)
+    kind = type(ours) if ours.config.model_type.endswith("_text_model") else None  # No Auto has it.
+    read = kind.from_pretrained if kind else stock
+    opened, report = read(target, output_loading_info=True)
     assert not report["missing_keys"] and not report["mismatched_keys"]
     assert distance(opened, ours) < (0.12 if rounds_inputs else EXACT)
 

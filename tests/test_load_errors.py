@@ -55,6 +55,9 @@ def folder(original, tmp_path):
         (GPTQ | {"dynamic": {"+:(": {}}}, r"dynamic\['\+:\('\]"),
         (AWQ | {"version": "gemv"}, "version .* 'gemv': want 'gemm'"),
         (AWQ, "cannot be loaded"),
+        (AWQ | {"backend": "llm-awq"}, "backend .* 'llm-awq'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo .* 'NVFP4'"),
+        (FP8 | {"weight_scale_method": "row"}, "weight_scale_semantics .* missing"),
         (FP8 | {"fmt": "e5m2"}, "fmt .* 'e5m2'"),
         (FP8 | {"weight_block_size": [128]}, r"weight_block_size .* \[128\]"),
         (compressed(format="nvfp4-pack-quantized"), "format .* 'nvfp4-pack-quantized'"),
@@ -90,6 +93,11 @@ def test_a_missing_or_mistyped_field_loads_rightly_or_is_named(original, folder,
         ({f"{LAYER}.scales": torch.ones(3, 64)}, r"o_proj.weight .* scale is \[64, 3\]"),
         ({f"{LAYER}.g_idx": torch.arange(64).int()}, "o_proj: g_idx has groups 0 to 63"),
         ({f"{EXPERT}.qweight": None}, "has 3 of .*w3.weight: want 4, one for each expert"),
+        ({f"{EXPERT}.scales": torch.full((2, 96), torch.inf)}, "w3.weight: its scales hold NaN"),
+        ({f"{LAYER}.weight": torch.ones(64, 64)}, f"both {LAYER}.qweight and {LAYER}.weight"),
+        ({f"{LAYER}.bias": torch.ones(64)}, "o_proj.bias, which would change"),
+        ({f"{LAYER}.pre_quant_scale": torch.ones(64)}, "pre_quant_scale, which would change"),
+        ({"model.layers.1.input_layernorm.weight": torch.ones(64)}, "past the last layer"),
         ({"model.norm.weight": None}, "no weights for model.norm.weight$"),
         ({"model.norm.weight": torch.ones(63)}, r"norm.weight .* is \[63\]: want \[64\]"),
         ({"lm_head.weight": torch.ones(96, 64).char()}, "lm_head.weight .* is torch.int8"),
@@ -98,6 +106,32 @@ def test_a_missing_or_mistyped_field_loads_rightly_or_is_named(original, folder,
 def test_a_wrong_tensor_is_named(folder, changes, message):
     edit_tensors(folder, changes)
     with pytest.raises(ValueError, match=message):
+        tw.load(folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"model.norm.weight": torch.full((64,), -1e5)}, {f"{LAYER}.scales": torch.full((2, 64), 1e5)}],
+)
+def test_a_value_past_the_range_of_the_dtype_is_named(folder, changes):
+    edit_tensors(folder, changes)
+    with pytest.raises(
+        ValueError, match=r"(norm|o_proj).weight .* past the range of torch.float16"
+    ):
+        tw.load(folder, dtype=torch.float16)
+    assert tw.load(folder, dtype=torch.bfloat16).dtype == torch.bfloat16
+
+
+def test_a_layer_that_predicts_ahead_is_no_sign_of_a_wrong_config(original, folder):
+    names = ("eh_proj.weight", "input_layernorm.weight")
+    edit_tensors(folder, {f"model.layers.1.{name}": torch.ones(64) for name in names})
+    with pytest.warns(UserWarning, match="no use for 2"):
+        assert_same_values(tw.load(folder), original[1])
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="has an adapter beside its weights"):
         tw.load(folder)
 
 

@@ -2,10 +2,13 @@
 
 import copy
 
+import accelerate
+import families
 import pytest
 import torch
 import transformers
 from conftest import GPU, needs_gpu, needs_triton
+from tiny_models import assert_near, tiny
 
 import tilewright as tw
 
@@ -125,3 +128,59 @@ def test_a_layer_that_cannot_be_quantized_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match="1 cannot be quantized, so put it in skip"):
         tw.patch(model, weights="int4")
     assert type(model[0]) is torch.nn.Linear and type(model[0].weight) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize(
+    "options, quantized",
+    [({}, False), ({"skip": ["0"]}, False), ({"skip": ()}, True), ({"head": True}, True)],
+)
+def test_the_head_is_quantized_only_on_request(family, options, quantized):
+    model = tw.patch(tiny(family), weights="int8", **options)
+    assert isinstance(model.get_output_embeddings().weight, tw.Quantized) == quantized
+
+
+def test_a_skip_that_names_nothing_and_experts_that_stay_plain_are_reported(caplog):
+    tw.patch(families.build("dbrx"), weights="int8", skip=("embed_out", "Wqkv", "out_prj"))
+    assert "'out_prj', which names no module" in caplog.text and caplog.text.count("skip has") == 1
+    assert "ffn.experts.mlp (2 of them) as it was: a DbrxExpertGLU" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["llama4_text", "jetmoe"])
+def test_experts_outside_the_interface_are_quantized_and_pass_gradients(reference_only, family):
+    stock, ids = families.build(family), torch.arange(7)[None]
+    exact, ours = (
+        tw.patch(copy.deepcopy(stock), weights="int8", activations=x) for x in (None, "int8")
+    )
+    assert {type(p) for p in ours.parameters() if p.dim() == 3} == {tw.Quantized}
+    logits = ours(ids).logits
+    with torch.no_grad():
+        assert_near(ours(ids).logits, logits)
+        assert 1e-3 < (logits - exact(ids).logits).norm() / logits.norm() < 0.05
+    for model in (ours, exact):
+        model(ids, labels=ids).loss.backward()
+    assert_near(*(m.model.embed_tokens.weight.grad for m in (ours, exact)), 0.1)
+    assert list(map(type, tw.unpatch(ours).modules())) == list(map(type, stock.modules()))
+
+
+@torch.no_grad()
+def test_layers_under_accelerates_hooks_are_patched_and_unpatched(reference_only, ran):
+    ids, options = torch.arange(7)[None], {"weights": "int8", "activations": "int8"}
+    model, expected = tiny("llama"), tw.patch(tiny("llama"), **options)(ids).logits
+    accelerate.dispatch_model(model, {"": "cpu"}, main_device="cpu", force_hooks=True)
+    assert torch.equal(tw.patch(model, **options)(ids).logits, expected)
+    ran.clear()
+    tw.unpatch(model)(ids)
+    assert not ran
+
+
+@torch.no_grad()
+def test_codes_can_be_offloaded_but_offloaded_weights_cannot_be_quantized(reference_only):
+    ids, cpu = torch.arange(7)[None], torch.device("cpu")
+    model = tw.patch(tiny("mixtral"), weights="int4")
+    expected = model(ids).logits
+    assert torch.equal(accelerate.cpu_offload(model, cpu)(ids).logits, expected)
+    model = accelerate.cpu_offload(tiny("mixtral"), cpu)
+    with pytest.raises(ValueError, match="q_proj is offloaded"):
+        tw.patch(model, weights="int4")
+    assert_near(tw.patch(model)(ids).logits, tiny("mixtral")(ids).logits)

@@ -116,6 +116,20 @@ def test_a_part_is_unpatched_alone(ran):
     assert outline(tw.unpatch(model)) == stock
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("options", [{}, {"weights": "int8", "skip": ()}])
+def test_a_model_that_shares_the_config_stays_patched_and_tied(ran, options):
+    first = tiny("mixtral", tie_word_embeddings=True)
+    second = type(first)(first.config).eval()
+    tw.patch(first, **options)
+    expected = tw.patch(second, weights="int8")(IDS).logits
+    tw.unpatch(first)
+    assert torch.equal(second(IDS).logits, expected) and second.config.tie_word_embeddings
+    ran.clear()
+    first(IDS)
+    assert not ran and first.config._experts_implementation != "tilewright"
+
+
 def test_experts_that_stayed_stock_share_the_config_again():
     model = tiny("mixtral")
     model.model.layers[1].mlp.experts.act_fn = torch.nn.Softmax(-1)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from transformers.models.auto.tokenization_auto import tokenizer_class_from_name
 

@@ -61,12 +61,13 @@ class Contents:
             engines.check(self.layers, self.twin.model)
 
     def _drop_ties(self) -> None:
-        for name, source in self.twin.model.get_expanded_tied_weights_keys(True).items():
-            if _is_tied(self.state[name], self.state[source]):
-                del self.state[name]
-            else:
-                for config in (self.config, self.config.get_text_config()):
-                    config.tie_word_embeddings = False
+        """One flag stands for all of them, so if one is broken, every tensor is written."""
+        ties = self.twin.model.get_expanded_tied_weights_keys(all_submodels=True)
+        if all(_is_tied(self.state[name], self.state[source]) for name, source in ties.items()):
+            self.state = {name: t for name, t in self.state.items() if name not in ties}
+        else:
+            for config in (self.config, self.config.get_text_config()):
+                config.tie_word_embeddings = False
 
     def _found(self, name: str, t: Tensor, turned: bool = True) -> dict[str, Any]:
         return self.twin.on_disk(self.twin.as_held(name, t, turned))
@@ -88,13 +89,15 @@ class Contents:
         own = {key.removesuffix(".weight") for key in held if key.endswith(".weight")}
         return own | {x for key in keys if key.endswith(".weight") for x in self.twin.aliases(key)}
 
+    def _layer(self, key: str, name: str) -> engines.Layer:
+        return engines.Layer(key, name, self.schemes.get(key), self.twin.is_converted(key))
+
     def _describe_plain(self, name: str, t: Tensor) -> None:
         like = torch.empty_like(t, device="meta")
         found = self._found(name, like)
-        self.ignored |= self._names(name, like, [*found])
-        converted = t.dim() == 3 and name not in found and len(found) > 1
-        converted &= len(self.twin.as_held(name, like)) == 1
-        self.layers += [engines.Layer(key, name, None, converted) for key in found]
+        self.layers += [self._layer(key, name) for key in found if key.endswith(".weight")]
+        if t.dim() in (2, 3):
+            self.ignored |= self._names(name, like, [*found])
         if t.dim() == 3 and ".experts." in name:  # vLLM asks after layers that no file has.
             self._ignore_stacks([name, *(key for key, m in found.items() if m.dim() == 3)])
 
@@ -104,26 +107,24 @@ class Contents:
 
     def _describe(self) -> None:
         matrices, names = dict[str, Quantized](), dict[str, set[str]]()
-        owners: dict[str, tuple[str, bool]] = {}
+        owners: dict[str, str] = {}
         for name, t in self.state.items():
             if not isinstance(t, Quantized):
-                if t.dim() in (2, 3):
-                    self._describe_plain(name, t)
+                self._describe_plain(name, t)
                 continue
             with naming(f"compressed-tensors cannot hold {name}", RuntimeError):
-                found = self._found(name, t)
-                if not all(key.endswith(".weight") and m.dim() == 2 for key, m in found.items()):
+                outline = self._found(name, torch.empty(t.shape, device="meta")).items()
+                if not all(key.endswith(".weight") and m.dim() == 2 for key, m in outline):
                     raise ValueError("this model's files stack the experts: want a matrix for each")
+                found = self._found(name, t)
                 for key, inputs in self._inputs(name, t, [*found]).items():
                     self.schemes[key] = encoding.scheme_of(found[key], inputs, t.dim() == 3)
                     self.extra |= encoding.input_tensors_of(key.removesuffix(".weight"), inputs)
-            held = [*self.twin.as_held(name, t).values()]
-            converted = len(held) == 1 and any(m is not t for m in found.values())
-            owners |= dict.fromkeys(found, (name, converted))
+            owners |= dict.fromkeys(found, name)
             names[next(iter(found))] = self._names(name, t, [*found])
             matrices |= found
         self.schemes = encoding.harmonized(self.schemes, matrices)
-        self.layers += [engines.Layer(k, n, self.schemes[k], c) for k, (n, c) in owners.items()]
+        self.layers += [self._layer(key, name) for key, name in owners.items()]
         for path, scales in self.caches.items():
             self.extra |= self.twin.on_disk(encoding.cache_tensors_of(path, scales))
         for name, t in self.extra.items():

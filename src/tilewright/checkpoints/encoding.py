@@ -73,7 +73,9 @@ def scheme_of(weight: Quantized, inputs: Inputs, of_expert: bool) -> Scheme:
         block = (rows, cols)
     else:
         block = (1, cols if cols == -1 else math.gcd(cols, length))
-        if block[1] != cols and block[1] < SMALLEST_GROUP:
+        if length <= cols and length < SMALLEST_GROUP:
+            block = (1, -1)
+        elif block[1] != cols and block[1] < SMALLEST_GROUP:
             came = f"it has {length} columns in groups of {cols}"
             raise ValueError(f"{came}: want both to be multiples of {SMALLEST_GROUP}")
     exponents = weight.scale.dtype == torch.float8_e8m0fnu and block == (1, 32)

@@ -52,21 +52,20 @@ def _first_unpacked(model: Any, packed: Sequence[Layer]) -> Layer | None:
 
 
 def _of_transformers(layers: Sequence[Layer], model: Any) -> Iterator[tuple[Layer, str]]:
-    stacked = [layer for layer in layers if layer.converted and layer.experts]
-    schemes = [layer.scheme for layer in (*stacked, *layers) if layer.scheme]
-    for layer in stacked:  # It decodes all of them by one scheme, with code that knows few.
+    converted = [layer for layer in layers if layer.converted]
+    schemes = [layer.scheme for layer in (*converted, *layers) if layer.scheme]
+    for layer in converted:  # It decodes all of them by one scheme, with code that knows few.
         if (scheme := layer.scheme) is None:
             if schemes and schemes[0].format != "fp8":
-                yield layer, "plain experts only beside fp8"
+                yield layer, "plain weights that it has to join only beside fp8"
+        elif not layer.experts:
+            yield layer, "it plain, since this family's files hold it in another shape"
         elif scheme != schemes[0]:
             yield layer, "all experts quantized alike"
         elif scheme.block[1] != -1 if scheme.format == "fp8" else not _is_packed(scheme):
             yield layer, "experts in int4, in int8 with plain inputs, in fp8 by rows, or in mxfp4"
         elif not scheme.symmetric:
             yield layer, "experts with no zero points, as `tilewright quantize` makes them"
-    for layer in layers:
-        if layer.scheme and layer.converted and not layer.experts:
-            yield layer, "it plain, since this family's files hold it in another shape"
     packed = [x for x in layers if _is_packed(x.scheme) and x.parameter.endswith(".weight")]
     if packed and (asked := _first_unpacked(model, packed)):
         yield asked, "it plain or in fp8, since this family reads that weight as it is opened"

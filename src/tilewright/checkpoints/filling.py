@@ -104,9 +104,11 @@ class Filler:
                     self._separate(path, places)
                     done |= {f"{path}.{one}" for one in weight_names(self.experts[path])}
         tie(self.model)
-        for name in self.recipes:  # Only one that was tied can be left.
-            weight = getattr(*owner_of(self.model, name))
-            if not isinstance(weight, Quantized) and not weight.is_meta:
+        for name in [name for name in self.recipes if name not in places]:  # It was tied.
+            layer, attribute = owner_of(self.model, name)
+            if isinstance(weight := getattr(layer, attribute), Quantized):
+                vars(layer).setdefault("input_dtype", self.activations)
+            elif not weight.is_meta:
                 self._put(name, weight.detach(), Inputs())
                 self.model.all_tied_weights_keys.pop(name, None)
         if missing := [name for name, t in self.model.state_dict().items() if t.is_meta]:

@@ -39,15 +39,14 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, strict: bool
         came = "model was quantized by transformers or another library"
         raise ValueError(f"{came}: want its own save_pretrained, or one from tw.load")
     target, contents = target_folder(folder), Contents(model, strict, {})
-    _check_nothing_is_lost(model, contents.twin.model, target)
+    _check_nothing_is_lost(model, contents.twin.mapping, target)
     with staged(target) as stage:
         write(contents, stage.new)
 
 
-def _check_nothing_is_lost(model: Any, twin: Any, folder: Path) -> None:
+def _check_nothing_is_lost(model: Any, mapping: Any, folder: Path) -> None:
     """The model's own checkpoint may hold what was never loaded, such as a vision tower."""
     from tilewright.checkpoints import files, readers, spare
-    from tilewright.checkpoints.places import Mapping
     from tilewright.checkpoints.shards import Shards
 
     origin = getattr(model, "source_folder", model.name_or_path)
@@ -57,7 +56,7 @@ def _check_nothing_is_lost(model: Any, twin: Any, folder: Path) -> None:
         return
     with ExitStack() as opened:
         try:
-            source, mapping = files.Source(folder), Mapping(twin)
+            source = files.Source(folder)
             settings = readers.take_settings(source.json(files.CONFIG), source)
             shards = Shards(source, torch.device("cpu"), opened)
             stored = readers.all_weights(settings, shards, mapping.aliases)

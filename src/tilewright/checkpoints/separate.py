@@ -59,7 +59,6 @@ class SeparateExperts(torch.nn.Module):
 
     def __init__(self, stock: Any, experts: Sequence[Sequence[Linear]]) -> None:
         super().__init__()
-        self.activation = stock._apply_gate if stock.has_gate else stock.act_fn
         vars(self)["replaced"] = stock  # for `unpatch`, and no submodule
         self.each: Any = torch.nn.ModuleList(map(torch.nn.ModuleList, experts))
 
@@ -69,6 +68,10 @@ class SeparateExperts(torch.nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         vars(self).pop("_laid", None)  # It would hold the memory that the weights are leaving.
         return super()._apply(*args, **kwargs)
+
+    def _activate(self, sums: Tensor) -> Tensor:
+        stock = vars(self)["replaced"]
+        return (stock._apply_gate if stock.has_gate else stock.act_fn)(sums)
 
     def _codes(self) -> list[object]:
         return [_bare_parts(layer) for expert in self.each for layer in expert]
@@ -85,7 +88,7 @@ class SeparateExperts(torch.nn.Module):
             if all(len({pieces.kind_of(unpermuted(x.weight)) for x in g}) == 1 for g in groups):
                 with torch.inference_mode(down[0].weight.is_inference()), torch.no_grad():
                     laid = [*map(_stack, first)], _stack(down)
-                stacks = ordered.Experts(*laid, self.activation, down[0].input_dtype)
+                stacks = ordered.Experts(*laid, down[0].input_dtype)
         self._laid = self._codes(), stacks
         return stacks
 
@@ -95,7 +98,8 @@ class SeparateExperts(torch.nn.Module):
         trains = torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad)
         on_kernels = not x.is_cpu or interpreting()
         if len(x) and on_kernels and not trains and (stacks := self.stacks()):
-            return ordered.run(stacks, autocast(x), top_k_weights, top_k_index).to(x.dtype)
+            inputs = (autocast(x), top_k_weights, top_k_index)
+            return ordered.run(stacks, self._activate, *inputs).to(x.dtype)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in top_k_index.unique().tolist():
             if not 0 <= expert < len(self.each):  # It is another rank's.
@@ -103,6 +107,6 @@ class SeparateExperts(torch.nn.Module):
             tokens, slots = torch.where(top_k_index == expert)
             *first, down = self.each[expert]
             rows = x[tokens]
-            y = down(self.activation(torch.cat([layer(rows) for layer in first], -1)))
+            y = down(self._activate(torch.cat([layer(rows) for layer in first], -1)))
             total[tokens] += y.float() * top_k_weights[tokens, slots, None]
         return total.to(x.dtype)

@@ -2,11 +2,13 @@
 
 import copy
 import re
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.files import CONFIG, GENERATION, POINTER, Source
@@ -31,12 +33,18 @@ def _with_suspects(file: object, fields: object) -> str:
     return ", where ".join([str(file), *odd])
 
 
-def auto_class(config: Any, whole: bool = False) -> Any:
-    """For some configs the causal model is a part, and the `whole` has a vision tower too."""
+def model_class(config: Any, whole: bool = False) -> Any:
+    """What makes its model. The causal one may be a part, and the `whole` have a vision tower."""
     causal, seeing = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
     sees = hasattr(config, "text_config") and not config.is_encoder_decoder
-    order = (causal,) if not sees else (seeing, causal) if whole else (causal, seeing)
-    return next((auto for auto in order if type(config) in auto._model_mapping), None)
+    for auto in (causal,) if not sees else (seeing, causal) if whole else (causal, seeing):
+        if type(config) in auto._model_mapping:
+            return partial(auto.from_config, trust_remote_code=False)
+    # Some such parts, once they are saved alone, are known only by their class.
+    for name in {*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()} & {*(config.architectures or ())}:
+        if (kind := getattr(transformers, name)).config_class is type(config):
+            return kind._from_config
+    return None
 
 
 def config_of(fields: dict[str, Any], source: Source) -> Any:
@@ -56,7 +64,7 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
     with naming(_with_suspects(source.folder / CONFIG, fields), *BAD_FIELD):
         base = transformers.CONFIG_MAPPING[kind]
         config = base.from_dict(base._decode_special_floats(fields))
-    if auto_class(config) is None:
+    if model_class(config) is None:
         raise ValueError(f"model_type in {CONFIG} is {kind!r}: want a causal language model")
     if not isinstance(config.dtype, torch.dtype | dict | None):  # A dict has one for each part.
         raise ValueError(f"dtype in {CONFIG} is {config.dtype!r}: want a name, such as 'bfloat16'")
@@ -67,9 +75,7 @@ def config_of(fields: dict[str, Any], source: Source) -> Any:
 def on_meta(config: Any, dtype: torch.dtype, whole: bool = False) -> Any:
     subject = _with_suspects(CONFIG, getattr(config, "rope_parameters", None))
     with naming(subject, *BAD_FIELD), torch.device("meta"):
-        return auto_class(config, whole).from_config(
-            copy.deepcopy(config), dtype=dtype, trust_remote_code=False
-        )
+        return model_class(config, whole)(copy.deepcopy(config), dtype=dtype)
 
 
 def generation_config_of(source: Source) -> Any:

@@ -73,10 +73,18 @@ class Twin:
         return revert_weight_conversion(self.model, tensors)
 
     @cached_property
+    def mapping(self) -> Mapping:
+        return Mapping(self.model)
+
+    def is_converted(self, stored: str) -> bool:
+        """Whether transformers has to stack, join or cut it."""
+        return self.mapping.renamed(stored, converts=True)[1] is not None
+
+    @cached_property
     def _causal(self) -> Mapping | None:
         """`AutoModelForCausalLM` may make only the text's part of it, under other names."""
         config = self.model.config
-        if config.get_text_config() is config or skeleton.auto_class(config) is None:
+        if config.get_text_config() is config or skeleton.model_class(config) is None:
             return None
         return Mapping(skeleton.on_meta(config, torch.float32))
 

@@ -1,6 +1,7 @@
 """The static scales that a checkpoint was calibrated with, for layers' inputs and the KV cache."""
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from tilewright.formats.numbers import FORMATS, decode, encode
 
-CACHE_ARGUMENTS = ("past_key_values", "layer_past")
+CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past")
 # All that says how a layer's inputs are quantized.
 INPUT_FIELDS = ("input_dtype", "input_scale", "hidden_scale", "expert_scales", "shifted_inputs")
 
@@ -86,16 +87,17 @@ class RoundingCache:
         return getattr(vars(self)["cache"], name)
 
 
-def _wrap_cache(attention: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    name = next((name for name in CACHE_ARGUMENTS if name in kwargs), CACHE_ARGUMENTS[0])
+def _wrap_cache(argument: str, attention: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = next((name for name in CACHE_ARGUMENTS if name in kwargs), argument)
     return args, kwargs | {name: RoundingCache(kwargs.get(name), attention.cache_scales)}
 
 
 def set_cache_scales(attention: Any, scales: CacheScales) -> None:
-    if inspect.signature(attention.forward).parameters.keys().isdisjoint(CACHE_ARGUMENTS):
-        raise ValueError(f"they are on a {type(attention).__name__}: want an attention layer")
-    attention.cache_scales = scales
-    attention.rounding_hook = attention.register_forward_pre_hook(_wrap_cache, with_kwargs=True)
+    taken = inspect.signature(attention.forward).parameters
+    if (argument := next((name for name in CACHE_ARGUMENTS if name in taken), None)) is None:
+        raise ValueError(f"they are on a {type(attention).__name__}: want a layer with a cache")
+    attention.cache_scales, hook = scales, partial(_wrap_cache, argument)
+    attention.rounding_hook = attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def forget_cache_scales(module: Any) -> None:

@@ -9,6 +9,8 @@ import torch
 from tilewright.models.routers import GATES
 
 HEADS = ("lm_head", "embed_out")  # Either stands for the output head, whatever a model calls it.
+# By the class that holds them, layers whose weights the model itself rescales in place.
+RESCALED = {"RwkvSelfAttention": "output", "RwkvFeedForward": "value"}
 
 
 def _is_under(path: str, names: Collection[str]) -> bool:
@@ -40,8 +42,11 @@ def skipped(model: torch.nn.Module, skip: Sequence[str], head: bool) -> Callable
     adapters = {x for m in modules.values() for x in getattr(type(m), "adapter_layer_names", ())}
     heads = {path for head in _heads(modules) for path in (head, f"{head}.base_layer")}
 
+    kinds = {path: type(module).__name__ for path, module in modules.items()}
+    rescaled = {f"{path}.{RESCALED[kind]}" for path, kind in kinds.items() if kind in RESCALED}
+
     def stays(path: str) -> bool:
-        if _is_under(path, (*GATES, *adapters)):
+        if path in rescaled or _is_under(path, (*GATES, *adapters)):
             return True
         return bool(names) and not head if path in heads else _is_under(path, names)
 

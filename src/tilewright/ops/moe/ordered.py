@@ -19,6 +19,7 @@ from tilewright.pointwise.expression import Epilogue
 from tilewright.runtime.launcher import StalePlanError
 
 MOST_GATHERED = 2**25  # elements at a time, each of which takes an index of eight bytes
+Activation = Callable[[Tensor], Tensor]  # of the first products' results, side by side
 
 
 class Stack(NamedTuple):
@@ -29,11 +30,12 @@ class Stack(NamedTuple):
 class Experts(NamedTuple):
     first: Sequence[Stack]  # gate and up, laid out alike, or up alone
     down: Stack
-    activation: Callable[[Tensor], Tensor]  # of the first products' results, side by side
     input_dtype: str | None
 
 
-def _pairs(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+def _pairs(
+    experts: Experts, activation: Activation, x: Tensor, weights: Tensor, ids: Tensor
+) -> Tensor:
     """`[pairs, H]`, weighted. `weights` and `ids` are `[pairs, 1]`."""
     down, first = experts.down.weight, experts.first
     known = ids.view(len(x), -1).clamp(0, len(down) - 1)
@@ -50,23 +52,27 @@ def _pairs(experts: Experts, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         call._multiply(FIRST, call._quantized(FIRST, rows, None), w, [tables[FIRST], tokens])
         for rows, (w, _) in zip(inputs, first, strict=True)
     ]
-    rows = experts.activation(torch.cat(sums, 1)).gather(1, experts.down.orders[known])
+    rows = activation(torch.cat(sums, 1)).gather(1, experts.down.orders[known])
     rows, rest = call._quantized(SECOND, rows, None), [weights, tables[SECOND], None]
     if call.merges[SECOND]:
         return call._multiply(SECOND, rows, down, rest, out=call.output.empty())
     return call.mover.combine(call._multiply(SECOND, rows, down, rest), places, call.output.empty())
 
 
-def run(experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+def run(
+    experts: Experts, activation: Activation, x: Tensor, topk_weights: Tensor, topk_ids: Tensor
+) -> Tensor:
     """As `fused_moe`, on the kernels, for at least one token."""
     top_k, widest = topk_ids.shape[1], max(experts.down.weight.shape[1:])
     most = max(min(MOST_GATHERED // widest, MAX_TOKENS) // top_k, 1)
     results = []
     for rows, *routing in zip(*(t.split(most) for t in (x, topk_weights, topk_ids)), strict=True):
         try:
-            pairs = _pairs(experts, rows, *(t.flatten().contiguous()[:, None] for t in routing))
+            pairs = _pairs(
+                experts, activation, rows, *(t.flatten().contiguous()[:, None] for t in routing)
+            )
         except StalePlanError:
             prepare.cache_clear()
-            return run(experts, x, topk_weights, topk_ids)
+            return run(experts, activation, x, topk_weights, topk_ids)
         results.append(pairs.view(len(rows), top_k, -1).sum(1))
     return torch.cat(results) if results[1:] else results[0]
