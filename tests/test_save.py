@@ -128,6 +128,13 @@ def test_a_save_replaces_the_checkpoint_and_nothing_else(tmp_path):
     assert_same_values(tw.load(tmp_path), tiny())
 
 
+def test_an_index_tells_the_weights_from_other_safetensors_files(tmp_path):
+    (tmp_path / "mine.safetensors").write_text("mine")
+    tw.save(tiny(), tmp_path)
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
+    assert index["weight_map"] == dict.fromkeys(tiny().state_dict(), "model.safetensors")
+
+
 @pytest.mark.parametrize("existing", [False, True])
 @pytest.mark.parametrize("owner, name", [(writing, "save_file"), (os, "fsync"), (Path, "replace")])
 def test_a_save_may_be_interrupted_at_any_step(

@@ -215,6 +215,14 @@ def test_act_order(ranks, tmp_path, monkeypatch, family):
     assert parts[0]["held"] - embedding < 0.53 * (whole["held"] - embedding)
 
 
+def test_static_scales_are_those_of_one_rank(ranks, tmp_path):
+    write_quantized(tmp_path, FP8 | {"activation_scheme": "static"}, "mixtral")
+    scales = {f"model.layers.0.self_attn.{x}_scale": torch.tensor([0.002, 0.004]) for x in "kv"}
+    scales["model.layers.0.block_sparse_moe.experts.3.w2.input_scale"] = torch.tensor(0.17)
+    edit_tensors(tmp_path, scales)
+    compare(ranks, 2, tmp_path, plain_inputs=False)
+
+
 def test_quantized_inputs_are_as_close_as_on_one_rank(ranks, tmp_path):
     tiny("mixtral").save_pretrained(tmp_path)
     truth = compare(ranks, 2, tmp_path, weights="int8")[0]["logits"]

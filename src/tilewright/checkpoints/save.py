@@ -41,7 +41,7 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, strict: bool
     target, contents = target_folder(folder), Contents(model, strict, {})
     _check_nothing_is_lost(model, contents.twin.mapping, target)
     with staged(target) as stage:
-        write(contents, stage.new)
+        write(contents, stage)
 
 
 def _check_nothing_is_lost(model: Any, mapping: Any, folder: Path) -> None:

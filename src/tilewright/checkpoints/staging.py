@@ -27,6 +27,7 @@ SUPERSEDED = (WEIGHTS, INDEX, "model-*-of-*.safetensors", files.GENERATION, *SID
 class Stage(NamedTuple):
     new: Path  # an empty folder, for the files that are to come
     leaving: set[Path]  # the folder's files that are to go, beside those that are overwritten
+    crowded: bool  # whether other safetensors files stay, which vLLM reads unless there is an index
 
 
 def _sync(path: Path) -> None:
@@ -91,12 +92,13 @@ def _swap(folder: Path, stage: Path, leaving: set[Path]) -> None:
 
 
 def _clear_stages(folder: Path) -> None:
-    """Those of killed saves too, but not one that holds the folder's checkpoint."""
+    """Those of killed saves too, but not one that holds the folder's only checkpoint."""
     in_use = None
     with suppress(FileNotFoundError, ValueError):
         in_use = files.stage_in_use(files.read_json(folder / CONFIG))
     for stage in folder.glob(f"{STAGE}*"):
-        if stage.name != in_use:
+        orphaned = not (folder / CONFIG).exists() and (stage / "old" / CONFIG).exists()
+        if stage.name != in_use and not orphaned:
             shutil.rmtree(stage, ignore_errors=True)
 
 
@@ -141,5 +143,5 @@ def staged(folder: Path) -> Iterator[Stage]:
         stage.chmod(folder.stat().st_mode)
         (stage / "new").mkdir()
         leaving = {path for pattern in SUPERSEDED for path in folder.glob(pattern)}
-        yield Stage(stage / "new", leaving)
+        yield Stage(stage / "new", leaving, bool({*folder.glob("*.safetensors")} - leaving))
         _swap(folder, stage, leaving)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from tilewright.checkpoints.contents import Contents
 from tilewright.checkpoints.files import CONFIG, GENERATION, INDEX, WEIGHTS
+from tilewright.checkpoints.staging import Stage
 
 SHARD_BYTES = 2 * 10**9
 
@@ -28,7 +28,8 @@ def _shards(contents: Contents) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
-def write(contents: Contents, folder: Path) -> None:
+def write(contents: Contents, stage: Stage) -> None:
+    folder = stage.new
     held, size = list[list[str]](), 0
     for shard in _shards(contents):
         try:
@@ -45,6 +46,6 @@ def write(contents: Contents, folder: Path) -> None:
         file = WEIGHTS if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
         (folder / str(number)).rename(folder / file).chmod((folder / CONFIG).stat().st_mode)
         places |= dict.fromkeys(names, file)
-    if count > 1:
+    if count > 1 or stage.crowded:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -14,6 +14,7 @@ from tilewright.cli.torchrun import group_and_device, on_every_rank
 from tilewright.models.generation import Generator, context_of
 from tilewright.models.patch import patch
 from tilewright.nn.ranks import Ranks
+from tilewright.reference.values import keeping_weights
 from tilewright.runtime.devices import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -130,7 +131,8 @@ def generate(
         options["streamer"] = transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
     torch.seed() if seed is None else torch.manual_seed(seed)
     start = time.perf_counter()
-    answers = run.answers(ids, mask, max_new_tokens=room, **options)
+    with keeping_weights():  # on the CPU
+        answers = run.answers(ids, mask, max_new_tokens=room, **options)
     seconds = time.perf_counter() - start
     if not prints:
         return

@@ -86,6 +86,8 @@ def plan(
     """Draw how the work of a linear layer is shared out. It needs no GPU."""
     for name, size in zip("MNK", (m, n, k), strict=True):
         check_size(name, size)
+    if max(m, n) * k * dtype.torch.itemsize >= 2**63:
+        raise ValueError(f"M, N and K are {m}, {n} and {k}: want operands of under 2^63 bytes")
     x, weight = (torch.empty(rows, k, dtype=dtype.torch, device="meta") for rows in (m, n))
     found = product.plan(
         product.linear,

@@ -62,6 +62,6 @@ def quantize(
         raise ValueError(f"{model} has no layer to quantize: want linear layers that --skip leaves")
     with staged(target) as stage:
         copy_companions(source, target, stage)
-        write(contents, stage.new)
+        write(contents, stage)
         size = sum(path.stat().st_size for path in stage.new.rglob("*"))
     typer.echo(f"wrote {folder}: {weights}, {size / 1e6:,.1f} MB")

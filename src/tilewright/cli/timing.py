@@ -13,6 +13,7 @@ from tilewright.planning.product import cdiv
 Name = TypeVar("Name")
 Run = Callable[[int], object]  # makes call number i, on the i-th copy of the operands
 COLD_BYTES = 200_000_000  # several times any L2 cache
+CPU_MS = 3000  # On the CPU one call may take seconds, so no round begins after so long.
 
 
 def copies_for(operand_bytes: int, device: torch.device) -> int:
@@ -51,15 +52,26 @@ def _cpu_ms(replay: Callable[[], object], times: int) -> float:
     return 1e3 * (time.perf_counter() - start) / times
 
 
+def _rounds(
+    one: Callable[[], dict[Name, float]], most: int, device: torch.device
+) -> list[dict[Name, float]]:
+    end, results = time.perf_counter() + CPU_MS / 1e3, [one()]
+    while len(results) < most and (device.type == "cuda" or time.perf_counter() < end):
+        results.append(one())
+    return results
+
+
 def host_us(runs: Mapping[Name, Run], device: torch.device, calls: int = 30) -> dict[Name, float]:
     """What an eager call takes to return. There are too few in a row to fill the GPU's queue."""
 
     def once(run: Run) -> float:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+        elif (ms := _cpu_ms(partial(run, 0), 1)) > CPU_MS / 9 / calls:
+            return 1e3 * ms
         return 1e3 * _cpu_ms(partial(run, 0), calls)
 
-    results = [{name: once(run) for name, run in runs.items()} for _ in range(9)]
+    results = _rounds(lambda: {name: once(run) for name, run in runs.items()}, 9, device)
     return {name: statistics.median(r[name] for r in results) for name in runs}
 
 
@@ -77,5 +89,5 @@ def race(
         name: _captured(run, calls) if on_gpu else partial(run, 0) for name, run in runs.items()
     }
     times = {name: max(round(round_ms / measure(replay, 1)), 1) for name, replay in replays.items()}
-    results = [{name: measure(replays[name], times[name]) for name in runs} for _ in range(rounds)]
+    results = _rounds(lambda: {x: measure(replays[x], times[x]) for x in runs}, rounds, device)
     return {name: 1e3 * statistics.median(r[name] for r in results) / calls for name in runs}

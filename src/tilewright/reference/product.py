@@ -7,11 +7,12 @@ from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
 from tilewright.pointwise.expression import Epilogue
+from tilewright.reference.values import values_of, weight_values_of
 
 
 def _values(operand: Tensor) -> Tensor:
     if isinstance(operand, Quantized):
-        return operand.dequantize(torch.float32)
+        return values_of(operand)
     return operand.float() if operand.is_floating_point() else operand.double()
 
 
@@ -25,7 +26,7 @@ def product(
 ) -> None:
     """`b` is `[..., K, N]`."""
     with torch.autocast("cpu", enabled=False):
-        total = _values(a) @ _values(b)
+        total = _values(a) @ (weight_values_of(b) if isinstance(b, Quantized) else _values(b))
         if out.dtype == torch.int32:
             out.copy_(total.long())
         else:
