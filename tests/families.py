@@ -26,7 +26,8 @@ SIZES = {
         128: "vocab_size vocab_size_per_layer_input intermediate_size moe_intermediate_size "
         "shared_expert_intermediate_size intermediate_size_mlp shared_intermediate_size d_ff dff "
         "ffn_hidden_size expert_ffn_hidden_size decoder_ffn_dim encoder_ffn_dim n_inner d_inner "
-        "unpadded_vocab_size ffn_dim moe_shared_expert_intermediate_size dense_intermediate_size mamba_d_ssm",
+        "unpadded_vocab_size ffn_dim "
+        "moe_shared_expert_intermediate_size dense_intermediate_size mamba_d_ssm",
     }.items()
     for name in names.split()
 }

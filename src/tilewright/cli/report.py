@@ -111,8 +111,6 @@ def run(
     _check_paths(json_file, plot)
     torch.manual_seed(0)
     console = Console(stderr=True)
-    if not console.is_terminal:  # There is no bar to show that it has begun.
-        typer.echo(f"Timing on {subject.device}", err=True)
     steps = track(
         shapes, "Timing", console=console, transient=True, disable=not console.is_terminal
     )

@@ -93,8 +93,7 @@ class Decoder:
             causal=True,
             window_size=layer.window,
             rotary_interleaved=False,
-            **layer.cache_scales,
-            **packing,
+            **layer.cache_scales | packing,
         ).view(len(x), -1)
 
     def _hidden(self, tokens: Tensor, **packing: Any) -> Tensor:
