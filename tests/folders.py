@@ -1,8 +1,10 @@
 """Tiny models, and checkpoints of them that are packed from each format's definition."""
 
 import json
+from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from codes import TABLES, values_of
@@ -73,6 +75,9 @@ def tensors_in(folder):
 
 
 def stock(folder, **options):
+    config = Path(folder, "config.json")
+    if config.exists() and "compressed-tensors" in config.read_text():
+        pytest.importorskip("compressed_tensors")
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
 
 

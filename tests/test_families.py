@@ -1,6 +1,6 @@
 """Each causal family in transformers agrees with its stock model, or is refused by name.
 
-`pytest -m exhaustive tests/test_families.py -rs` lists the refusals, as skips.
+pytest's `-rs` lists the refusals, as skips.
 """
 
 import copy
@@ -94,10 +94,7 @@ def test_patch(model, family):
 def test_generate(model, family):
     options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
     mask = torch.ones_like(IDS)
-    try:
-        expected = built(family).generate(IDS, attention_mask=mask, **options)[:, 12:]
-    except Exception as error:
-        pytest.skip(f"the stock model does not generate: {error!r:.80}")
+    expected = built(family).generate(IDS, attention_mask=mask, **options)[:, 12:]
     assert torch.equal(
         Generator(tw.patch(model, merge=True), 1, 16)(IDS, mask, **options), expected
     )

@@ -321,6 +321,7 @@ def test_the_command_keeps_all_but_the_language_models_layers_as_they_are(tmp_pa
     assert all(torch.equal(after[name], before[name]) for name in before.keys() - rounded)
     config = json.loads((target / "config.json").read_text())
     assert "vision_config" in config and "mtp.fc" in config["quantization_config"]["ignore"]
+    pytest.importorskip("compressed_tensors")
     opened = [transformers.AutoModelForImageTextToText.from_pretrained(target)]
     for model in opened + ([stock(target)] if family != "mistral3" else []):
         assert_same_logits(model, tw.load(target, device="cpu"))

@@ -15,6 +15,7 @@ JOINED = (
     ("in_proj_qkv", "in_proj_z"),
     ("in_proj_b", "in_proj_a"),
 )
+BY_ROWS = ("fp8", (1, -1), False)  # with no static scale
 
 
 class Layer(NamedTuple):
@@ -58,8 +59,11 @@ def _of_transformers(layers: Sequence[Layer], model: Any) -> Iterator[tuple[Laye
         if (scheme := layer.scheme) is None:
             if schemes and schemes[0].format != "fp8":
                 yield layer, "plain weights that it has to join only beside fp8"
-        elif not layer.experts:
-            yield layer, "it plain, since this family's files hold it in another shape"
+        elif not layer.experts and (scheme.format, scheme.block, scheme.static) != BY_ROWS:
+            yield (
+                layer,
+                "it plain or in fp8 by rows, since this family's files rearrange it",
+            )
         elif scheme != schemes[0]:
             yield layer, "all experts quantized alike"
         elif scheme.block[1] != -1 if scheme.format == "fp8" else not _is_packed(scheme):

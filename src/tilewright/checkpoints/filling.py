@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright.checkpoints import pieces
 from tilewright.checkpoints.errors import naming
+from tilewright.checkpoints.fitting import fitted, one_of
 from tilewright.checkpoints.parts import Part
 from tilewright.checkpoints.places import Place
 from tilewright.checkpoints.progress import tracked
@@ -15,7 +16,7 @@ from tilewright.checkpoints.readers.stored import Stored
 from tilewright.checkpoints.recipes import Recipe
 from tilewright.checkpoints.separate import SeparateExperts, linear_on
 from tilewright.checkpoints.skeleton import owner_of, tie
-from tilewright.formats.quantized import WIDE_FLOATS, Quantized
+from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import Inputs, set_expert_scales, set_inputs
 from tilewright.models.classes import is_transposed, linear_classes
 from tilewright.models.cuts import WHOLE, Cut
@@ -23,45 +24,6 @@ from tilewright.models.experts import fusable_layers, weight_names
 from tilewright.models.routers import patch_routers
 from tilewright.models.sharding import Sharding
 from tilewright.ops.quantize import prepack
-
-
-def _check_range(t: Tensor, dtype: torch.dtype) -> None:
-    """A finite value must not become infinite."""
-    most = torch.finfo(dtype).max
-    if isinstance(t, Quantized):
-        reach = 2 * t.parts.format.largest + 1
-        if dtype != torch.float16 or t.scale.float().abs().max() * reach <= most:
-            return
-        t = t.dequantize(torch.float32)
-    elif dtype == t.dtype or (dtype != torch.float16 and t.dtype != torch.float64) or not t.numel():
-        return
-    if not max(map(abs, map(float, t.aminmax()))) <= most:
-        lost = t[t.isfinite() & t.to(dtype).isinf()]
-        if len(lost):
-            came = f"it holds {float(lost[0]):g}, past the range of {dtype}"
-            raise ValueError(f"{came}: want a wider dtype, such as torch.bfloat16")
-
-
-def _checked(t: Tensor, like: Tensor, shape: Sequence[int]) -> Tensor:
-    if like.is_floating_point() and t.dtype not in WIDE_FLOATS:
-        raise ValueError(f"it is {t.dtype}: want floats, or scales and a quantization config")
-    if t.shape != tuple(shape):
-        raise ValueError(f"it is {list(t.shape)}: want {list(shape)}, as config.json has it")
-    if like.is_floating_point():
-        _check_range(t, like.dtype)
-    if isinstance(t, Quantized):
-        return Quantized.of(t.parts, like.dtype, t.transposed)
-    return t.to(like.dtype)
-
-
-def _only(stored: Sequence[Stored]) -> Stored:
-    """Several may stand for one parameter, if they agree."""
-    first, *others = stored
-    for other in others:
-        if first.keys or other.keys or not torch.equal(first.read(), other.read()):
-            names = [one.keys[0] if one.keys else one.name for one in (first, other)]
-            raise ValueError(f"the checkpoint has both {' and '.join(names)}: want one of them")
-    return first
 
 
 def _check_plain(t: Tensor, recipe: Recipe | None) -> None:
@@ -133,7 +95,7 @@ class Filler:
                     raise
                 return False
         elif place.converter is None:
-            only, part = _only(place.stored), self.parts.get(name)
+            only, part = one_of(place.stored), self.parts.get(name)
             cover = part.cover(only) if part else self.cuts.get(name, WHOLE)
             self._put(name, only.read(cut=cover), only.inputs, cover)
         else:
@@ -159,7 +121,7 @@ class Filler:
         _, rows, *cols = (like.mT if is_transposed(layer) and like.dim() == 3 else like).shape
         for one in group:
             with naming(one.name):
-                matrices.append(_checked(one.read(), like, (rows // len(group), *cols)))
+                matrices.append(fitted(one.read(), like, (rows // len(group), *cols)))
         return matrices
 
     def _stack(self, name: str, place: Place) -> None:
@@ -179,7 +141,7 @@ class Filler:
         layer, attribute = owner_of(self.model, name)
         like, recipe = getattr(layer, attribute), self.recipes.get(name)
         turned = is_transposed(layer) and (recipe is not None or isinstance(t, Quantized))
-        t = _checked(
+        t = fitted(
             t.mT if turned and isinstance(t, Quantized) else t, like, cover.shape(like.shape)
         )
         if name in self.parts:

@@ -93,7 +93,7 @@ class Mapping:
         layer = self.model.get_submodule(name.rpartition(".")[0])
         return plainly and self.wanted[name].dim() == 3 and not is_transposed(layer)
 
-    def _find(self, stored: str) -> tuple[str, str | None, Place] | None:
+    def find(self, stored: str) -> tuple[str, str | None, Place] | None:
         """The parameter, the pattern, and a place for them that is still empty."""
         name, pattern = self.renamed(stored, converts=True)
         if name in self.wanted and pattern is None:
@@ -116,7 +116,7 @@ class Mapping:
         """By parameter. Then come the weights that have no place."""
         places, spare = dict[str, Place](), []
         for one in sorted(weights, key=lambda one: dot_natural_key(one.name)):
-            if (found := self._find(one.name)) is None:
+            if (found := self.find(one.name)) is None:
                 spare.append(one)
                 continue
             name, pattern, empty = found

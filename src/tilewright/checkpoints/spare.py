@@ -60,8 +60,9 @@ def check(mapping: Mapping, unused: Sequence[Stored]) -> None:
         )
         raise ValueError(f"{came}: want num_hidden_layers in {CONFIG} to count every layer")
     for one in unused:
-        weight = mapping.wanted.get(mapping.renamed(f"{one.name.rpartition('.')[0]}.weight")[0])
-        if weight is not None and weight.dim() == 2 and not _is_expected(mapping.model, one.name):
+        name, _, place = mapping.find(f"{one.name.rpartition('.')[0]}.weight") or ("", None, None)
+        of_matrix = place is not None and (place.projections or mapping.wanted[name].dim() == 2)
+        if of_matrix and not _is_expected(mapping.model, one.name):
             came = f"the checkpoint has {one.name}, which would change what that layer computes"
             raise ValueError(f"{came}: want a {CONFIG} that gives the layer a use for it")
 
