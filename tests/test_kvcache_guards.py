@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from kvcache import BF16, FP8, Case, Scene
@@ -172,3 +173,11 @@ def test_a_tensor_that_requires_grad_runs_under_no_grad(reference_only):
     arguments = good_call() | {"q": zeros(2, 1, 4, 32, requires_grad=True)}
     with torch.no_grad():
         assert (tw.attention_with_kvcache(**arguments) == 0.25).all()
+
+
+@pytest.mark.parametrize("pair", [list, torch.tensor, np.array])
+def test_a_window_is_any_pair(reference_only, pair):
+    q, k, v = (torch.randn(2, length, 2, 32) for length in (3, 40, 40))
+    expected = tw.attention_with_kvcache(q, k, v, window_size=(7, 1))
+    assert torch.equal(tw.attention_with_kvcache(q, k, v, window_size=pair([7, 1])), expected)
+    assert not torch.equal(tw.attention_with_kvcache(q, k, v), expected)

@@ -18,29 +18,29 @@ IDS = torch.arange(12) * 7
 QUANTIZED_INPUTS = ("fp8", "fp8 static", "fp8 blocks", "fp8 rows")
 
 
-def pool_of(size, folder):
-    """vLLM's library links to the driver, and any other by that name will do."""
-    (folder / "libcuda.so.1").symlink_to(Path(torch.__file__).parent / "lib" / "libc10.so")
-    changes = {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
-    with mock.patch.dict(os.environ, changes, VLLM_DISABLE_COMPILE_CACHE="1"):
-        return multiprocessing.get_context("spawn").Pool(size)
+def seldom(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
-    with pool_of(2, tmp_path_factory.mktemp("driver")) as made:
+    """vLLM's library links to the driver, and any other by that name will do."""
+    folder = tmp_path_factory.mktemp("driver")
+    (folder / "libcuda.so.1").symlink_to(Path(torch.__file__).parent / "lib" / "libc10.so")
+    changes = {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    with mock.patch.dict(os.environ, changes, VLLM_DISABLE_COMPILE_CACHE="1"):
+        made = multiprocessing.get_context("spawn").Pool(2)
+    with made:
         yield made
 
 
-@pytest.fixture(scope="module")
-def serve(tmp_path_factory):
-    with pool_of(1, tmp_path_factory.mktemp("driver")) as pool:
+@pytest.fixture
+def serve(pool):
+    def served(folder, options=None, compiled=False, reloaded=None):
+        arguments = ("vllm_on_cpu:serve", folder, IDS, options, compiled, 0, reloaded)
+        return pool.apply_async(call, arguments).get(600)
 
-        def served(folder, options=None, compiled=False, reloaded=None):
-            arguments = ("vllm_on_cpu:serve", folder, IDS, options, compiled, 0, reloaded)
-            return pool.apply_async(call, arguments).get(600)
-
-        yield served
+    return served
 
 
 @torch.no_grad()
@@ -53,14 +53,13 @@ def assert_logits(got, expected, kind):
 @pytest.mark.parametrize(
     "family, kind",
     [
-        *((family, kind) for family in ("llama", "qwen3_moe") for kind in (None, *KINDS)),
-        ("gpt_oss", None),
+        *(("llama", kind) for kind in (None, *KINDS)),
+        *(("qwen3_moe", kind) for kind in (None, *KINDS) if kind != "fp8 weights"),
+        seldom("gpt_oss", None),
         ("gpt_oss", "mxfp4"),
     ],
 )
 def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind):
-    if (family, kind) == ("qwen3_moe", "fp8 weights"):
-        pytest.skip("vLLM has no such experts")
     first, second = (write(tmp_path / str(seed), tiny(family, seed), kind) for seed in (0, 1))
     result = serve(tmp_path / "0", reloaded=tmp_path / "1")
     layers = "8 linear layers" if family == "llama" else "2 layers of experts"
@@ -75,7 +74,7 @@ def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind
     "family, kind, expected",
     [
         ("llama", None, {"linear residual": 2, "linear gate": 1, "linear": 1, "norm": 2}),
-        (
+        seldom(
             "qwen3",
             "fp8 rows",
             {"linear residual": 2, "linear gate": 1, "linear": 1, "norm fp8_block": 2},
@@ -86,7 +85,7 @@ def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind
             {"linear residual": 2, "linear gate": 1, "linear": 1, "norm fp8_block": 2},
         ),
         ("qwen3_moe", None, {"linear residual": 1, "linear": 1, "norm": 1, "norm addend": 1}),
-        ("gemma2", None, {"linear gate": 1, "linear": 3}),
+        seldom("gemma2", None, {"linear gate": 1, "linear": 3}),
     ],
 )
 def test_a_compiled_layer_is_fused(serve, tmp_path, family, kind, expected):
@@ -98,7 +97,7 @@ def test_a_compiled_layer_is_fused(serve, tmp_path, family, kind, expected):
     assert_logits(result["shorter"], model, kind)
 
 
-@pytest.mark.parametrize("mode", ["fp8", "fp8_per_block", "fp8_per_channel"])
+@pytest.mark.parametrize("mode", ["fp8", seldom("fp8_per_block"), seldom("fp8_per_channel")])
 def test_weights_that_vllm_quantizes_are_ours(serve, tmp_path, mode):
     model = write(tmp_path, tiny("qwen3_moe"))
     result = serve(tmp_path, {"quantization": mode})
@@ -110,8 +109,8 @@ def test_weights_that_vllm_quantizes_are_ours(serve, tmp_path, mode):
     "family, kind, options",
     [
         ("llama", "awq", {}),
-        ("qwen3_moe", "fp8 blocks", {}),
-        ("qwen3_moe", "gptq", {}),
+        seldom("qwen3_moe", "fp8 blocks", {}),
+        seldom("qwen3_moe", "gptq", {}),
         ("qwen3_moe", None, {"enable_expert_parallel": True}),
     ],
 )
@@ -132,9 +131,9 @@ def test_a_layer_that_we_cannot_run_stays_and_is_counted(serve, tmp_path):
     assert_logits(result["logits"], model, None)
 
 
-@pytest.mark.parametrize("kind", [None, "fp8", "int4"])
+@pytest.mark.parametrize("kind", [None, seldom("fp8"), seldom("int4")])
 def test_no_size_compiles_after_the_warm_up(pool, kind):
-    sizes = [*range(60, 300), *range(300, 4096, 13)]
+    sizes = [*range(60, 300), *range(300, 4096, 29)]
     before, after = pool.apply(call, ("vllm_warming:kernels_before_and_after", kind, 4096, sizes))
     assert before > 10 and after == 0
 

@@ -73,6 +73,7 @@ def _lengths(value: Any) -> tuple[Tensor | None, int | None]:
 
 
 def _window(sides: Any) -> tuple[int, int]:
+    sides = sides.tolist() if hasattr(sides, "tolist") else sides  # a tensor or an array
     if not isinstance(sides, (tuple, list)) or len(sides) != 2:
         raise TypeError(f"window_size must be two ints (left, right), got {sides!r}")
     return _integer("window_size[0]", sides[0], -1), _integer("window_size[1]", sides[1], -1)
