@@ -7,8 +7,8 @@ import torch
 from codes import coded, values_of
 
 import tilewright as tw
-from tilewright.runtime.launcher import Launcher
-from tilewright.runtime.program import Program
+from tilewright.ops.gemm.launch.launcher import Launcher
+from tilewright.runtime.triton.program import Program
 
 F32 = torch.float32
 

@@ -16,14 +16,14 @@ if not GPU:
 if HAS_TRITON:  # Triton reads that variable as each kernel is defined.
     from interpreting import patch_once_a_launch
 
-    import tilewright.runtime.portable
+    import tilewright.ops.gemm.launch.portable
 
     patch_once_a_launch()
 
 import tilewright as tw  # noqa: E402
-from tilewright.reference import product as reference  # noqa: E402
+from tilewright.ops.gemm import reference  # noqa: E402
+from tilewright.ops.gemm.launch.launcher import Launcher  # noqa: E402
 from tilewright.runtime.devices import target_of  # noqa: E402
-from tilewright.runtime.launcher import Launcher  # noqa: E402
 
 torch.set_num_threads(1)
 TARGET = target_of(torch.device("cuda", 0) if GPU else torch.device("cpu"))

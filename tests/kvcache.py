@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 import tilewright as tw
-from tilewright.reference import attention as reference
-from tilewright.runtime.program import Program
+from tilewright.ops.attention import reference
+from tilewright.runtime.triton.program import Program
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FP8, BF8 = torch.float8_e4m3fn, torch.float8_e5m2

@@ -7,7 +7,9 @@ import torch
 from codes import values_of
 
 import tilewright as tw
-from tilewright.ops.moe import experts, planned, prepared
+from tilewright.ops.moe import api as experts
+from tilewright.ops.moe import op as prepared
+from tilewright.ops.moe import plan as planned
 
 
 def by_token(

@@ -12,20 +12,22 @@ import torch.nn.functional as F
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops.moe import experts
+from tilewright.ops.gemm.launch.launcher import kernel_for
+from tilewright.ops.gemm.plan import portable
+from tilewright.ops.gemm.plan.choice import choose
+from tilewright.ops.gemm.plan.hopper import gemv_choice as matvec_choice
+from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates, with_sheets
+from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
+from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.moe import api as experts
 from tilewright.ops.moe.checks import Tensors, request_of
-from tilewright.planning import portable
-from tilewright.planning.choice import choose
-from tilewright.planning.hopper import matvec_choice
-from tilewright.planning.hopper.candidates import Layouts, candidates, with_sheets
-from tilewright.planning.plan import Option, Pins, launch_of
-from tilewright.planning.product import Coding, Matrix, Product, Tile
-from tilewright.planning.routing import Layer, Routing
+from tilewright.ops.moe.plan import Layer
+from tilewright.ops.route.plan import Routing
+from tilewright.planning.matrix import Coding, Matrix, Tile
 from tilewright.planning.schedules import DataParallel, SplitK
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
-from tilewright.runtime.launcher import kernel_for
 
 # With some that have no name of their own, as the driver would describe them.
 CARDS = TARGETS | {
@@ -115,7 +117,7 @@ def compile_portable(target, tile, kind, dtype, shares, tf32=False):
 
 def compile_format(target, format):
     """Quantizing, and the product with a plain and with a quantized input."""
-    from tilewright.runtime.quantize import job_of, program_for
+    from tilewright.ops.quantize.launch import job_of, program_for
 
     x, target = torch.ones(1, 200, 256, dtype=torch.bfloat16), TARGETS[target]
     weight = tw.quantize(x[0], format, block=(1, 128))
@@ -127,8 +129,8 @@ def compile_format(target, format):
 
 def compile_experts(target, tokens, format, matvecs=False):
     """Routing and every kernel of `fused_moe`. It gives the two products."""
-    from tilewright.ops.moe.prepared import Prepared
-    from tilewright.runtime.moe import Router
+    from tilewright.ops.moe.launch import Router
+    from tilewright.ops.moe.op import Prepared
 
     x, ids = torch.ones(tokens, 1024, dtype=torch.bfloat16), torch.zeros(tokens, 4).int()
     weights = [x.new_ones(8, *shape) for shape in ((1024, 1024), (1024, 512))]
@@ -149,9 +151,9 @@ def compile_experts(target, tokens, format, matvecs=False):
 
 def compile_movers():
     """The machine code of the small kernels that read whole rows, for an H100."""
-    from tilewright.runtime.moe import Mover
-    from tilewright.runtime.norm import Normalizer
-    from tilewright.runtime.quantize import job_of, program_for
+    from tilewright.ops.moe.launch import Mover
+    from tilewright.ops.norm.launch import Normalizer
+    from tilewright.ops.quantize.launch import job_of, program_for
 
     x, target = torch.ones(1, 16, 4096, dtype=torch.bfloat16), TARGETS["h100"]
     rows = Matrix(x.dtype, 4096, 4096, 1)
@@ -170,7 +172,7 @@ def compile_movers():
 
 def count_kernels(target, n, k):
     """How many kernels M from 1 to 8,192 asks for, with a stand-in for the compiler."""
-    from tilewright.runtime import compiler
+    from tilewright.runtime.triton import compiler
 
     matrices = [Matrix(torch.bfloat16, 0, line, 1) for line in (k, k, n)]
     with mock.patch.dict(compiler._compiled, clear=True), mock.patch("triton.compile") as stub:
@@ -182,8 +184,8 @@ def count_kernels(target, n, k):
 
 def compile_smoothing(target):
     """The kernels that multiply each pair's input by its factors, and that quantize it too."""
-    from tilewright.runtime.moe import Mover
-    from tilewright.runtime.quantize import job_of, program_for
+    from tilewright.ops.moe.launch import Mover
+    from tilewright.ops.quantize.launch import job_of, program_for
 
     x, target = torch.ones(16, 8, 256, dtype=torch.bfloat16), TARGETS[target]
     rows = Matrix(x.dtype, 256, 256, 1)

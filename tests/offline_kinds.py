@@ -10,8 +10,8 @@ import torch
 from offline_kvcache import Shape
 
 import tilewright as tw
-from tilewright.planning.hopper import candidates
-from tilewright.planning.portable import DEFAULT_TILES
+from tilewright.ops.gemm.plan.hopper import candidates
+from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
 from tilewright.runtime.devices import HOPPER_TRITONS
 
 ATTEND, TILE = tw.attention_with_kvcache, DEFAULT_TILES[3]

@@ -8,8 +8,8 @@ import torch
 from offline import CARDS, dump_of
 
 import tilewright as tw
-from tilewright.ops.attention.prepared import Prepared
-from tilewright.planning.attention.launches import launches_of
+from tilewright.ops.attention.op import Prepared
+from tilewright.ops.attention.plan.launches import launches_of
 from tilewright.planning.targets import TARGETS
 
 
@@ -61,7 +61,7 @@ def arguments_of(shape):
 
 
 def _launcher(op, shape, target):
-    from tilewright.runtime.attention import CacheLauncher
+    from tilewright.ops.attention.launch import CacheLauncher
 
     with mock.patch.object(Prepared, "plan", lambda self, _: self.problem):
         problem = tw.plan(op, **arguments_of(shape), target=target)
@@ -88,7 +88,7 @@ def prompt_smem_bytes(card, size):
 
 def count_kernels():
     """How many kernels one layer asks for over many sizes, with a stand-in for the compiler."""
-    from tilewright.runtime import compiler
+    from tilewright.runtime.triton import compiler
 
     with mock.patch.dict(compiler._compiled, clear=True), mock.patch("triton.compile") as stub:
         for batch in (1, 2, 7, 16, 33, 200):

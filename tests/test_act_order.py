@@ -11,7 +11,7 @@ from tiny_models import assert_near
 
 import tilewright as tw
 from tilewright.models.decoder import Decoder
-from tilewright.ops.moe import ordered
+from tilewright.ops.moe import act_order as ordered
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from conftest import needs_gpu
 from kvcache import BF8, BF16, F16, F32, FP8, Case, Scene, call
 
 import tilewright as tw
-from tilewright.ops.attention.prepared import prepare
-from tilewright.planning.attention import launches, tilings
+from tilewright.ops.attention.op import prepare
+from tilewright.ops.attention.plan import launches, tilings
 
 HALF = {"rotary_interleaved": False}
 CAUSAL = {"causal": True}

@@ -16,8 +16,8 @@ import torch
 from conftest import HAS_TRITON, needs_triton
 
 from tilewright.formats.numbers import FORMATS
-from tilewright.planning.hopper import candidates
-from tilewright.planning.portable import DEFAULT_TILES
+from tilewright.ops.gemm.plan.hopper import candidates
+from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
 from tilewright.planning.targets import TARGETS
 from tilewright.runtime.devices import HOPPER_TRITONS
 

@@ -9,8 +9,8 @@ import torch
 from conftest import GPU, HOPPER, Backend, exact, needs_hopper, needs_triton
 
 import tilewright as tw
-from tilewright.ops import prepared
-from tilewright.ops.moe import prepared as experts
+from tilewright.ops.gemm import op as prepared
+from tilewright.ops.moe import op as experts
 from tilewright.planning.targets import TARGETS
 from tilewright.runtime import devices
 
@@ -45,7 +45,7 @@ def mixture(backend):
 @pytest.mark.parametrize("calls", [(product, mixture), (mixture, product)])
 def test_a_failure_to_compile_costs_one_warning(fresh, monkeypatch, ran, calls):
     monkeypatch.setattr(devices, "CPU", replace(devices.CPU, arch=90, sms=16))
-    monkeypatch.setitem(sys.modules, "tilewright.runtime.hopper", None)
+    monkeypatch.setitem(sys.modules, "tilewright.ops.gemm.launch.hopper", None)
     backend = Backend("portable", "cuda" if GPU else "cpu")
     x = backend.integers(8, 64)
     assert tw.plan(tw.linear, x, x).pipeline == "hopper"
@@ -103,7 +103,7 @@ def test_a_card_has_its_own_memory_rate(fresh, monkeypatch, card, bytes_per_us):
 
 @needs_hopper
 def test_a_cluster_that_the_driver_refuses_costs_one_warning(fresh, monkeypatch, ran):
-    monkeypatch.setattr("tilewright.runtime.hopper._clusters", lambda *_: 0)
+    monkeypatch.setattr("tilewright.ops.gemm.launch.hopper._clusters", lambda *_: 0)
     backend = Backend("portable", "cuda")
     x, weight = backend.integers(144, 2048), backend.integers(152, 2048)
     assert "cluster1x1x1" not in tw.plan(tw.linear, x, weight).name

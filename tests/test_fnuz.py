@@ -14,13 +14,14 @@ from test_compile import elsewhere, needs_gluon  # noqa: F401
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops import multiply, prepared
-from tilewright.planning.decoding import decodings
+from tilewright.ops.gemm import multiply
+from tilewright.ops.gemm import op as prepared
+from tilewright.ops.gemm.plan.dequant import decodings
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
-from tilewright.kernels.codes import halved_fnuz  # noqa: E402
+from tilewright.device.codes import halved_fnuz  # noqa: E402
 
 
 def fnuz_value(code, mantissa_bits):

@@ -119,7 +119,7 @@ def test_every_batch_plans_one_kernel_and_whole_sums(kind, target, n, k):
 
 @pytest.mark.parametrize("kind", WEIGHTS)
 def test_every_batch_of_experts_plans_the_same_kernels(kind, monkeypatch):
-    from tilewright.ops.moe.prepared import Prepared
+    from tilewright.ops.moe.op import Prepared
 
     monkeypatch.setattr(Prepared, "plan", property(lambda call: [p for _, p in call.chosen]))
     weights, kernels = [coded(meta(64, *x), kind) for x in ((1536, 2048), (2048, 768))], set()

@@ -34,7 +34,7 @@ def product(m=1, n=1, k=8, batch=1, **options):
 
 
 def route(tokens=1, experts=1024, **options):
-    with mock.patch("tilewright.ops.moe.route._real") as run:
+    with mock.patch("tilewright.ops.route.api._real") as run:
         tw.route(torch.zeros(1).expand(tokens, experts), 1, **options)
     run.assert_called_once()
 

@@ -27,7 +27,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import tilewright as tw
-from tilewright.checkpoints import pieces
+from tilewright.checkpoints import chunks as pieces
 
 pytestmark = pytest.mark.usefixtures("reference_only")
 MAKERS = safe_open(Path(__file__).parent / "data" / "makers.safetensors", "pt")

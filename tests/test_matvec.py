@@ -12,11 +12,11 @@ from mixtures import Mixture, by_token
 from test_any_moe import ids_among, options_for
 
 import tilewright as tw
-from tilewright.ops.moe import experts
-from tilewright.ops.moe.experts import Options, Tensors, run
-from tilewright.planning import grouped
-from tilewright.planning.hopper import matvec_choice
-from tilewright.runtime.program import Program
+from tilewright.ops.gemm.plan import grouped
+from tilewright.ops.gemm.plan.hopper import gemv_choice as matvec_choice
+from tilewright.ops.moe import api as experts
+from tilewright.ops.moe.api import Options, Tensors, run
+from tilewright.runtime.triton.program import Program
 
 
 @pytest.fixture

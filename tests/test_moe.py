@@ -9,10 +9,11 @@ from drawing import guarded
 from mixtures import Mixture, by_token
 
 import tilewright as tw
-from tilewright.ops.moe import experts, planned
-from tilewright.planning.plan import launch_of, plan_of
-from tilewright.planning.portable import options
-from tilewright.planning.product import Tile
+from tilewright.ops.gemm.plan.launches import launch_of, plan_of
+from tilewright.ops.gemm.plan.portable import options
+from tilewright.ops.moe import api as experts
+from tilewright.ops.moe import plan as planned
+from tilewright.planning.matrix import Tile
 from tilewright.planning.schedules import DataParallel
 
 

@@ -12,7 +12,7 @@ from mixtures import Mixture
 from transformers.integrations import moe
 
 import tilewright as tw
-from tilewright.ops.moe import experts as fused
+from tilewright.ops.moe import api as fused
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}

@@ -4,7 +4,7 @@ from conftest import assert_rounded, needs_triton
 from offline_norm import compile_norm
 from test_compile import elsewhere  # noqa: F401
 
-from tilewright.ops import norm
+from tilewright.ops.norm import api as norm
 
 
 @pytest.fixture

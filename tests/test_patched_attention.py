@@ -50,7 +50,7 @@ def test_generate_has_the_stock_logits(calls, family, growing, lengths):
 
 @needs_triton
 def test_generate_runs_the_kernels(ran, monkeypatch):
-    from tilewright.runtime.attention import CacheLauncher
+    from tilewright.ops.attention.launch import CacheLauncher
 
     launches, launch = [], CacheLauncher.__call__
     monkeypatch.setattr(CacheLauncher, "__call__", lambda *a: launches.append(launch(*a)))

@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright.planning import grouped
-from tilewright.planning.choice import choose
-from tilewright.planning.hopper import ranking
-from tilewright.planning.hopper.variants import variant_of
-from tilewright.planning.plan import Pins
+from tilewright.ops.gemm.plan import grouped
+from tilewright.ops.gemm.plan.choice import choose
+from tilewright.ops.gemm.plan.hopper import ranking
+from tilewright.ops.gemm.plan.hopper.configs import variant_of
+from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.planning.targets import TARGETS
 
 seeded = settings(deadline=None, derandomize=True, max_examples=150, database=None)
@@ -256,7 +256,7 @@ def test_the_network_only_reorders_the_formulas_favourites(monkeypatch, size):
         seen.append((times.total, ranking.refined(job, times)))
         return seen[-1][1]
 
-    monkeypatch.setattr("tilewright.planning.hopper.choice.refined", spy)
+    monkeypatch.setattr("tilewright.ops.gemm.plan.hopper.choice.refined", spy)
     planned(*size)
     before, after = seen[0]
     legal = np.isfinite(before)
@@ -323,6 +323,6 @@ def test_the_hopper_family_takes_no_format_that_it_cannot_decode(monkeypatch):
     x = torch.ones(16, 256, dtype=torch.bfloat16)
     weight = tw.quantize(x, "bf8", block=(1, -1))
     assert tw.plan(tw.linear, x, weight, target="h100").pipeline == "hopper"
-    monkeypatch.setattr("tilewright.planning.hopper.choice.DECODED", ("fp8",))
+    monkeypatch.setattr("tilewright.ops.gemm.plan.hopper.choice.DECODED", ("fp8",))
     plan = tw.plan(tw.linear, x, weight, target="h100")
     assert plan.pipeline == "portable" and "it does not decode bf8" in plan.note

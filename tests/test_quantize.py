@@ -9,7 +9,7 @@ from codes import FORMATS, all_codes, values_of
 from conftest import exact
 
 import tilewright as tw
-from tilewright.reference import quantize as reference
+from tilewright.ops.quantize import reference
 
 BLOCKS = [(-1, -1), (1, -1), (1, 32), (16, 48)]
 HALF_STEP = {"fp8": 16, "bf8": 4096, "int8": 0.5, "int4": 0.5, "mxfp4": 2}  # in scales; mxfp4 clips

@@ -141,7 +141,7 @@ def test_the_shortcut_quantizes_as_the_whole_way_does(
     weight, bias = tw.quantize(portable.normal(N, 256), format, block=block), portable.normal(N)
     x = portable.normal(3, 2, 256).transpose(0, first)
     codes = tw.quantize(x, format, block=(1, block[1]))
-    monkeypatch.setattr("tilewright.ops.product.multiply", None)
+    monkeypatch.setattr("tilewright.ops.gemm.api.multiply", None)
     y = tw.linear(x, weight, bias if biased else None, input_dtype=format)
     assert len(portable.ran) == 1 and (portable.ran == ["reference"]) == (
         portable.name == "reference"

@@ -8,13 +8,13 @@ import torch
 from conftest import needs_triton
 
 import tilewright as tw
-from tilewright.ops.moe import experts
+from tilewright.ops.gemm.launch.launcher import kernel_for
+from tilewright.ops.moe import api as experts
 from tilewright.ops.moe.checks import Tensors, request_of
-from tilewright.ops.moe.prepared import Prepared
-from tilewright.planning.product import Matrix
-from tilewright.planning.routing import Routing
+from tilewright.ops.moe.op import Prepared
+from tilewright.ops.route.plan import Routing
+from tilewright.planning.matrix import Matrix
 from tilewright.planning.targets import TARGETS
-from tilewright.runtime.launcher import kernel_for
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -22,8 +22,8 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def compile_layer(tokens, weights, target):
-    from tilewright.runtime.moe import Router
-    from tilewright.runtime.quantize import job_of, program_for
+    from tilewright.ops.moe.launch import Router
+    from tilewright.ops.quantize.launch import job_of, program_for
 
     x, ids = meta(tokens, 2048), meta(tokens, 8, dtype=torch.int32)
     logits = Matrix(torch.float32, 0, 128, 1)
@@ -41,7 +41,7 @@ def compile_layer(tokens, weights, target):
 @needs_triton
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_any_number_of_tokens_needs_few_kernels(format):
-    from tilewright.runtime import compiler
+    from tilewright.runtime.triton import compiler
 
     weights = [meta(128, 1536, 2048), meta(128, 2048, 768)]
     weights = [tw.quantize(w, format, block=(1, 128)) if format else w for w in weights]

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import tilewright as tw
+from tilewright.formats import values
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import scale_shape
-from tilewright.reference import values
-from tilewright.reference.values import values_of
+from tilewright.formats.values import values_of
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)

@@ -6,8 +6,8 @@ from conftest import exact, needs_gpu
 from test_hopper import draws, force, name_of  # noqa: F401
 
 import tilewright as tw
-from tilewright.ops.modes import resting_weights
-from tilewright.planning.hopper import candidates
+from tilewright.core.modes import resting_weights
+from tilewright.ops.gemm.plan.hopper import candidates
 
 FEW_ROWS = [(1, 8, 8), (5, 200, 520), (16, 3000, 2312), (3, 20000, 1096)]
 

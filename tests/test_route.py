@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.reference import moe as reference
+from tilewright.ops.moe import reference
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli import app
-from tilewright.ops import prepared
-from tilewright.ops.recipes import Recipe
-from tilewright.planning.choice import choose
-from tilewright.planning.plan import Pins, launch_of
+from tilewright.ops.gemm import op as prepared
+from tilewright.ops.gemm.options import Recipe
+from tilewright.ops.gemm.plan.choice import choose
+from tilewright.ops.gemm.plan.launches import Pins, launch_of
+from tilewright.ops.gemm.plan.tuning import shortlist
 from tilewright.planning.targets import TARGETS
-from tilewright.planning.tuning import shortlist
 from tilewright.runtime import tuning
 
 pytestmark = needs_triton
@@ -191,7 +191,7 @@ def test_each_name_on_a_shortlist_brings_back_its_plan(target, m, format):
 def test_a_file_of_version_1_opens_whole(file, monkeypatch):
     write(file, RELEASED.read_bytes())
     monkeypatch.setattr(prepared, "target_of", lambda device: TARGETS["h100"])
-    monkeypatch.setattr("tilewright.ops.product.planned_target", lambda name, device: None)
+    monkeypatch.setattr("tilewright.ops.gemm.api.planned_target", lambda name, device: None)
     assert tw.plan(tw.linear, *on_meta(128, 4096, 4096)).note == "tuned"
     assert tw.plan(tw.linear, *on_meta(16, 28672, 4096, "int4"), gate="silu").note == "tuned"
 

@@ -38,7 +38,7 @@ def serve(folder, ids, options, adapter=None, reloaded=None):
     os.environ.update(ENVIRONMENT)
     from vllm import LLM, SamplingParams
 
-    from tilewright.runtime import compiler
+    from tilewright.runtime.triton import compiler
 
     llm = LLM(str(folder), **OPTIONS | options)
     ready, result = len(compiler._compiled), {}

@@ -8,9 +8,14 @@ import torch
 import vllm_on_cpu  # noqa: F401
 
 import tilewright as tw
-from tilewright.ops.moe.experts import Options
+from tilewright.ops.gemm.launch import gemv, hopper  # noqa: F401
+from tilewright.ops.moe import launch as moe  # noqa: F401
+from tilewright.ops.moe.api import Options
+from tilewright.ops.norm import launch as norm  # noqa: F401
+from tilewright.ops.quantize import launch as quantize  # noqa: F401
 from tilewright.planning.targets import TARGETS
-from tilewright.runtime import compiler, devices, hopper, matvec, moe, norm, quantize  # noqa: F401
+from tilewright.runtime import devices
+from tilewright.runtime.triton import compiler
 from tilewright.vllm import experts, ops, warmup
 from tilewright.vllm.linear import PLAIN
 
@@ -62,7 +67,7 @@ def kernels_before_and_after(kind, most, sizes):
             mock.patch.dict(os.environ, TRITON_INTERPRET="1"),
             mock.patch.dict(compiler._compiled, clear=True),
             mock.patch.object(devices, "CPU", TARGETS["h100"]),
-            mock.patch("tilewright.runtime.program.Program.launch", lambda *_: None),
+            mock.patch("tilewright.runtime.triton.program.Program.launch", lambda *_: None),
             mock.patch.object(hopper.HopperKernel, "__call__", lambda *_: None),
         ):
             stack.enter_context(patch)

@@ -15,12 +15,12 @@ import typer
 from scipy.optimize import least_squares
 from sweep import H100, Shape, decode
 
-from tilewright.planning.choice import options
-from tilewright.planning.hopper import constants
-from tilewright.planning.hopper.candidates import tabulate
-from tilewright.planning.hopper.constants import FITTED, Constants
-from tilewright.planning.hopper.cost import Job, estimate, job_of
-from tilewright.planning.plan import Pins
+from tilewright.ops.gemm.plan.choice import options
+from tilewright.ops.gemm.plan.hopper import constants
+from tilewright.ops.gemm.plan.hopper.candidates import tabulate
+from tilewright.ops.gemm.plan.hopper.constants import FITTED, Constants
+from tilewright.ops.gemm.plan.hopper.cost import Job, estimate, job_of
+from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.planning.schedules import DataParallel, StreamK
 
 

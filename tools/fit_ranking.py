@@ -17,8 +17,8 @@ from fit_cost_model import load
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from tilewright.planning.hopper.cost import estimate
-from tilewright.planning.hopper.ranking import DOUBT, WEIGHTS, features
+from tilewright.ops.gemm.plan.hopper.cost import estimate
+from tilewright.ops.gemm.plan.hopper.ranking import DOUBT, WEIGHTS, features
 
 HIDDEN = (32, 32)
 STEPS, SHAPES_A_STEP, RATE = 6000, 64, 5e-3

@@ -23,16 +23,17 @@ import typer
 
 from tilewright.cli.timing import Run, copies_for, race
 from tilewright.formats.numbers import FORMATS
-from tilewright.planning.choice import options
-from tilewright.planning.hopper.tilings import Cluster, Frame, Tiling
-from tilewright.planning.plan import Launch, Pins, launch_of
-from tilewright.planning.product import Coding, Matrix, Product, cdiv
+from tilewright.ops.gemm.launch.launcher import Launcher, kernel_for
+from tilewright.ops.gemm.plan.choice import options
+from tilewright.ops.gemm.plan.hopper.tilings import Cluster, Frame, Tiling
+from tilewright.ops.gemm.plan.launches import Launch, Pins, launch_of
+from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.tuning import shortlist
+from tilewright.planning.matrix import Coding, Matrix, cdiv
 from tilewright.planning.targets import TARGETS
-from tilewright.planning.tuning import shortlist
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
 from tilewright.runtime import counters
-from tilewright.runtime.launcher import Launcher, kernel_for
 
 H100 = TARGETS["h100"]
 BEST = 24

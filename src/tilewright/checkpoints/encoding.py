@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoints import words
-from tilewright.checkpoints.pieces import regridded
+from tilewright.checkpoints.chunks import regridded
 from tilewright.checkpoints.readers.compressed import MXFP4, MXFP8, PACKED
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import Block, Quantized

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints import pieces
+from tilewright.checkpoints import chunks as pieces
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.fitting import fitted, one_of
-from tilewright.checkpoints.parts import Part
-from tilewright.checkpoints.places import Place
+from tilewright.checkpoints.mapping import Place
 from tilewright.checkpoints.progress import tracked
 from tilewright.checkpoints.readers.stored import Stored
 from tilewright.checkpoints.recipes import Recipe
 from tilewright.checkpoints.separate import SeparateExperts, linear_on
+from tilewright.checkpoints.shards import Part
 from tilewright.checkpoints.skeleton import owner_of, tie
 from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import Inputs, set_expert_scales, set_inputs
@@ -23,7 +23,7 @@ from tilewright.models.cuts import WHOLE, Cut
 from tilewright.models.experts import fusable_layers, weight_names
 from tilewright.models.routers import patch_routers
 from tilewright.models.sharding import Sharding
-from tilewright.ops.quantize import prepack
+from tilewright.ops.quantize.api import prepack
 
 
 def _check_plain(t: Tensor, recipe: Recipe | None) -> None:

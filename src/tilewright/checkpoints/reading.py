@@ -10,10 +10,10 @@ from tilewright.checkpoints import readers, skeleton, spare
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.files import ADAPTER, CONFIG, Source
 from tilewright.checkpoints.filling import Filler
-from tilewright.checkpoints.places import Mapping
+from tilewright.checkpoints.mapping import Mapping
 from tilewright.checkpoints.readers.cache import cache_scales
 from tilewright.checkpoints.recipes import recipes_of
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.models.calibration import CacheScales, set_cache_scales
 from tilewright.models.patch import patch

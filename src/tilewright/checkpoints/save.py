@@ -47,7 +47,7 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, strict: bool
 def _check_nothing_is_lost(model: Any, mapping: Any, folder: Path) -> None:
     """The model's own checkpoint may hold what was never loaded, such as a vision tower."""
     from tilewright.checkpoints import files, readers, spare
-    from tilewright.checkpoints.shards import Shards
+    from tilewright.checkpoints.tensor_files import Shards
 
     origin = getattr(model, "source_folder", model.name_or_path)
     if not (

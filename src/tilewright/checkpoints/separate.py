@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints import pieces
+from tilewright.checkpoints import chunks as pieces
+from tilewright.core.operands import autocast, unpermuted
 from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import Inputs, set_inputs
 from tilewright.nn import Linear
-from tilewright.ops.moe import ordered
-from tilewright.ops.operands import autocast, unpermuted
+from tilewright.ops.moe import act_order as ordered
 from tilewright.runtime.devices import interpreting
 
 

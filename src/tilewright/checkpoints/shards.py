@@ -1,68 +1,76 @@
-"""The tensors in a checkpoint's safetensors files."""
+"""A rank's part of a weight, with the values that it has in the whole.
 
-from contextlib import ExitStack
-from io import FileIO
-from typing import Any
+A cut may fall inside a block of scales or a word of codes. So a cover of it is read, and trimmed.
+"""
+
+import math
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tilewright.checkpoints.errors import naming
-from tilewright.checkpoints.files import CONFIG, INDEX, Source
-from tilewright.checkpoints.ranges import Ranges
+from tilewright.checkpoints import chunks as pieces
+from tilewright.checkpoints.encoding import SMALLEST_GROUP
+from tilewright.checkpoints.readers.stored import Stored
+from tilewright.checkpoints.recipes import Recipe
+from tilewright.formats.numbers import FORMATS
+from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.cuts import WHOLE, Cut
+from tilewright.nn.ranks import Ranks
+
+WORD = 8  # the most codes that are packed together
 
 
-class Shards:
-    """Every tensor by name. Files are read and not mapped, so only what is in use takes memory."""
+class Part:
+    """Of a linear layer's weight `[N, K]`."""
 
-    def __init__(self, source: Source, device: torch.device, opened: ExitStack) -> None:
-        self.device, self._files = device, dict[str, Any]()
-        self._ranges: dict[str, Ranges] = {}
-        paths, index = source.weight_files()
-        for file_name, path in paths.items():
-            with naming(f"{path} is damaged", SafetensorError):
-                file = opened.enter_context(safe_open(path, "pt", backend="pread"))
-            ranges = Ranges(opened.enter_context(FileIO(path)))
-            for name in file.offset_keys():
-                if name in self._files and name not in index:
-                    came = f"{name} is in {file_name} and in another file"
-                    raise ValueError(f"{came}: want {INDEX} to say which one counts")
-                if name not in self._files or index[name] == file_name:
-                    self._files[name], self._ranges[name] = file, ranges
-        self.names = self._files.keys()
-        source.check_unchanged()
+    def __init__(self, cut: Cut, ranks: Ranks, recipe: Recipe | None) -> None:
+        self.cut, self.ranks, self.recipe = cut, ranks, recipe
 
-    def stems(self, suffix: str) -> list[str]:
-        """The names that end so, without that end."""
-        return [name.removesuffix(suffix) for name in self.names if name.endswith(suffix)]
+    def cover(self, stored: Stored) -> Cut:
+        dim = self.cut.dim
+        if stored.permuted and dim == 1:  # Each group has columns all over the row.
+            return WHOLE
+        if stored.keys:
+            return self.cut.widened(math.lcm(stored.block[dim], WORD))
+        return self.cut.widened(max(self.recipe.block[dim], 1)) if self.recipe else self.cut
 
-    def float_dtype(self) -> torch.dtype:
-        """That of the first tensor of 16-bit floats, or else float32."""
-        halves = {"F16": torch.float16, "BF16": torch.bfloat16}
-        stored = (file.get_slice(name).get_dtype() for name, file in self._files.items())
-        return next((halves[name] for name in stored if name in halves), torch.float32)
+    def trimmed(self, t: Tensor, cover: Cut) -> tuple[Tensor, Tensor | None]:
+        """From what `cover` holds. If it is in act-order, then come the inputs that it takes."""
+        cut, columns = self.cut, None
+        if self.recipe is not None:
+            self._block_for(self.recipe.block, self.recipe.format)  # It refuses bad sizes first.
+            shares_scales = self.recipe.block[cut.dim] == -1 and not cover.is_whole
+            t = pieces.quantized(self._with_extremes(t) if shares_scales else t, *self.recipe)
+        if isinstance(t, Quantized):
+            if t.perm is not None and cut.dim == 1:
+                columns = t.perm[cut.start : cut.stop].clone()
+                t = Quantized.of(t.parts._replace(perm=None), t.dtype)
+            if (block := self._block_for(t.block, t.format)) != t.block:
+                t = pieces.regridded(t, block)
+        if t.shape[cut.dim] > cut.length:
+            t = t.narrow(cut.dim, cut.start - cover.start, cut.length).clone()
+        return t, columns
 
-    def shape(self, name: str) -> list[int]:
-        """It is empty if there is no such tensor."""
-        return self._files[name].get_slice(name).get_shape() if name in self.names else []
+    def _with_extremes(self, t: Tensor) -> Tensor:
+        """Scales come from the least and the greatest finite value, so all ranks' are appended."""
+        dim = self.cut.dim
+        least, greatest = t.nan_to_num(0, 0, 0).aminmax(dim=dim, keepdim=True)
+        below, above = self.ranks.max(torch.stack([-least, greatest]))
+        return torch.cat([t, -below, above], dim)
 
-    def read(self, name: str, *dtypes: torch.dtype, cut: Cut = WHOLE) -> Tensor:
-        """If `dtypes` are given, it must have one of them."""
-        if name not in self.names:
-            raise ValueError(f"the checkpoint has no {name}")
-        if not cut.is_whole and (shape := self.shape(name))[cut.dim : cut.dim + 1] != [cut.size]:
-            wanted = f"{cut.size} in dimension {cut.dim}, as {CONFIG} has it"
-            raise ValueError(f"{name} is {shape}: want {wanted}")
-        with naming(f"{name} is damaged", SafetensorError):
-            t = None if cut.is_whole else self._ranges[name].read(name, cut)
-            t = cut.of(self._files[name].get_tensor(name)) if t is None else t
-        if dtypes and t.dtype not in dtypes:
-            raise ValueError(f"{name} is {t.dtype}: want {' or '.join(map(str, dtypes))}")
-        return t.to(self.device)
-
-    def matrix(self, name: str, *dtypes: torch.dtype, cut: Cut = WHOLE) -> Tensor:
-        if (t := self.read(name, *dtypes, cut=cut)).dim() != 2 or not t.numel():
-            raise ValueError(f"{name} is {list(t.shape)}: want two dimensions, neither of them 0")
-        return t
+    def _block_for(self, block: Block, format: str) -> Block:
+        """Where the ranks' borders fall inside blocks, smaller ones repeat their scales."""
+        (rows, cols), (dim, _, _, size), each = block, self.cut, self.cut.length
+        if each == size:
+            return block
+        if dim == 0:
+            return (rows if rows == -1 else math.gcd(rows, each)), cols
+        came = f"it has {size} inputs, so {each} on each of {self.ranks.count} ranks"
+        if FORMATS[format].bits == 4 and each % 2:
+            raise ValueError(f"{came}: want an even number, since {format} packs pairs of them")
+        if cols == -1 or cols >= size:
+            return rows, -1
+        if (common := math.gcd(cols, each)) < min(cols, SMALLEST_GROUP):
+            wanted = f"whole groups of {cols}, or both to be multiples of {SMALLEST_GROUP}"
+            raise ValueError(f"{came}: want {wanted}")
+        return rows, common

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tilewright.checkpoints.files import CONFIG
-from tilewright.checkpoints.places import Mapping
+from tilewright.checkpoints.mapping import Mapping
 from tilewright.checkpoints.readers.stored import Stored
 
 # Tables that models work out for themselves, and scales that are read apart or mean nothing here.

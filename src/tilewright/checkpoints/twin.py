@@ -12,7 +12,7 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from tilewright.checkpoints import skeleton
 from tilewright.checkpoints.errors import naming
-from tilewright.checkpoints.places import STACKS, Mapping
+from tilewright.checkpoints.mapping import STACKS, Mapping
 from tilewright.models.classes import is_transposed
 
 

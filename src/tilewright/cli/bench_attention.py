@@ -12,9 +12,9 @@ from tilewright.cli.options import DType, best_device, three_sizes
 from tilewright.cli.peers.attention import Problem, peers_for
 from tilewright.cli.peers.entry import WithPeers, admitted
 from tilewright.cli.timing import copies_for, race
-from tilewright.ops.attention.calls import attention_with_kvcache
+from tilewright.ops.attention.api import attention_with_kvcache
 from tilewright.ops.plan import plan
-from tilewright.planning.product import cdiv
+from tilewright.planning.matrix import cdiv
 from tilewright.runtime.devices import describe, target_of
 
 DECODING = [(1, 1, 1024), (1, 1, 8192), (1, 1, 65536), (16, 1, 4096), (256, 1, 1024)]

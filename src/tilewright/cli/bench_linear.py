@@ -21,10 +21,10 @@ from tilewright.cli.options import (
 from tilewright.cli.peers.entry import WithPeers, admitted
 from tilewright.cli.peers.linear import Problem, peers_for
 from tilewright.cli.timing import Run, host_us, race
+from tilewright.core.operands import input_block
 from tilewright.formats.quantized import Block, Quantized
-from tilewright.ops.operands import input_block
-from tilewright.ops.product import linear, plan
-from tilewright.ops.quantize import quantize
+from tilewright.ops.gemm.api import linear, plan
+from tilewright.ops.quantize.api import quantize
 from tilewright.pointwise.activations import ACTIVATIONS, trace_epilogue
 from tilewright.runtime.devices import describe
 

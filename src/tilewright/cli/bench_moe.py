@@ -25,9 +25,9 @@ from tilewright.cli.timing import copies_for, race
 from tilewright.formats.quantized import Block
 from tilewright.models.patch import patch
 from tilewright.nn import MoE
-from tilewright.ops.moe.experts import fused_moe
-from tilewright.ops.moe.route import route
+from tilewright.ops.moe.api import fused_moe
 from tilewright.ops.plan import plan
+from tilewright.ops.route.api import route
 from tilewright.runtime.devices import describe, target_of
 
 GPU_SHAPES = [(tokens, 2048, 768) for tokens in (1, 16, 128, 1024, 4096)]

@@ -11,10 +11,10 @@ from tilewright.checkpoints.load import checked
 from tilewright.cli import prompts as text
 from tilewright.cli.options import Activations, DType, Revision, Weights
 from tilewright.cli.torchrun import group_and_device, on_every_rank
+from tilewright.formats.values import keeping_weights
 from tilewright.models.generation import Generator, context_of
 from tilewright.models.patch import patch
 from tilewright.nn.ranks import Ranks
-from tilewright.reference.values import keeping_weights
 from tilewright.runtime.devices import describe
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

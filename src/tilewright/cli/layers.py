@@ -10,8 +10,8 @@ from tilewright.cli.timing import copies_for
 from tilewright.formats.numbers import named_format
 from tilewright.formats.quantized import Block
 from tilewright.models.patch import DEFAULT_BLOCKS, patch
-from tilewright.ops.quantize import prepack, quantize
-from tilewright.planning.product import cdiv
+from tilewright.ops.quantize.api import prepack, quantize
+from tilewright.planning.matrix import cdiv
 
 Gate = Annotated[str | None, typer.Option(help="A gated activation to fuse, such as silu.")]
 

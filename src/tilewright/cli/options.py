@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 import typer
 
-from tilewright.planning.choice import MAX_COUNT
+from tilewright.planning.matrix import MAX_COUNT
 
 Weights = Annotated[
     str | None, typer.Option(help="Quantize the weights: int4, int8, fp8, bf8 or mxfp4.")

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tilewright.cli.options import DType, check_size, three_sizes
-from tilewright.ops import product
+from tilewright.ops.gemm import api as product
+from tilewright.planning.matrix import cdiv
 from tilewright.planning.plan import Plan
-from tilewright.planning.product import cdiv
 from tilewright.planning.schedules import DataParallel, Piece, Schedule, SplitK, StreamK
 from tilewright.planning.targets import TARGETS
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from tilewright.planning.product import cdiv
+from tilewright.planning.matrix import cdiv
 
 Name = TypeVar("Name")
 Run = Callable[[int], object]  # makes call number i, on the i-th copy of the operands

@@ -14,15 +14,15 @@ from torch import Tensor
 from tilewright.cli.layers import Gate, operands
 from tilewright.cli.options import Activations, DType, Weights, best_device, three_sizes
 from tilewright.cli.timing import Run, race
+from tilewright.core.operands import input_block
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.multiply import multiply
-from tilewright.ops.operands import input_block
-from tilewright.ops.prepared import Prepared, request_of
-from tilewright.ops.product import epilogue_of
-from tilewright.ops.quantize import quantize
-from tilewright.ops.recipes import Recipe
-from tilewright.planning.plan import Pins
-from tilewright.planning.tuning import handicap_us, key_of, shortlist
+from tilewright.ops.gemm.api import epilogue_of
+from tilewright.ops.gemm.multiply import multiply
+from tilewright.ops.gemm.op import Prepared, request_of
+from tilewright.ops.gemm.options import Recipe
+from tilewright.ops.gemm.plan.launches import Pins
+from tilewright.ops.gemm.plan.tuning import handicap_us, key_of, shortlist
+from tilewright.ops.quantize.api import quantize
 from tilewright.runtime import tuning
 from tilewright.runtime.devices import interpreting, target_of
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D as StockConv1D
 
-from tilewright.ops.product import linear
+from tilewright.ops.gemm.api import linear
 
 __all__ = ["Conv1D", "StockConv1D"]
 

@@ -11,15 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright.core.modes import resting_weights
 from tilewright.models import experts
 from tilewright.models.layers import Attention, Dense, Sparse, layers_of, obstacle
 from tilewright.models.merge import QKV
 from tilewright.models.replay import Replay
 from tilewright.nn.joint import Product
-from tilewright.ops.attention.calls import attention_with_kvcache
-from tilewright.ops.modes import resting_weights
-from tilewright.ops.moe.route import route
-from tilewright.ops.norm import MAX_TERMS, rms_norm
+from tilewright.ops.attention.api import attention_with_kvcache
+from tilewright.ops.norm.api import MAX_TERMS, rms_norm
+from tilewright.ops.route.api import route
 
 
 def _side_by_side(products: list[Product], x: Tensor) -> Tensor:

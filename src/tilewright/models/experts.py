@@ -14,9 +14,9 @@ from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.models import gates
 from tilewright.models.calibration import forget_inputs
 from tilewright.ops.moe import unfused
+from tilewright.ops.moe.api import Options, run
 from tilewright.ops.moe.checks import Tensors
-from tilewright.ops.moe.experts import Options, run
-from tilewright.planning.routing import MAX_EXPERTS
+from tilewright.planning.matrix import MAX_EXPERTS
 
 NAME = "tilewright"
 

@@ -10,8 +10,8 @@ from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models.merge import GATE_UP, QKV
 from tilewright.nn import Linear
 from tilewright.nn.joint import Product
-from tilewright.ops.norm import MAX_WIDTH
-from tilewright.planning.attention.problem import MAX_HEAD_SIZE
+from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE
+from tilewright.ops.norm.api import MAX_WIDTH
 
 FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
 FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # The others change as a sequence grows.

@@ -10,7 +10,7 @@ from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import inputs_of
 from tilewright.nn import Linear
 from tilewright.nn.joint import Joint, Product
-from tilewright.ops.quantize import prepack
+from tilewright.ops.quantize.api import prepack
 
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 

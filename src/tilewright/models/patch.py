@@ -15,7 +15,7 @@ from tilewright.models.merge import merge_projections
 from tilewright.models.routers import patch_routers
 from tilewright.models.skipping import plain_experts, skipped
 from tilewright.nn import MoE
-from tilewright.ops.quantize import prepack, quantize
+from tilewright.ops.quantize.api import prepack, quantize
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

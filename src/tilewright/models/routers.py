@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from tilewright.nn import Linear
-from tilewright.ops.product import linear
+from tilewright.ops.gemm.api import linear
 
 ROUTERS = ("gate", "router")
 GATES = (*ROUTERS, "shared_expert_gate")  # Rounding them would change what each expert counts for.

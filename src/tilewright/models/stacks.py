@@ -8,8 +8,8 @@ from transformers.models.jetmoe import modeling_jetmoe as jetmoe
 from transformers.models.llama4 import modeling_llama4 as llama4
 
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.product import gemm, linear
-from tilewright.ops.quantize import quantize
+from tilewright.ops.gemm.api import gemm, linear
+from tilewright.ops.quantize.api import quantize
 
 
 class Llama4TextExperts(llama4.Llama4TextExperts):

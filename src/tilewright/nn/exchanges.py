@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tilewright.core.operands import autocast
 from tilewright.nn.ranks import Ranks
-from tilewright.ops.operands import autocast
-from tilewright.ops.product import linear
+from tilewright.ops.gemm.api import linear
 
 
 def refuse_gradient(*tensors: Tensor | None) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.product import linear
+from tilewright.ops.gemm.api import linear
 
 
 def _end_to_end(pieces: Sequence[Any]) -> Tensor | None:

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from tilewright.nn.exchanges import Gather, Sum
 from tilewright.nn.joint import Joint
-from tilewright.ops.product import linear
+from tilewright.ops.gemm.api import linear
 
 
 class Linear(torch.nn.Linear):

@@ -3,14 +3,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core.operands import check_count
 from tilewright.nn.linear import Linear
 from tilewright.nn.ranks import Ranks, Shared, Summed
 from tilewright.ops.moe import unfused
-from tilewright.ops.moe.checks import Tensors, check_count
-from tilewright.ops.moe.experts import Options, run
-from tilewright.ops.moe.route import route
-from tilewright.planning.choice import MAX_COUNT
-from tilewright.planning.routing import MAX_EXPERTS
+from tilewright.ops.moe.api import Options, run
+from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.route.api import route
+from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.pointwise.activations import Pointwise, trace_hidden
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ops import product
-from tilewright.ops.attention import calls
-from tilewright.ops.moe import experts
+from tilewright.ops.attention import api as calls
+from tilewright.ops.gemm import api as product
+from tilewright.ops.moe import api as experts
 from tilewright.planning.plan import Plan
 
 # Each is called as `plan` is.

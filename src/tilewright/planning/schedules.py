@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilewright.planning.product import cdiv
+from tilewright.planning.matrix import cdiv
 
 
 def _check_count(argument: str, count: object) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from tilewright.planning.hopper.variants import PTX_TYPES
+from tilewright.ops.gemm.plan.hopper.configs import PTX_TYPES
 from tilewright.planning.targets import CPU, TARGETS, Target
 
 HOPPER_TRITONS = ("3.8.", "3.9.")

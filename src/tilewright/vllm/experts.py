@@ -12,9 +12,9 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedT
 from vllm.model_executor.utils import replace_parameter
 
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.moe import experts
-from tilewright.ops.moe.route import MAX_EXPERTS, route
-from tilewright.ops.quantize import prepack
+from tilewright.ops.moe import api as experts
+from tilewright.ops.quantize.api import prepack
+from tilewright.ops.route.api import MAX_EXPERTS, route
 from tilewright.vllm import stacks
 from tilewright.vllm.warmup import rehearsed
 from tilewright.vllm.weights import Stored, Verdict, store

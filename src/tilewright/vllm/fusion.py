@@ -16,7 +16,7 @@ from vllm import ir
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationMode, VllmConfig
 
-from tilewright.ops.norm import MAX_WIDTH
+from tilewright.ops.norm.api import MAX_WIDTH
 from tilewright.vllm.ops import GATE, LINEAR, NORM, input_block
 
 aten = torch.ops.aten

@@ -11,8 +11,8 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops import product
-from tilewright.ops.quantize import prepack
+from tilewright.ops.gemm import api as product
+from tilewright.ops.quantize.api import prepack
 from tilewright.vllm import ops
 from tilewright.vllm.weights import Names, Stored, Verdict, checked, from_words, store
 

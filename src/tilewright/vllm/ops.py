@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tilewright.core.modes import resting_weights
 from tilewright.formats.quantized import Block
-from tilewright.ops import product
-from tilewright.ops.modes import resting_weights
-from tilewright.ops.norm import rms_norm
-from tilewright.ops.quantize import quantize
+from tilewright.ops.gemm import api as product
+from tilewright.ops.norm.api import rms_norm
+from tilewright.ops.quantize.api import quantize
 from tilewright.vllm.warmup import rehearsed
 from tilewright.vllm.weights import joined
 

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tilewright.core.modes import precompiled
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.modes import precompiled
 
 EVERY_SIZE_UP_TO = 64
 AT_LEAST = 256  # A head gets more rows than vLLM tries, for a prompt's log-probabilities.

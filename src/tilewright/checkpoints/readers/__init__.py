@@ -10,7 +10,7 @@ from tilewright.checkpoints.files import CONFIG, Source
 from tilewright.checkpoints.readers import autoround, awq, compressed, fp8, gptq, mxfp4
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Read, Stored
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.models.cuts import WHOLE, Cut
 
 READERS = {

@@ -7,7 +7,7 @@ from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.readers import awq, gptq
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Stored
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 
 PACKINGS = {"auto_round:auto_gptq": gptq.stored, "auto_round:auto_awq": awq.stored}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tilewright.checkpoints import words
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Stored, integers
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import Block
 from tilewright.models.cuts import WHOLE, Cut
 

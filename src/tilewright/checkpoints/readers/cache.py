@@ -4,7 +4,7 @@ import re
 
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import positive_scales
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.models.calibration import CacheScales
 
 SCALE = re.compile(r"(.+?)(?:\.(?:k|v|qkv)_proj|\.attn(?<=attn\.attn))?\.(k|v|kv)_scale")

@@ -19,7 +19,7 @@ from tilewright.checkpoints.readers.stored import (
     inputs_of,
     integers,
 )
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.cuts import WHOLE, Cut
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Stored, as_scale, inputs_of
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.cuts import WHOLE, Cut
 

@@ -12,7 +12,7 @@ from tilewright.checkpoints import words
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Stored, column_order, integers
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.models.cuts import WHOLE, Cut
 
 ONES = {4: 0x11111111, 8: 0x01010101}  # a word of them, by their bits

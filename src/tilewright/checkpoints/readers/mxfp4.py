@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Stored, as_scale
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import Quantized
 from tilewright.models.cuts import WHOLE, Cut
 

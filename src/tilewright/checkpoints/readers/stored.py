@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoints import words
-from tilewright.checkpoints.shards import Shards
+from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.calibration import Inputs
 from tilewright.models.cuts import WHOLE, Cut

@@ -2,11 +2,11 @@
 
 import torch
 
+from tilewright.core.layouts import Layout
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import VALUE_DTYPES
-from tilewright.ops.attention.requests import names_of
-from tilewright.ops.layouts import Layout
-from tilewright.planning.attention.problem import MAX_HEAD_SIZE, Options, Tensors
+from tilewright.ops.attention.arguments import names_of
+from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
 
 CACHE_FORMATS = {FORMATS[name].storage: FORMATS[name] for name in ("fp8", "bf8")}
 INDICES = ("lengths", "table", "cache_rows", "starts", "slots", "positions", "leftpad")

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.ops import custom
-from tilewright.ops.attention.prepared import prepare
-from tilewright.ops.attention.requests import Request, keys_of
-from tilewright.ops.modes import mode
-from tilewright.planning.attention.problem import Options, Tensors
+from tilewright.core import custom
+from tilewright.core.modes import mode
+from tilewright.ops.attention.arguments import Request, keys_of
+from tilewright.ops.attention.op import prepare
+from tilewright.ops.attention.plan.problem import Options, Tensors
 
 INPUTS = Tensors._fields.index("out")
 OPTIONS = (

@@ -4,13 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tilewright.core.layouts import Layout, key_of
+from tilewright.core.operands import CodedKey, check_dtype, input_block, keys_of, uses_tf32
 from tilewright.formats.numbers import FORMATS, Format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized
-from tilewright.ops.checks import check_dtype
-from tilewright.ops.layouts import Layout, key_of
-from tilewright.ops.operands import CodedKey, input_block, keys_of, uses_tf32
-from tilewright.planning.choice import MAX_COUNT
-from tilewright.planning.routing import MAX_EXPERTS
+from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.pointwise.expression import Epilogue
 
 INDICES = (torch.int32, torch.int64)
@@ -76,13 +74,6 @@ def request_of(t: Tensors, recipe: Recipe, scales: Scales) -> Request:
     coded = (keys_of("gate_up", t.gate_up)[1], keys_of("down", t.down)[1])
     tf32 = uses_tf32(t.x.dtype)
     return Request(Tensors(*keys), coded, recipe.epilogue, format, blocks, *recipe[2:], tf32)
-
-
-def check_count(argument: str, count: object, most: int, of: str = "") -> None:
-    if type(count) is not int:
-        raise TypeError(f"{argument} must be an int, got {count!r}")
-    if not 1 <= count <= most:
-        raise ValueError(f"{argument} is {count}: want 1 to {most}{of and ', the number of '}{of}")
 
 
 def _check_types(layouts: Tensors, coded: tuple[CodedKey | None, ...]) -> None:

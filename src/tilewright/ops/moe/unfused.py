@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.ops.gemm.api import linear
+from tilewright.ops.moe.api import Options
 from tilewright.ops.moe.checks import Tensors
-from tilewright.ops.moe.experts import Options
-from tilewright.ops.product import linear
 from tilewright.pointwise.activations import trace_hidden
 
 

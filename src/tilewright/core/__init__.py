@@ -1,0 +1,1 @@
+"""The host's path, which every operation shares."""

@@ -1,0 +1,111 @@
+"""Operands, plain or quantized, on their way into an operation."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import inf
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from tilewright.core.layouts import Key, bare_key, check_dense, key_of
+from tilewright.formats.numbers import FORMATS
+from tilewright.formats.quantized import (
+    SCALE_DTYPES,
+    VALUE_DTYPES,
+    Block,
+    Quantized,
+    block_sides,
+    check_blocks,
+)
+from tilewright.planning.matrix import Coding, Matrix
+
+
+@dataclass(frozen=True, eq=False)
+class CodedKey:
+    """What describes a `Quantized` beside its value's shape and dtype, all as stored.
+
+    Equal ones are one object, which makes them quick to hash and to compare.
+    """
+
+    name: str  # of its format
+    block: Block
+    transposed: bool
+    shuffled: bool
+    stored: tuple[Key, Key, Key | None]  # the data, the scales and the zero points
+
+    @property
+    def sides(self) -> Block:
+        rows, cols = self.stored[0][0][-2:]
+        return block_sides(self.block, (rows, cols * 8 // FORMATS[self.name].bits))
+
+    def coding(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> Coding:
+        """`flipped` says that the parts are stored as `[K, rows]`."""
+        format = FORMATS[self.name]
+        nibbles = "" if format.bits == 8 else "rows" if flipped else "k"
+        rows, k = self.sides[::-1] if flipped else self.sides
+        return Coding(format, nibbles, rows, k, scale, zero, self.shuffled)
+
+
+coded_key = lru_cache(maxsize=4096)(CodedKey)
+
+
+def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
+    """A `Quantized` remembers its own, for as long as its parts stay where they are."""
+    if not isinstance(operand, Quantized):
+        return key_of(argument, operand), None
+    parts, memo = operand.parts, operand.memo  # its parts, their addresses, and its keys
+    data, scale, zero, _, block, format, _, shuffled = parts
+    places = (data.data_ptr(), scale.data_ptr(), None if zero is None else zero.data_ptr())
+    if memo is None or memo[0] is not parts or memo[1] != places:
+        stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
+        coded = coded_key(format.name, block, operand.transposed, shuffled, stored)
+        operand.memo = memo = parts, places, (bare_key(operand), coded)
+    return memo[2]
+
+
+def autocast(operand: Tensor) -> Tensor:
+    plain = isinstance(operand, Tensor) and not isinstance(operand, Quantized)
+    if not plain or operand.is_meta or operand.dtype not in VALUE_DTYPES:
+        return operand
+    kind = operand.device.type
+    return (
+        operand.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else operand
+    )
+
+
+def uses_tf32(*dtypes: torch.dtype) -> bool:
+    return torch.float32 in dtypes and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def check_static_scale(argument: str, scale: object, x: Tensor) -> None:
+    if isinstance(scale, Tensor):
+        check_dense(argument, scale)
+        if scale.numel() != 1:
+            raise ValueError(f"{argument} is {list(scale.shape)}: want one element")
+        check_blocks(argument, scale, SCALE_DTYPES, scale.shape, x)
+    elif scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < inf):
+        raise ValueError(f"{argument} must be positive and finite, or a tensor, got {scale!r}")
+
+
+def input_block(weight: Quantized, static_scale: object) -> Block:
+    """For quantizing a product's input on the fly."""
+    return 1, weight.block[1] if static_scale is None else -1
+
+
+def unpermuted(t: Quantized) -> Quantized:
+    """With its columns as they are stored."""
+    return Quantized.of(t.parts._replace(perm=None), t.dtype, t.transposed)
+
+
+def check_dtype(argument: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:
+    if dtype not in allowed:
+        wanted = ", ".join(str(one).removeprefix("torch.") for one in allowed)
+        raise TypeError(f"{argument} is {dtype}: want one of {wanted}")
+
+
+def check_count(argument: str, count: object, most: int, of: str = "") -> None:
+    if type(count) is not int:
+        raise TypeError(f"{argument} must be an int, got {count!r}")
+    if not 1 <= count <= most:
+        raise ValueError(f"{argument} is {count}: want 1 to {most}{of and ', the number of '}{of}")

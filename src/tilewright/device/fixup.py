@@ -1,0 +1,70 @@
+"""Where the partial sums of a shared tile meet.
+
+Each worker stores its float32 partial and bumps the tile's counter. The last to arrive adds them up
+in a fixed order and resets the counter. So nobody waits, no launch clears memory, and the bits do
+not depend on who was last.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.device.partition import Share, Work, sharer_of
+from tilewright.planning.schedules import Piece
+from tilewright.runtime.triton.interpreter import bound
+
+
+class Meeting(NamedTuple):
+    """The workspace and the counters, as seen by one of the `parts` teams of warps of a worker."""
+
+    partials: tl.tensor
+    counters: tl.tensor
+    part: tl.tensor
+    parts: tl.tensor
+    floats: tl.tensor  # in one part's partial
+
+
+@triton.jit
+def slot(meeting: Meeting, sharer: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """A worker has two slots: for the tail of one tile, and for the head of another."""
+    index = (2 * sharer + (sharer == first).to(tl.int32)) * meeting.parts + meeting.part
+    return meeting.partials + index.to(tl.int64) * meeting.floats
+
+
+@triton.jit
+def hand_over(
+    sums: tl.tuple,
+    meeting: Meeting,
+    work: Work,
+    share: Share,
+    piece: Piece,
+    context: tl.core.base_value,
+    SAVE: tl.constexpr,
+    ADD: tl.constexpr,
+) -> tuple[tuple[tl.tensor, ...], tl.tensor]:
+    """The tile's sums, and whether they are complete, so that the caller has to finish the tile.
+
+    `SAVE(sums, slot, context)` stores a partial, and `ADD(sums, slot, context)` adds a stored one.
+    """
+    complete = piece.k_end - piece.k_begin == work.grid.steps
+    if not complete:
+        me = share.worker - work.partition.first_sharer
+        first = sharer_of(work, piece.tile, 0)
+        last = sharer_of(work, piece.tile, work.grid.steps - 1)
+        counter = meeting.counters + first * meeting.parts + meeting.part
+        if (me == last) & (share.pieces > 1):  # The others have most likely been here already.
+            complete = tl.atomic_add(counter, 0, sem="acquire") == last - first
+        if not complete:
+            SAVE(sums, slot(meeting, me, first), context)
+            tl.debug_barrier()  # Every thread has stored before one of them says so.
+            complete = tl.atomic_add(counter, 1, sem="acq_rel") == last - first
+        if complete:
+            tl.store(counter, 0)
+            # The order is last to first. Its first two terms commute, so either may stay in place.
+            stays = me >= last - 1
+            sums = [tl.where(stays, total, 0) for total in sums]
+            for back in range(bound(last - first + 1)):
+                if (last - back != me) | (not stays):
+                    sums = ADD(sums, slot(meeting, last - back, first), context)
+    return sums, complete

@@ -1,0 +1,1 @@
+"""Gluon for sm_90 that is not particular to one operation."""

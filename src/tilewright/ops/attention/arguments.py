@@ -1,0 +1,130 @@
+"""Sorts a call's arguments into tensors and options, and checks the options."""
+
+from math import inf
+from numbers import Real
+from operator import index
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tilewright.core.layouts import Key, bare_key, check_dense
+from tilewright.core.modes import mode
+from tilewright.formats.quantized import Quantized
+from tilewright.ops.attention.plan.problem import Options, Tensors
+
+INTS = (int, torch.SymInt)  # `index` would make `torch.compile` specialize on their values
+APPEND_NAMES = Tensors(
+    *("q", "k", "v", "k_cache", "v_cache", "rotary_cos", "rotary_sin", "cache_seqlens"),
+    *("block_table", "cache_batch_idx", "cu_seqlens", "k_scale", "v_scale", "slot_mapping"),
+    *("positions", "cache_leftpad", "alibi_slopes", "sinks"),
+)
+ATTENTION_NAMES = APPEND_NAMES._replace(starts="cu_seqlens_q")
+OPTION_NAMES = (
+    *("causal", "rotary_interleaved", "softmax_scale", "window_size", "softcap", "num_splits"),
+    *("return_softmax_lse", "max_seqlen_q"),
+)
+
+
+class Request(NamedTuple):
+    tensors: Tensors
+    options: Options
+    length: int | None  # `cache_seqlens`, if it is one number
+
+
+def names_of(options: Options) -> Tensors:
+    """What the caller calls each tensor."""
+    return ATTENTION_NAMES if options.attends else APPEND_NAMES
+
+
+def _integer(argument: str, value: Any, least: int | None = None) -> int:
+    if type(value) not in INTS:
+        if isinstance(value, (Tensor, bool)) or not hasattr(value, "__index__"):
+            raise TypeError(f"{argument} must be an int, got {type(value).__name__}")
+        value = index(value)
+    if least is not None and value < least:
+        raise ValueError(f"{argument} is {value}: want {least} or more")
+    return value
+
+
+def _number(argument: str, value: Any, least: float | None = None) -> float:
+    if type(value) is not float and not isinstance(value, Real):
+        raise TypeError(f"{argument} must be a number, got {type(value).__name__}")
+    if not -inf < float(value) < inf or (least is not None and value < least):
+        wanted = "" if least is None else f", {least:g} or more"
+        raise ValueError(f"{argument} is {value}: want a finite number{wanted}")
+    return float(value)
+
+
+def _scale(argument: str, value: Any) -> tuple[Tensor | None, float]:
+    if value is None or isinstance(value, Tensor):
+        return value, 1.0
+    return None, _number(argument, value, 1e-18)
+
+
+def _lengths(value: Any) -> tuple[Tensor | None, int | None]:
+    if value is None or isinstance(value, Tensor):
+        return value, None
+    if type(value) in INTS:
+        return None, value
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"cache_seqlens must be a tensor or an int, got {type(value).__name__}")
+    return None, index(value)
+
+
+def _window(sides: Any) -> tuple[int, int]:
+    sides = sides.tolist() if hasattr(sides, "tolist") else sides  # a tensor or an array
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise TypeError(f"window_size must be two ints (left, right), got {sides!r}")
+    return _integer("window_size[0]", sides[0], -1), _integer("window_size[1]", sides[1], -1)
+
+
+def append_request(given: Tensors, causal: Any, interleaved: Any) -> Request:
+    """`given` has the arguments as they came, where lengths and scales may be numbers."""
+    return _request(given, False, causal, interleaved)
+
+
+def attention_request(given: Tensors, causal: Any, interleaved: Any, *options: Any) -> Request:
+    """`options` are the rest of `OPTION_NAMES`."""
+    softmax_scale, window, softcap, splits, wants_lse, longest = options
+    if _integer("num_splits", splits, 0) > 1 and mode.invariant:
+        raise ValueError(f"num_splits is {splits}: under tw.batch_invariant(), want 0 or 1")
+    return _request(
+        given,
+        True,
+        causal,
+        interleaved,
+        None if softmax_scale is None else _number("softmax_scale", softmax_scale),
+        _window(window),
+        _number("softcap", softcap, 0),
+        index(splits),
+        bool(wants_lse),
+        None if longest is None else _integer("max_seqlen_q", longest, 0),
+        mode.invariant,
+    )
+
+
+def _request(t: Tensors, attends: bool, causal: Any, interleaved: Any, *others: Any) -> Request:
+    lengths, length = _lengths(t.lengths)
+    k_scales, k_scale = _scale("k_scale", t.k_scale)
+    v_scales, v_scale = _scale("v_scale", t.v_scale)
+    options = Options(attends, bool(causal), bool(interleaved), k_scale, v_scale, *others)
+    if lengths is not t.lengths or k_scales is not t.k_scale or v_scales is not t.v_scale:
+        t = t._replace(lengths=lengths, k_scale=k_scales, v_scale=v_scales)
+    tracking = torch.is_grad_enabled()
+    for name, tensor in zip(names_of(options), t, strict=True):
+        if tensor is None:
+            continue
+        check_dense(name, tensor)
+        if type(tensor) is Quantized:
+            raise TypeError(f"{name} must be a plain tensor, got Quantized")
+        if tracking and tensor.requires_grad:
+            wanted = "torch.no_grad(), or a detached tensor"
+            raise ValueError(
+                f"{name} requires grad, and this operation has no gradient: want {wanted}"
+            )
+    return Request(t, options, length)
+
+
+def keys_of(tensors: Tensors) -> tuple[Key | None, ...]:
+    return tuple([None if t is None else bare_key(t) for t in tensors])

@@ -1,0 +1,154 @@
+"""Launches the kernels of a call on a KV cache."""
+
+from typing import Any
+
+import triton.language as tl
+
+from tilewright.device.arguments import WORKSPACE
+from tilewright.formats.numbers import FORMATS, kernel_dtype
+from tilewright.ops.attention.plan.launches import Append, Decode, Launches, Prompt
+from tilewright.ops.attention.plan.problem import Problem, Tensors, View, width_of
+from tilewright.ops.attention.plan.tilings import stages_of
+from tilewright.ops.attention.portable.append import tilewright_append
+from tilewright.ops.attention.portable.arguments import Cache, Call, Head, Rotary, Scoring
+from tilewright.ops.attention.portable.decode import Split, tilewright_decode
+from tilewright.ops.attention.portable.prefill import tilewright_prompt
+from tilewright.planning.matrix import VECTOR_BYTES
+from tilewright.planning.targets import Target
+from tilewright.runtime.counters import counters_for
+from tilewright.runtime.memory import scratch
+from tilewright.runtime.streams import on_stream
+from tilewright.runtime.triton.compiler import Pointer, hinted
+from tilewright.runtime.triton.program import Program
+
+# Only for these is alignment compiled in, since only they are read 16 bytes at a time.
+WIDE = ("q", "k", "v", "k_cache", "v_cache", "cos", "sin", "out")
+NO_QUERIES = dict.fromkeys(("q", "out", "lse", "leftpad", "slopes", "sinks"))
+NO_NEW_KEYS = dict.fromkeys(("k", "v"))
+
+
+def _pointer(name: str, view: View) -> Pointer:
+    return Pointer(kernel_dtype(view.dtype), name in WIDE and view.aligned)
+
+
+def _strides(name: str, view: View) -> tuple[Any, ...]:
+    *outer, last = view.strides
+    if name in WIDE:
+        outer = [hinted(stride, VECTOR_BYTES // view.dtype.itemsize) for stride in outer]
+    return (*outer, tl.constexpr(1) if last == 1 and name in (*WIDE, "table") else last)
+
+
+def _each(function: Any, views: Tensors) -> Tensors:
+    return Tensors(*(view and function(name, view) for name, view in views._asdict().items()))
+
+
+def _cache(problem: Problem, target: Target) -> Cache:
+    k, v, options = problem.views.k_cache, problem.views.v_cache, problem.options
+    converts = target.backend == "cuda" and int(target.arch) >= 89
+    return Cache(
+        problem.pages,
+        tl.constexpr(problem.page_rows) if problem.views.table else problem.page_rows,
+        problem.capacity,
+        tl.constexpr(problem.cacheless and problem.packed),
+        tl.constexpr(tl.int32 if max(k.span, v.span) < 2**31 else tl.int64),
+        tl.constexpr(k.strides == v.strides),
+        problem.format and tl.constexpr(problem.format),
+        tl.constexpr(converts and problem.format == FORMATS["fp8"]),
+        options.k_scale,
+        options.v_scale,
+    )
+
+
+def _scoring(problem: Problem, target: Target) -> Scoring:
+    options, views, scale = problem.options, problem.views, problem.softmax_scale
+    plain = scale > 1e-20 and not (options.softcap or views.slopes or views.k_scale)
+    # NVIDIA's tensor cores take float32 as three bfloat16 parts, which hold all its 24 bits.
+    in_parts = problem.dtype.itemsize == 4 and target.backend == "cuda"
+    precision = tl.constexpr("bf16x6" if in_parts else "ieee")
+    return Scoring(scale, options.softcap or None, tl.constexpr(plain), *options.reach, precision)
+
+
+def _call(problem: Problem, views: Tensors, target: Target) -> Call:
+    options, pairs = problem.options, problem.pairs
+    key, value = (
+        Head(tl.constexpr(size), tl.constexpr(width_of(size)))
+        for size in (problem.key_size, problem.value_size)
+    )
+    turning = map(tl.constexpr, (pairs, pairs & -pairs, options.interleaved and pairs > 0))
+    return Call(
+        _each(_strides, views),
+        problem.batch,
+        problem.rows,
+        problem.queries,
+        problem.new,
+        problem.kv_heads,
+        key,
+        value,
+        _cache(problem, target),
+        Rotary._make((*turning, problem.rotary_positions, options.query_step)),
+        _scoring(problem, target),
+        tl.constexpr(problem.group),
+        tl.constexpr(""),
+    )
+
+
+def _kernel_of(launch: Append | Prompt | Decode) -> tuple[Any, tuple[Any, ...]]:
+    """With the arguments that are its own."""
+    if isinstance(launch, Append):
+        heads = map(tl.constexpr, (launch.tiling.kv_heads, launch.heads))
+        return tilewright_append, (launch.parts, *heads)
+    sides = (launch.tiling.rows, launch.tiling.keys)
+    if isinstance(launch, Prompt):
+        return tilewright_prompt, tuple(map(tl.constexpr, sides))
+    partials = (launch.partial_rows, launch.partial_floats, launch.merged)
+    constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
+    return tilewright_decode, (
+        Split(launch.lanes, launch.workers, launch.least_blocks, launch.brief, *constants),
+    )
+
+
+class Kernel:
+    """One launch. `dropped` names the call's tensors that are not its business."""
+
+    def __init__(
+        self, problem: Problem, launch: Append | Prompt | Decode, target: Target, device: int | None
+    ) -> None:
+        self.launch, options = launch, {"num_warps": launch.tiling.warps}
+        if isinstance(launch, Append):
+            self.dropped = NO_QUERIES if problem.options.attends else {}
+        else:
+            self.dropped = {} if isinstance(launch, Decode) and launch.appended else NO_NEW_KEYS
+            options["num_stages"] = stages_of(launch.tiling, problem, target)
+            if launch.tiling.registers:
+                options["maxnreg"] = launch.tiling.registers
+        views, (kernel, own) = problem.views._replace(**self.dropped), _kernel_of(launch)
+        stand_ins = (_each(_pointer, views), 0, *[WORKSPACE] * isinstance(launch, Decode))
+        kept = (_call(problem, views, target), *own)
+        self.program = Program(kernel, stand_ins, kept, launch.grid, target, device, **options)
+
+    def __call__(self, tensors: Tensors, length: int, stream: int) -> None:
+        if self.dropped:
+            tensors = tensors._replace(**self.dropped)
+        if not isinstance(self.launch, Decode):
+            return self.program.with_tensors((tensors, length), stream)
+        partials = scratch(self.launch.workspace_floats, self.program.device)
+        counters = counters_for(self.launch.grid, self.program.device, stream)
+        return self.program.with_tensors((tensors, length, (partials, counters)), stream)
+
+
+class CacheLauncher:
+    """Without a `device` its kernels are only compiled, or interpreted."""
+
+    def __init__(
+        self, problem: Problem, launches: Launches, target: Target, device: int | None
+    ) -> None:
+        self.index = device
+        self.kernels = [Kernel(problem, one, target, device) for one in launches if one]
+
+    def __call__(self, tensors: Tensors, length: int) -> None:
+        """`length` is that of every sequence, unless `tensors` has the lengths."""
+        on_stream(self.index, self._launch, tensors, length)
+
+    def _launch(self, tensors: Tensors, length: int, stream: int) -> None:
+        for kernel in self.kernels:
+            kernel(tensors, length, stream)

@@ -1,0 +1,180 @@
+"""A checked call on a KV cache. A request's first call makes one, and later ones reuse it."""
+
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from tilewright.core.layouts import Key, Layout
+from tilewright.ops.attention import reference
+from tilewright.ops.attention.checks import CACHE_FORMATS, Checker
+from tilewright.ops.attention.plan.launches import launches_of, plan_of
+from tilewright.ops.attention.plan.problem import MAX_LENGTH, Options, Problem, Tensors, View
+from tilewright.planning.matrix import VECTOR_BYTES
+from tilewright.planning.plan import Plan
+from tilewright.planning.targets import Target
+from tilewright.runtime.devices import interpreting, target_of
+
+if TYPE_CHECKING:
+    from tilewright.ops.attention.launch import CacheLauncher
+
+RANKS = dict.fromkeys(("q", "k", "v", "out"), 4) | {"lse": 3, "slopes": 2, "positions": 2}
+
+
+def _view(name: str, layout: Layout) -> View:
+    """With the dimensions that the kernels expect, in their order."""
+    missing = RANKS.get(name, 1) - len(layout.shape)
+    strides = layout.expanded((1,) * missing + layout.shape).strides
+    if name in ("lse", "positions"):
+        strides = (*strides[:-2], strides[-1], strides[-2])
+    if len(strides) == 3 and name.endswith("cache"):  # Packed tokens: each starts a page.
+        strides = (strides[0], *strides)
+    span = layout.span_bytes // layout.dtype.itemsize
+    return View(layout.dtype, strides, layout.offset_bytes % VECTOR_BYTES == 0, span)
+
+
+def _problem(layouts: Tensors, options: Options, checker: Checker) -> Problem:
+    q, k, v = (checker.given.get(name) for name in "qkv")
+    queries, new = (x.shape[-3] if x else 0 for x in (layouts.q, k))
+    rows, cacheless = max(queries, new), "k_cache" not in checker.given
+    if layouts.starts:
+        queries = min(options.max_queries or rows, rows)
+        new = min(new, queries)
+    *outer, page_rows, kv_heads, key_size = layouts.k_cache.shape
+    pages = outer[0] if outer else page_rows
+    capacity = page_rows * (layouts.table.shape[1] if layouts.table else 1)
+    positions, pairs = layouts.cos.shape if layouts.cos else (0, 0)
+    return Problem(
+        Tensors(*(x and _view(name, x) for name, x in layouts._asdict().items())),
+        options,
+        checker.batch,
+        rows,
+        queries,
+        new,
+        kv_heads,
+        q.shape[-2] // kv_heads if q else 1,
+        key_size,
+        (v or layouts.v_cache).shape[-1],
+        pages,
+        page_rows,
+        min(capacity, MAX_LENGTH),
+        cacheless,
+        CACHE_FORMATS.get(layouts.k_cache.dtype),
+        pairs,
+        min(positions, MAX_LENGTH),
+    )
+
+
+def _check_sizes(problem: Problem) -> None:
+    """Offsets have 64 bits where they need them, but counts have 32."""
+    cached = not problem.cacheless
+    counts = (
+        ("tokens times heads", problem.tokens * problem.kv_heads * problem.group, 29),
+        ("the rows of k_cache", cached * problem.pages * problem.page_rows, 30),
+        ("the batch times a sequence's capacity", cached * problem.batch * problem.capacity, 34),
+    )
+    for what, count, bits in counts:
+        if count >= 2**bits:
+            raise ValueError(f"{what} come to {count}: want under 2**{bits}")
+
+
+def _kernel_layouts(layouts: Tensors, options: Options) -> Tensors:
+    """The tensors as the kernels get them: with the results, and always with a cache."""
+    q, k, v = layouts[:3]
+    if not options.attends:
+        out = Layout.contiguous(q.shape, q.dtype, q.device) if q and layouts.cos else None
+        return layouts._replace(q=out and q, out=out)
+    *outer, queries, heads, _ = q.shape
+    value_size = (v or layouts.v_cache).shape[-1]
+    layouts = layouts._replace(
+        out=Layout.contiguous((*q.shape[:-1], value_size), q.dtype, q.device)
+    )
+    if options.wants_lse:
+        layouts = layouts._replace(
+            lse=Layout.contiguous((*outer, heads, queries), torch.float32, q.device)
+        )
+    if layouts.k_cache:
+        return layouts
+    if not layouts.cos:
+        return layouts._replace(k=None, v=None, k_cache=k, v_cache=v)
+    k_cache, v_cache = (Layout.contiguous(x.shape, x.dtype, x.device) for x in (k, v))
+    return layouts._replace(k_cache=k_cache, v_cache=v_cache)
+
+
+class Prepared:
+    def __init__(
+        self,
+        keys: tuple[Key | None, ...],
+        options: Options,
+        has_length: bool,
+        resting: bool = False,
+    ) -> None:
+        given = Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in keys))
+        checker = Checker(given, options, has_length)
+        checker.check()
+        self.layouts = _kernel_layouts(given, options)
+        self.problem = _problem(self.layouts, options, checker)._replace(resting=resting)
+        _check_sizes(self.problem)
+        self.device = self.layouts.k_cache.device
+        self.on_cpu, self.writes = self.device.type == "cpu", bool(given.k and given.k_cache)
+
+    def plan(self, target: Target | None) -> Plan:
+        target = target or target_of(self.device)
+        return plan_of(self.problem, launches_of(self.problem, target), target)
+
+    @cached_property
+    def launcher(self) -> "CacheLauncher":
+        from tilewright.ops.attention.launch import CacheLauncher
+
+        target = target_of(self.device)
+        launches = launches_of(self.problem, target)
+        return CacheLauncher(
+            self.problem,
+            launches,
+            target,
+            self.device.index if self.device.type == "cuda" else None,
+        )
+
+    def length_of(self, length: int | None) -> int:
+        """The length of every sequence, where no tensor has them."""
+        problem = self.problem
+        if problem.views.lengths or problem.views.slots:
+            return 0
+        if length is not None and length < 0:
+            return -1
+        if length is None and not problem.cacheless and problem.page_rows > MAX_LENGTH:
+            came = f"cache_seqlens is None and k_cache has {problem.page_rows} positions"
+            raise ValueError(f"{came}: want a length of at most {MAX_LENGTH}")
+        if length is None:
+            length = 0 if problem.cacheless else problem.capacity
+        # Only the device knows how long packed sequences are.
+        new, queries = (min(x, 1) if problem.packed else x for x in (problem.new, problem.queries))
+        if length + new > problem.capacity:
+            came = f"cache_seqlens is {length} with {new} new tokens"
+            raise ValueError(f"{came}: want at most the {problem.capacity} that the cache holds")
+        needed = length + max(new, (queries - 1) * problem.options.query_step + 1)
+        if problem.pairs and not problem.views.positions and needed > problem.rotary_positions:
+            came = f"rotary_cos has {problem.rotary_positions} rows"
+            raise ValueError(f"{came}: want {needed}, one for each position")
+        return length
+
+    def __call__(self, tensors: Tensors, length: int | None) -> tuple[Tensor | None, Tensor | None]:
+        length, layouts = self.length_of(length), self.layouts
+        out, lse = layouts.out and layouts.out.empty(), layouts.lse and layouts.lse.empty()
+        q, k, v, k_cache, v_cache = tensors[:5]
+        if k_cache is None and layouts.k:
+            k_cache, v_cache = layouts.k_cache.empty(), layouts.v_cache.empty()
+        elif k_cache is None:
+            k, v, k_cache, v_cache = None, None, k, v
+        tensors = Tensors._make((layouts.q and q, k, v, k_cache, v_cache, *tensors[5:-2], out, lse))
+        if self.on_cpu and not interpreting():
+            reference.run(self.problem, tensors, length)
+        else:
+            self.launcher(tensors, length)
+        if self.writes:
+            torch.autograd.graph.increment_version((k_cache, v_cache))
+        return out, lse
+
+
+prepare = lru_cache(maxsize=4096)(Prepared)

@@ -1,0 +1,116 @@
+"""A tile of queries, and its results. Its rows are a KV head's query heads, token after token."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tilewright.ops.attention.plan.problem import Tensors
+from tilewright.ops.attention.portable.arguments import Call
+from tilewright.ops.attention.portable.cache import scale_of
+from tilewright.ops.attention.portable.heads import Unturned, fetch, offset_of, store_heads
+from tilewright.ops.attention.portable.sequences import Sequence, start_of, starts_are_sound
+from tilewright.runtime.triton.interpreter import bound, narrow, widen
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+# Stands for the peak of no logits. It is finite, so that a difference of peaks is never NaN.
+NO_PEAK = tl.constexpr(-1e37)
+
+
+class Tile(NamedTuple):
+    sequence: Sequence
+    kv_head: tl.tensor
+    first_row: tl.tensor
+
+
+class Rows(NamedTuple):
+    token: tl.tensor  # within the sequence
+    head: tl.tensor
+    live: tl.tensor
+
+
+class Sums(NamedTuple):
+    """For each row, with logits in base 2: `2 ** (logit - peak)` summed, alone and times V."""
+
+    peak: tl.tensor
+    weight: tl.tensor
+    mix: tl.tensor
+
+
+@triton.jit
+def rows_of(call: Call, tile: Tile, ROWS: tl.constexpr) -> Rows:
+    row = (tile.first_row + tl.arange(0, ROWS)).to(tl.uint32)
+    token, member = (row // call.group).to(tl.int32), (row % call.group).to(tl.int32)
+    return Rows(token, tile.kv_head * call.group + member, token < tile.sequence.queries)
+
+
+@triton.jit
+def fetch_queries(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr) -> Unturned:
+    sequence, rows = tile.sequence, rows_of(call, tile, ROWS)
+    starts = at.q + offset_of(
+        call.strides.q, sequence.number, sequence.first + rows.token, rows.head
+    )
+    position = sequence.past + rows.token * call.rotary.query_step
+    return fetch(at, call, starts, call.strides.q[3], rows.live, position)
+
+
+@triton.jit
+def inverse(weight: tl.tensor) -> tl.tensor:
+    """A row that saw no key gives zeros."""
+    return tl.where(weight == 0, 0.0, 1 / weight)
+
+
+@triton.jit
+def _store(
+    at: Tensors, call: Call, index: tl.tensor, rows: Rows, out: tl.tensor, lse: tl.tensor
+) -> None:
+    starts = at.out + offset_of(call.strides.out, index, rows.token, rows.head)
+    store_heads(starts, 1, rows.live, call.value, narrow(out, at.out.dtype.element_ty))
+    if at.lse is not None:
+        tl.store(at.lse + offset_of(call.strides.lse, index, rows.token, rows.head), lse, rows.live)
+
+
+@triton.jit
+def _sinks_of(at: Tensors, call: Call, rows: Rows) -> tl.tensor:
+    return widen(tl.load(at.sinks + rows.head.to(tl.int64) * call.strides.sinks[0], rows.live, 0))
+
+
+@triton.jit
+def finish(at: Tensors, call: Call, tile: Tile, sums: Sums) -> None:
+    """Stores the results of a tile, given its sums over all keys."""
+    rows = rows_of(call, tile, sums.peak.shape[0])
+    peak, weight = sums.peak, sums.weight
+    factor = scale_of(at.v_scale, call.strides.v_scale, call.cache.v_scale, tile.kv_head)
+    if at.sinks is not None:
+        sink = _sinks_of(at, call, rows) * LOG2_E
+        peak = tl.maximum(sums.peak, sink)
+        fade = tl.exp2(sums.peak - peak)
+        weight, factor = weight * fade + tl.exp2(sink - peak), factor * fade
+    out = sums.mix * (factor * inverse(weight))[:, None]
+    placed = Rows(tile.sequence.first + rows.token, rows.head, rows.live)
+    _store(at, call, tile.sequence.number, placed, out, (peak + tl.log2(weight)) / LOG2_E)
+
+
+@triton.jit
+def settle_packing(at: Tensors, call: Call) -> tl.tensor:
+    """Whether `at.starts` can be trusted. If not, all results are NaN.
+
+    If so, tokens outside every sequence are padding. All programs share the writing of either.
+    """
+    ROWS: tl.constexpr = 16
+    sound, heads = starts_are_sound(at, call), call.kv_heads * call.group
+    first = tl.where(sound, start_of(at, call, call.batch * 0), 0)
+    owned = tl.where(sound, start_of(at, call, call.batch) - first, 0)
+    spare, filler = (call.rows - owned) * heads, tl.where(sound, 0.0, float("nan"))
+    for chunk in range(
+        bound(tl.program_id(0)), bound(tl.cdiv(spare, ROWS)), bound(tl.num_programs(0))
+    ):
+        row = chunk * ROWS + tl.arange(0, ROWS)
+        token = row // heads
+        rows = Rows(tl.where(token < first, token, token + owned), row % heads, row < spare)
+        lse = tl.full([ROWS], float("-inf"), tl.float32)
+        if at.sinks is not None:
+            lse = _sinks_of(at, call, rows)
+        out = tl.zeros([ROWS, call.value.width], tl.float32)
+        _store(at, call, first * 0, rows, out + filler, lse + filler)
+    return sound

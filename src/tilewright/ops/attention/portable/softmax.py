@@ -1,0 +1,133 @@
+"""The main loop of both attention kernels: an online softmax over blocks of keys."""
+
+import triton
+import triton.language as tl
+
+from tilewright.device.pdl import let_next_start
+from tilewright.ops.attention.plan.problem import Tensors
+from tilewright.ops.attention.portable.arguments import Call
+from tilewright.ops.attention.portable.cache import read, scale_of
+from tilewright.ops.attention.portable.queries import LOG2_E, NO_PEAK, Sums, Tile, rows_of
+from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
+
+
+@triton.jit
+def seen_by(call: Call, tile: Tile, token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The half-open range of keys that a query sees. The last query stands at the last key."""
+    position = tile.sequence.end - tile.sequence.queries + token
+    begin = tl.maximum(position - call.scoring.left, tile.sequence.begin)
+    return begin, tl.minimum(position + call.scoring.right + 1, tile.sequence.stop)
+
+
+@triton.jit
+def tokens_of(call: Call, tile: Tile, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the last."""
+    last = tl.minimum((tile.first_row + ROWS - 1) // call.group, tile.sequence.queries - 1)
+    return tile.first_row // call.group, last
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the exponential cancels, and a large cap would magnify that."""
+    square = x * x
+    series = x + x * square * (
+        -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
+    )
+    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
+
+
+@triton.jit
+def _slopes_of(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr) -> tl.tensor:
+    row = at.slopes + tile.sequence.number.to(tl.int64) * call.strides.slopes[0]
+    return widen(
+        tl.load(row + rows_of(call, tile, ROWS).head.to(tl.int64) * call.strides.slopes[1])
+    )
+
+
+@triton.jit
+def _biased(
+    call: Call,
+    tile: Tile,
+    scores: tl.tensor,
+    scale: tl.tensor,
+    slopes: tl.tensor | None,
+    first_key: tl.tensor,
+) -> tl.tensor:
+    """The logits, where those are more than a multiple of the scores."""
+    if call.scoring.cap is not None:
+        logits = _tanh(scores * (scale / call.scoring.cap)) * call.scoring.cap
+    else:
+        logits = scores * scale
+    if slopes is not None:
+        token = rows_of(call, tile, scores.shape[0]).token
+        position = tile.sequence.end - tile.sequence.queries + token - first_key
+        distance = tl.abs(position[:, None] - tl.arange(0, scores.shape[1])[None, :])
+        logits -= slopes[:, None] * distance.to(tl.float32)
+    return logits
+
+
+@triton.jit
+def _masked(call: Call, tile: Tile, scores: tl.tensor, first_key: tl.tensor) -> tl.tensor:
+    """Only blocks at an edge pay. A loop of their own would have to fill the pipeline again."""
+    ROWS: tl.constexpr = scores.shape[0]
+    KEYS: tl.constexpr = scores.shape[1]
+    first, last = tokens_of(call, tile, ROWS)
+    clear_begin, clear_stop = seen_by(call, tile, last)[0], seen_by(call, tile, first)[1]
+    masked, at_edge = scores, (first_key < clear_begin) | (first_key + KEYS > clear_stop)
+    if at_edge:
+        begin, stop = seen_by(call, tile, rows_of(call, tile, ROWS).token[:, None])
+        # A thread's keys all have the same bits 1 and 2. With those apart, the rest are constants,
+        # and take no registers. Unsigned, a key before the range lies far after it.
+        key = tl.arange(0, KEYS)[None, :]
+        within = (first_key - begin + (key & 6) + (key & -7)).to(tl.uint32)
+        masked = tl.where(within < tl.maximum(stop - begin, 0).to(tl.uint32), scores, float("-inf"))
+    # This costs nothing. Triton gives two products one layout only if it sees one feed the other.
+    return tl.where(at_edge, masked, scores)
+
+
+@triton.jit
+def attend(
+    at: Tensors,
+    call: Call,
+    tile: Tile,
+    q: tl.tensor,
+    blocks: tl.tuple,
+    spoiled: tl.tensor,
+    KEYS: tl.constexpr,
+    closing: tl.tensor | None = None,
+) -> Sums:
+    """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`.
+
+    With `closing` the blocks are read once, and from that step on the next kernel may start.
+    """
+    EVICT: tl.constexpr = "" if closing is None else "evict_first"
+    ROWS: tl.constexpr = q.shape[0]
+    PRECISION: tl.constexpr = call.scoring.precision
+    # With few rows the warps lie along the keys, and a sum over those would cost a barrier a step.
+    SUM_LAST: tl.constexpr = ROWS < 64
+    scale = call.scoring.scale * scale_of(
+        at.k_scale, call.strides.k_scale, call.cache.k_scale, tile.kv_head
+    )
+    to_base_2 = scale * LOG2_E if call.scoring.plain else LOG2_E
+    slopes = None if at.slopes is None else _slopes_of(at, call, tile, ROWS)
+    peak = tl.full([ROWS], NO_PEAK, tl.float32)
+    weight = tl.zeros([ROWS, KEYS] if SUM_LAST else [ROWS], tl.float32)
+    mix = tl.zeros([ROWS, call.value.width], tl.float32)
+    # In a `while`, Triton 3.9 knows no alignment inside a loop that does not count from a constant.
+    for step in range(bound(blocks[1] - blocks[0])):
+        block = blocks[0] + step
+        k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS, EVICT)
+        if closing is not None:
+            let_next_start(step >= closing)
+        scores = dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
+        if not call.scoring.plain:
+            scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
+        scores = _masked(call, tile, scores, block * KEYS)
+        higher = tl.maximum(peak, tl.max(scores, 1) * to_base_2)
+        shares, fade = tl.exp2(scores * to_base_2 - higher[:, None]), tl.exp2(peak - higher)
+        peak = higher
+        weight = weight * fade[:, None] + shares if SUM_LAST else weight * fade + tl.sum(shares, 1)
+        mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
+    if SUM_LAST:
+        weight = tl.sum(weight, 1)
+    return Sums(peak, weight + tl.where(spoiled, float("nan"), 0.0), mix)

@@ -1,0 +1,1 @@
+"""Matrix multiplication: dense, quantized, grouped, and GEMV."""

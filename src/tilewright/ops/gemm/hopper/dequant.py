@@ -1,0 +1,149 @@
+"""Codes in a stage, to the pairs of 16-bit values that `wgmma` takes from registers.
+
+Of each 8 of K, a thread needs one pair in each of its two rows. A tensor of 64 rows holds those.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.device.hopper import ptx
+from tilewright.ops.gemm.hopper import wgmma
+from tilewright.ops.gemm.plan.hopper.configs import FP8_TYPES, Decoding, Variant
+from tilewright.runtime.triton.v3_8 import inline_asm
+
+
+class Factors(NamedTuple):
+    """What a row's codes need in one unit of K, as pairs of 16-bit numbers: see `factors_of`."""
+
+    scale: gl.tensor
+    zero: gl.tensor
+
+
+@gluon.jit
+def blank(V: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64], gl.int32, gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout))
+
+
+@gluon.jit
+def swizzled(row: gl.tensor, byte: gl.tensor, BYTE: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+    """Where TMA has put `BYTE + byte` of a row. The two have no bit in common."""
+    LINE: gl.constexpr = V.frame.line_bytes("p")
+    turn = (row * LINE >> 3) & (LINE - 16)
+    return BYTE // LINE * LINE * V.frame.rows + row * LINE + (BYTE % LINE ^ byte ^ turn)
+
+
+@gluon.jit
+def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """The codes of a run from `K` on, in the 64 rows from `top` on. A pair starts at bits 0 and 16.
+
+    Those of 8 bits stay side by side.
+    """
+    lane, top = ptx.special("%laneid"), top + (ptx.thread_in_group() >> 5) * 16
+    TYPE: gl.constexpr = blank(V).type
+    BITS: gl.constexpr = V.frame.code_bits
+    END: gl.constexpr = K + V.decoding.run
+    pairs: gl.tuple = ()
+    if V.decoding.shuffled:  # `prepack` has put a thread's codes for 32 of K into one word.
+        TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
+        for k in gl.static_range(K, END, 32):
+            at = stage + swizzled(top + (lane & 15), 0, k // 2, V)
+            words = inline_asm(TEXT, "=r,=r,r,~{memory}", [at], TYPE)
+            pairs += (words, words >> 4, words >> 8, words >> 12)
+    else:
+        for k in gl.static_range(K, END, 8):
+            at = stage + swizzled(top + (lane >> 2), (lane & 3) * (BITS // 4), k * BITS // 8, V)
+            pair = inline_asm(_load_text(V), "=&r,=r,r,~{memory}", [at], TYPE)
+            pairs += (pair * 0x1001 if BITS == 4 else pair,)
+    return pairs
+
+
+@gluon.constexpr_function
+def _load_text(v: Variant) -> str:
+    load = f"ld.shared.u{2 * v.frame.code_bits}"
+    return f"{load} $0, [$2]; {load} $1, [$2 + {8 * v.frame.line_bytes('p')}];"
+
+
+@gluon.jit
+def _pair(low: gl.tensor, high: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = "cvt.rn." + V.decoding.type + "x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,f,f", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def factors_of(scale: gl.tensor, zero: gl.tensor, V: gl.constexpr) -> Factors:
+    """Two 16-bit terms stand for a float32 scale, unless it stays as it is.
+
+    A zero point becomes what to take `base + 15 - code` from, and the rest to add afterwards. That
+    way round, a zero point of one byte leaves no rest.
+    """
+    DTYPE: gl.constexpr = gl.bfloat16 if V.decoding.type == "bf16" else gl.float16
+    if V.decoding.scaling == "float32" or V.decoding.scaling == "unit":
+        scales = scale.to(gl.int32, bitcast=True)
+    else:
+        scales = _pair(scale, scale - scale.to(DTYPE).to(gl.float32), V)
+    if zero is None:
+        return Factors(scales, blank(V))
+    else:
+        top = V.decoding.base + 15 - zero
+        if V.decoding.scaling == "unit":
+            return Factors(scales, _pair(top, top, V))
+        else:
+            rest = V.decoding.base + 15 - top.to(DTYPE).to(gl.float32) - zero
+            return Factors(scales, _pair(top, rest * scale, V))
+
+
+@gluon.constexpr_function
+def _exact_text(how: Decoding) -> str:
+    """From the codes in $1 to their exact values in `x`."""
+    kind, half = how.format.name, how.type
+    base = (0x4300 if half == "bf16" else 0x6400) * 0x10001  # whose last place is worth 1
+    if kind == "int4":
+        top = "mov.b32 y, {top, top};" if how.zero else f"mov.b32 y, {base + 0x70007};"
+        return f"lop3.b32 x, $1, 0xf000f, {base + 0xF000F}, 0x6a; {top} sub.{half}x2 x, y, x;"
+    if kind == "int8":  # The sign bit counts against the other seven.
+        return f"""prmt.b32 y, $1, 0, 0x4140; lop3.b32 x, y, 0x7f007f, {base}, 0xea;
+            lop3.b32 y, y, 0x800080, {base}, 0xea; sub.{half}x2 x, x, y;"""
+    if kind == "mxfp4":  # With its fields in place, the number is off only by the biases.
+        shift, biases = (6, 0x7E80) if half == "bf16" else (9, 0x7400)
+        return f"""shl.b32 x, $1, {shift}; and.b32 x, x, {0x70007 << shift}; shl.b32 y, $1, 12;
+            lop3.b32 x, y, 0x80008000, x, 0xea;
+            mov.b32 y, {biases * 0x10001}; mul.{half}x2 x, x, y;"""
+    text = f"cvt.u16.u32 a, $1; cvt.rn.f16x2.{FP8_TYPES[how.format.storage]}x2 x, a;"
+    return text + (_widen_text() + "prmt.b32 x, u, v, 0x7632;") * (half == "bf16")
+
+
+@gluon.constexpr_function
+def _widen_text() -> str:
+    return "mov.b32 {a, b}, x; cvt.f32.f16 u, a; cvt.f32.f16 v, b;"
+
+
+@gluon.constexpr_function
+def _scale_text(how: Decoding) -> str:
+    """From `x` to its scaled value, rounded once."""
+    half, zero = how.type, how.zero
+    first = f"mov.b32 u, {{rest, rest}}; fma.rn.{half}x2 y, x, y, u;"
+    first = first if zero else f"mul.rn.{half}x2 y, x, y;"
+    return {
+        "sum": "mov.b32 $0, x;",
+        "unit": "mov.b32 $0, x;",
+        "one term": f"mov.b32 y, {{high, high}}; {first} mov.b32 $0, y;",
+        "two terms": f"""mov.b32 y, {{low, low}}; {first}
+            mov.b32 u, {{high, high}}; fma.rn.{half}x2 $0, x, u, y;""",
+        "float32": f"""{_widen_text()} cvt.f32.f16 y, rest;
+            fma.rn.f32 u, u, $2, y; fma.rn.f32 v, v, $2, y; cvt.rn.f16x2.f32 $0, v, u;""",
+    }[how.scaling]
+
+
+@gluon.constexpr_function
+def _text(how: Decoding) -> str:
+    return f"""{{ .reg .b32 x, y, u, v; .reg .b16 a, b, high, low, top, rest;
+        mov.b32 {{high, low}}, $2; mov.b32 {{top, rest}}, $3;
+        {_exact_text(how)} {_scale_text(how)} }}"""
+
+
+@gluon.jit
+def values_of(pairs: gl.tensor, factors: Factors, V: gl.constexpr) -> gl.tensor:
+    operands = [pairs, factors.scale, factors.zero]
+    return gl.inline_asm_elementwise(_text(V.decoding), "=r,r,r,r", operands, gl.int32, True, 1)

@@ -1,0 +1,203 @@
+"""An experts' product in which each row of `a` meets a matrix of its own, so only memory counts.
+
+Threads load the weights straight into registers, and a program ends after a few rows of them.
+Tensors are `[slot, row, vector]`. A slot is a row of `a` with its expert, a row is one of that
+expert's, and a vector is 16 bytes of it. Loads have a fourth dimension, for a vector's elements.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from tilewright.device.arguments import Strides
+from tilewright.device.codes import widen_scale
+from tilewright.device.epilogue import Block, Output, Result, finish, load_aux, store
+from tilewright.device.groups import Groups
+from tilewright.device.partition import divide
+from tilewright.device.pdl import await_inputs
+from tilewright.device.scales import FLOAT32_MAX, choose_scales, divided
+
+
+class Sizes(NamedTuple):
+    rows: gl.tensor  # of the result
+    k: gl.tensor
+    steps: gl.tensor
+    slots: gl.tensor  # that are real
+    a_stride: gl.tensor
+    b: Strides
+
+
+class Blocks(NamedTuple):
+    """The layout of the weights' scales."""
+
+    strides: Strides
+    rows: gl.tensor
+    k_bits: gl.tensor  # the logarithm of a block's length, rounded up
+
+
+@gluon.constexpr_function
+def _layout(threads: tuple[int, ...], elements: int = 0) -> gl.BlockedLayout:
+    """For so many threads along each dimension, which hold a vector's `elements` if it has any."""
+    lanes, left = [1, 1, 1], 32
+    for dim in (2, 0, 1):
+        lanes[dim] = min(threads[dim], left)
+        left //= lanes[dim]
+    warps = [count // in_warp for count, in_warp in zip(threads, lanes, strict=True)]
+    if elements:
+        return gl.BlockedLayout([1, 1, 1, elements], [*lanes, 1], [*warps, 1], [3, 2, 0, 1])
+    return gl.BlockedLayout([1, 1, 1], lanes, warps, [2, 0, 1])
+
+
+@gluon.constexpr_function
+def _along(dim: int, layout: gl.BlockedLayout) -> Any:
+    for other in reversed(range(len(layout.order))):
+        layout = layout if other == dim else gl.SliceLayout(other, layout)
+    return layout
+
+
+@gluon.jit
+def indices(SLOTS: gl.constexpr, ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    slots, rows = gl.arange(0, SLOTS, _along(0, LAYOUT)), gl.arange(0, ROWS, _along(1, LAYOUT))
+    return slots[:, None, None], rows[None, :, None]
+
+
+@gluon.jit
+def experts_of(groups: Groups, first: gl.tensor, slots: gl.tensor, sizes: Sizes) -> gl.tuple:
+    """Each slot's expert, and whether it has one."""
+    ids = gl.load(groups.table + first + slots, slots < sizes.slots, -1)
+    known = (ids >= 0) & (ids < groups.experts)
+    return gl.where(known, ids, 0).to(gl.int32), known
+
+
+@gluon.jit
+def rows_of_b(cols: gl.tensor, n: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """For these columns of the result, those of each sum. A column past the end gets the last's."""
+    SUMS: gl.constexpr = V.all_sums
+    cols = gl.minimum(cols, n - 1)
+    return [len(SUMS) * cols + i if V.interleaved else cols + i * n for i in SUMS]
+
+
+@gluon.jit
+def load_vectors(
+    starts: gl.tensor, live: gl.tensor, POLICY: gl.constexpr, V: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = _layout(V.tiling.loading, V.tiling.vector)
+    starts = gl.convert_layout(starts, gl.SliceLayout(3, LAYOUT), True)[:, :, :, None]
+    live = gl.convert_layout(live, gl.SliceLayout(3, LAYOUT), True)[:, :, :, None]
+    at = starts + gl.arange(0, V.tiling.vector, _along(3, LAYOUT))[None, None, None, :]
+    return gl.load(at, live, 0, eviction_policy=POLICY)
+
+
+@gluon.jit
+def quantized(values: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """The codes and scales that `tilewright_quantize` gives. Eight lanes in a run hold a block."""
+    TEXT: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    size = gl.max(gl.where(gl.abs(values) <= FLOAT32_MAX, gl.abs(values), 0.0), 3)
+    for level in gl.static_range(3):
+        other = gl.inline_asm_elementwise(TEXT, "=r,r,r", [size, 1 << level], gl.float32, False, 1)
+        size = gl.maximum(size, other)
+    scale = choose_scales(size, None, V.input_format)[0]
+    return divided(values, scale[:, :, :, None]).to(gl.float8e4nv).to(gl.float32), scale
+
+
+@gluon.jit
+def add_up(total: gl.tensor, terms: gl.tensor) -> gl.tensor:
+    """One after the other, so that each addition fuses with its product."""
+    COUNT: gl.constexpr = terms.shape[3]
+    if COUNT == 1:
+        return total + gl.convert_layout(terms.reshape(total.shape), total.type.layout, True)
+    else:
+        low, high = gl.split(terms.reshape(*total.shape, 2, COUNT // 2).permute(0, 1, 2, 4, 3))
+        return add_up(add_up(total, low), high)
+
+
+@gluon.jit
+def multiply(
+    a: gl.tensor,
+    b: gl.tensor,
+    scales: gl.tensor,
+    groups: Groups,
+    sizes: Sizes,
+    blocks: Blocks,
+    corner: gl.tuple,
+    n: gl.tensor,
+    V: gl.constexpr,
+    DEPENDENT: gl.constexpr,
+) -> gl.tuple:
+    """Each thread's part of the sums. With settled ids, the first weights precede the wait."""
+    T: gl.constexpr = V.tiling
+    SUMS: gl.constexpr = V.all_sums
+    LAYOUT: gl.constexpr = _layout(T.loading)
+    first, left = corner
+    slots, rows = indices(T.slots, T.rows, LAYOUT)
+    ks = gl.arange(0, T.vectors, _along(2, LAYOUT))[None, None, :] * T.vector
+    experts, known = experts_of(groups, first, slots, sizes)
+    a += divide(first + slots, groups.repeats)[0].to(gl.int64) * sizes.a_stride
+    b += experts.to(gl.int64) * sizes.b.batch
+    starts = [b + row.to(gl.int64) * sizes.b.row for row in rows_of_b(left + rows, n, V)]
+    if scales is not None:
+        scaled = rows_of_b(left + indices(T.slots, V.scaled_rows, LAYOUT)[1], n, V)
+        scales += experts.to(gl.int64) * blocks.strides.batch
+        lines = [divide(row, blocks.rows)[0].to(gl.int64) * blocks.strides.row for row in scaled]
+    sums = [gl.zeros([T.slots, T.rows, T.vectors], gl.float32, LAYOUT) for _ in SUMS]
+    gl.assume(sizes.steps > 0)
+    for step in range(sizes.steps):
+        k = step * T.k + ks
+        live = known & (k < sizes.k)
+        if not V.settled:
+            x = load_vectors(a + k, live, "", V)
+        ws = [load_vectors(start + k, live, "evict_first", V) for start in starts]
+        if scales is not None:
+            at = scales + (k >> blocks.k_bits) * blocks.strides.col
+            factors = [gl.load(at + line, live, 0) for line in lines]
+        await_inputs(DEPENDENT)
+        if V.settled:
+            x = load_vectors(a + k, live, "", V)
+        x, scale = x.to(gl.float32), 1.0
+        if V.input_format is not None:
+            x, scale = quantized(x, V)
+            scale = gl.convert_layout(scale, LAYOUT, True)
+        if scales is None:
+            sums = [add_up(sums[i], ws[i].to(gl.float32) * x) for i in SUMS]
+        else:
+            terms = [w.to(gl.float8e4nv, bitcast=True).to(gl.float32) * x for w in ws]
+            parts = [add_up(gl.zeros_like(sums[i]), terms[i]) for i in SUMS]
+            factors = [widen_scale(factor, V.scale_format) * scale for factor in factors]
+            sums = [sums[i] + parts[i] * factors[i] for i in SUMS]
+    return sums
+
+
+@gluon.jit
+def tilewright_hopper_matvec(
+    a: gl.tensor,
+    b: gl.tensor,
+    scales: gl.tensor,
+    out: gl.tensor,
+    aux: gl.tuple,
+    numbers: gl.tuple,
+    groups: Groups,
+    sizes: Sizes,
+    blocks: Blocks,
+    result: Result,
+    EPILOGUE: gl.constexpr,
+    V: gl.constexpr,
+    DEPENDENT: gl.constexpr,
+) -> None:
+    """Each slot's results are rounded to `a`'s dtype, as a tile's are, and then added up."""
+    LAYOUT: gl.constexpr = _layout(V.tiling.finishing)
+    AUX: gl.constexpr = V.all_aux
+    col, row = divide(gl.program_id(0), sizes.rows)  # Rows with the same expert meet in L2.
+    first, left, output = row * sizes.slots, col * V.tiling.rows, Output(out, aux, numbers, result)
+    if not V.settled:
+        await_inputs(DEPENDENT)
+    slots, cols = indices(V.tiling.slots, V.tiling.rows, LAYOUT)
+    experts, known = experts_of(groups, first, slots, sizes)
+    block = Block(experts, first, left, slots, cols, first + sizes.slots, result.n)
+    early = [load_aux(output, i, block) for i in AUX]
+    parts = multiply(a, b, scales, groups, sizes, blocks, (first, left), result.n, V, DEPENDENT)
+    sums = [gl.sum(gl.convert_layout(part, LAYOUT), 2, keep_dims=True) for part in parts]
+    values = finish(sums, early, Output(a, aux, numbers, result), EPILOGUE).to(gl.float32)
+    total = gl.sum(gl.where(known, values, 0.0), 0, keep_dims=True)
+    block = Block(row * 0, row, left, indices(1, 1, LAYOUT)[0], cols, row + 1, result.n)
+    store(output, block, total.to(out.dtype.element_ty))

@@ -1,0 +1,1 @@
+"""Turns a planned GEMM into its kernel's arguments."""

@@ -1,0 +1,184 @@
+"""Launches the Hopper product.
+
+It has no way but the `direct` one, because the cluster's size and the amount of shared memory
+belong to the launch here, and not to the compiled kernel.
+"""
+
+from functools import cache, cached_property, lru_cache
+from typing import Any, cast
+
+import torch
+import triton
+import triton.language as tl
+
+from tilewright.device.arguments import Strides
+from tilewright.device.functions import device_function
+from tilewright.device.partition import Work
+from tilewright.ops.gemm.hopper import dense, fp8, mixed
+from tilewright.ops.gemm.hopper import smem_scales as sheets
+from tilewright.ops.gemm.hopper.gather import Scattered
+from tilewright.ops.gemm.hopper.kernel import tilewright_hopper_product
+from tilewright.ops.gemm.hopper.loader import Operands
+from tilewright.ops.gemm.hopper.ring import Shape
+from tilewright.ops.gemm.hopper.scales import Blocks
+from tilewright.ops.gemm.launch import arguments
+from tilewright.ops.gemm.launch.tensor_maps import MAP_TYPES, geometries, tensor_maps
+from tilewright.ops.gemm.plan.hopper.configs import Variant, in_words, unit_of, variant_of
+from tilewright.ops.gemm.plan.hopper.load_policy import pace_of, prefetched_scales
+from tilewright.ops.gemm.plan.hopper.tilings import BARRIER_BYTES, Tiling
+from tilewright.ops.gemm.plan.launches import Launch
+from tilewright.ops.gemm.plan.problem import Product
+from tilewright.planning.matrix import Matrix, cdiv
+from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
+from tilewright.runtime.triton.direct import Direct, direct
+
+
+@cache
+def _load(compiled: Any, smem_bytes: int, device: int) -> int:
+    """The kernel's function on the device."""
+    utils = triton.runtime.driver.active.utils
+    return utils.load_binary(compiled.name, compiled.kernel, smem_bytes, device)[1]
+
+
+@cache
+def _clusters(compiled: Any, ctas: int, smem_bytes: int, place: tuple[int, int]) -> int:
+    """How many can run at once. Triton leaves the size that it asks about as the kernel's limit."""
+    ask = triton.runtime.driver.active.utils.cuOccupancyMaxActiveClusters
+    count = ask(function := _load(compiled, *place), smem_bytes, ctas)
+    ask(function, place[0], 1)
+    return count
+
+
+def _operands(product: Product, swap: bool) -> Operands:
+    rows = (product.m, product.n * product.epilogue.sums)
+    batched = tuple(int(matrix.batch_stride > 0) for matrix in (product.a, product.b))
+    order = -1 if swap else 1
+    return Operands(*rows[::order], *batched[::order])
+
+
+def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]:
+    """The scales and zero points, P's first, each with its place among a call's tensors."""
+    product, ctas = launch.product, launch.partition.workers * tiling.cluster.size
+    found, operands = [], (1, 0) if tiling.swap else (0, 1)
+    for operand, rows in zip(operands, _operands(product, tiling.swap), strict=False):
+        if (coding := product.codings[operand]) is None:
+            continue
+        unit_bits = (coding.block_k // unit_of(product, coding, tiling.frame)).bit_length() - 1
+        along_k = (max(unit_bits, 0), cdiv(product.k, coding.block_k) - 1)
+        for place, matrix in enumerate((coding.scale, coding.zero), 2 * operand - 4):
+            if matrix:  # Unmarked, the strides compile the same kernel for any number of rows.
+                early = prefetched_scales(product, matrix, ctas) if operand else 0
+                layout = Blocks(Strides(*matrix[1:4]), coding.block_rows, rows, *along_k, early)
+                found.append((place, matrix, layout))
+    return found
+
+
+def _shape(product: Product, tiling: Tiling, variant: Variant) -> Shape:
+    p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
+    pace = pace_of(product, tiling)
+    # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
+    crowded = product.dense and variant.sharing and variant.gated and variant.aux
+    return Shape(
+        hinted(tiling.width, 8),
+        tiling.stages,
+        tiling.stage_bytes,
+        tiling.stage_bytes // 16,
+        p_bits,
+        q_bits,
+        k_bits,
+        last_seats=(cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1,
+        lead=pace.lead,
+        prefetch_steps=pace.prefetches * pace.stride,
+        prefetch_stride=pace.stride,
+        burst=tl.constexpr(0) if crowded else pace.burst - 1,
+        passing=int(pace.passing),
+    )
+
+
+class HopperKernel:
+    def __init__(self, launch: Launch, device: int | None) -> None:
+        product, tiling = launch.product, cast(Tiling, launch.tiling)
+        variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
+        self.geometries = geometries(in_words(product), tiling, variant)
+        sources = _sources(launch, tiling)
+        self.aux_end = 3 + len(product.aux)
+        self.scale_places = [source[0] for source in sources]
+        pipeline = dense if product.dense else mixed if variant.decoding else fp8
+        pipeline = sheets if tiling.frame.sheets else pipeline
+        self.group_sizes, self.scattered = arguments.group_sizes(product), None
+        if variant.gathered:
+            self.scattered = (product.a.row_stride * product.a.dtype.itemsize, in_words(product).k)
+        operands = _operands(product, tiling.swap)
+        self.grid = launch.partition.workers
+        self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
+        self.kept = (
+            operands,
+            tuple(source[2] for source in sources),
+            arguments.result_of(product),
+            Work(launch.grid, launch.partition),
+            _shape(in_words(product), tiling, variant),
+            tl.constexpr(pipeline.multiply),
+            tl.constexpr(device_function(product.epilogue)),
+            tl.constexpr(variant),
+        )
+        maps = (TensorMap(),) * sum(len(geometry.boxes) for _, geometry in self.geometries)
+        self.compiled = compile_kernel(
+            tilewright_hopper_product,
+            (
+                maps,
+                tuple(arguments.pointer_to(source[1]) for source in sources),
+                self.scattered and Scattered(Pointer(torch.uint8), *self.scattered),
+                *arguments.stand_ins(launch),
+                *self.kept,
+            ),
+            launch.target,
+            device,
+            num_warps=4,
+            maxnreg=tiling.frame.registers,
+        )
+        room = variant.ring_offset - BARRIER_BYTES - tiling.frame.sheet_bytes
+        if self.compiled.metadata.shared > room:
+            raise RuntimeError(f"the compiler took shared memory that the ring needs in {variant}")
+        staging_bytes = tiling.frame.groups * tiling.frame.slots * variant.slot_bytes
+        if variant.store != "direct" and self.compiled.metadata.shared >= 2 * staging_bytes:
+            raise RuntimeError(f"the staging may not come first in shared memory in {variant}")
+        self.place = (launch.target.smem_bytes, device)
+
+    @cached_property
+    def loaded(self) -> Direct:
+        """Apart from compiling: a GPU that is out of memory is no fault of this family."""
+        maps, *rest = self.compiled.src.signature.values()
+        function, types = _load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
+        name = self.compiled.name
+        return direct(name, function, types, self.kept, self.grid, self.size, dependent=True)
+
+    @property
+    def refusal(self) -> str:
+        """Why the driver would not launch it, as on a small share of a GPU, or nothing."""
+        _, ctas, smem_bytes = self.size
+        if ctas == 1 or _clusters(self.compiled, ctas, smem_bytes, self.place):
+            return ""
+        return f"the driver has no room here for a cluster of {ctas} CTAs"
+
+    def __call__(
+        self,
+        addresses: tuple[Any, ...],
+        numbers: tuple[float, ...],
+        workspace: tuple[int | None, int | None],
+        stream: int,
+    ) -> None:
+        """`addresses` are in the order that `Product` gives."""
+        maps, scales, scattered, out, aux, groups = _addressed(self, addresses)
+        self.loaded((maps, scales, scattered, out, aux, numbers, workspace, groups), stream)
+
+
+@lru_cache(maxsize=4096)
+def _addressed(kernel: HopperKernel, addresses: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments that they make. PyTorch's allocator comes back to the same few addresses."""
+    maps: tuple[Any, ...] = ()
+    for place, geometry in kernel.geometries:
+        maps += tensor_maps(addresses[place], geometry)
+    scales, end = tuple(addresses[place] for place in kernel.scale_places), kernel.aux_end
+    scattered = kernel.scattered and (addresses[0], *kernel.scattered)
+    groups = (*addresses[end : end + 2], *kernel.group_sizes) if kernel.group_sizes else None
+    return maps, scales, scattered, addresses[2], addresses[3:end], groups

@@ -1,0 +1,99 @@
+"""TMA descriptors. They hold an address and no tensor, so keeping them keeps nothing alive."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import triton
+
+from tilewright.ops.gemm.plan.hopper.configs import Variant
+from tilewright.ops.gemm.plan.hopper.tilings import Tiling
+from tilewright.ops.gemm.plan.problem import Product
+from tilewright.planning.matrix import Matrix
+
+MAP_TYPES = ("nvTmaDesc", "i32", "i64")  # Triton adds a size and a stride, which go unused here
+UINT16 = 1  # the driver's name for the type; TMA only moves the bits
+SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # the driver's names, by the bytes of a box's line
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    """Descriptors without their address, one for each box. Dimensions come outermost first."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    boxes: tuple[tuple[int, ...], ...]
+    lead_bytes: int = 0  # how far before the tensor's first element its origin lies
+
+
+@lru_cache(maxsize=16384)
+def tensor_maps(address: int, geometry: Geometry) -> tuple[tuple[Any, int, int], ...]:
+    encode = triton.runtime.driver.active.utils.fill_tma_descriptor_tiled
+    origin, sizes, strides = address - geometry.lead_bytes, geometry.sizes, geometry.strides
+    return tuple(
+        (encode(origin, SWIZZLES[box[-1] * 2], 2, UINT16, box, sizes, strides, 0), 0, 0)
+        for box in geometry.boxes
+    )
+
+
+def _batch(product: Product, matrix: Matrix) -> tuple[int, int]:
+    return (product.batch, matrix.batch_stride) if matrix.batch_stride else (1, matrix.line_stride)
+
+
+def _operand(product: Product, tiling: Tiling, variant: Variant, side: str) -> Geometry:
+    """Each of the CTAs that share an operand loads a part of each slab's lines.
+
+    The second box is that of the last slice, which the operand's end may cut short.
+    """
+    frame, gated = tiling.frame, variant.gated == side
+    matrix, size = (product.b, product.n) if variant.b_side == side else (product.a, product.m)
+    rows, slices = (
+        (frame.rows, tiling.cluster.q) if side == "p" else (tiling.width, tiling.cluster.p)
+    )
+    line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
+    if not matrix.row_major:
+        boxes = ((1, frame.k // slices, 64),) * 2
+        return Geometry((batch, product.k, size), (batch_stride, line, 1), boxes)
+    k, words = product.k * frame.row_bytes(side) // (2 * frame.k), frame.line_bytes(side) // 2
+    if variant.grouped == side and product.grouping:
+        return Geometry(
+            (1, product.grouping.a_rows, k), (line, line, 1), ((1, variant.strip, 64),) * 2
+        )
+    whole = rows // slices
+    lines = whole, size * (1 + gated) % whole or whole
+    if gated:
+        to_up, line = (line, 2 * line) if product.interleaved else (size * line, line)
+        first = 0 if variant.grouped else 1
+        sizes, strides = (batch, size // 8, 2, 8, k), (batch_stride, 8 * line, to_up, line, 1)
+        gated_boxes = tuple((1, count // 16, 2, 8, words)[first:] for count in lines)
+        return Geometry(sizes[first:], strides[first:], gated_boxes)
+    sizes3, strides3 = (batch, size, k), (batch_stride, line, 1)
+    return Geometry(sizes3, strides3, tuple((1, count, words) for count in lines))
+
+
+def _chunks(product: Product, matrix: Matrix, variant: Variant) -> Geometry:
+    """Q has two dimensions, an end and a window before it: see `regions.box_of`."""
+    p, q = (product.n, product.m) if variant.swap else (product.m, product.n)
+    line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
+    rows, window = variant.out_rows, variant.out_cols
+    if variant.grouped == "p":
+        sizes, strides = (p + 1, rows, q // 8 + 1, window), (line, line, 8, 1)
+        return Geometry(sizes, strides, ((1, rows, 1, window),), (rows * line + window) * 2)
+    if variant.store == "along_q":
+        sizes, strides = (batch, p, q // 8 + 1, window), (batch_stride, line, 8, 1)
+        return Geometry(sizes, strides, ((1, rows, 1, window),), window * 2)
+    sizes, strides = (batch, q + 1, window, p), (batch_stride, line, line, 1)
+    return Geometry(sizes, strides, ((1, 1, window, rows),), window * line * 2)
+
+
+def geometries(product: Product, tiling: Tiling, variant: Variant) -> list[tuple[int, Geometry]]:
+    """In the kernel's order, each with the place of its tensor in `(a, b, out, *aux)`."""
+    found = [
+        (int(variant.b_side == side), _operand(product, tiling, variant, side)) for side in "pq"
+    ]
+    if variant.by_tma:
+        found.append((2, _chunks(product, product.out, variant)))
+    if variant.stages_aux:
+        index = variant.aux.index("staged")
+        found.append((3 + index, _chunks(product, product.aux[index], variant)))
+    return found

@@ -1,0 +1,67 @@
+"""What a product does, apart from its tensors."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import index
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewright.core.custom import epilogue_from, flat_epilogue, parsed
+from tilewright.core.modes import mode
+from tilewright.ops.gemm.plan.choice import PIPELINES
+from tilewright.ops.gemm.plan.launches import Pins
+from tilewright.planning.matrix import Tile
+from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
+from tilewright.pointwise.expression import Epilogue
+
+NO_PINS, RESTING = Pins(), Pins(resting=True)
+SCHEDULES = {kind.__name__: kind for kind in (DataParallel, SplitK, StreamK)}
+
+
+class Recipe(NamedTuple):
+    linear: bool  # whether `b` is a weight `[N, K]`, rather than `[..., K, N]`
+    epilogue: Epilogue = Epilogue()
+    out_dtype: torch.dtype | None = None
+    pins: Pins = NO_PINS
+    input_dtype: str | None = None
+
+    def text(self) -> str:
+        """All but `out_dtype`. `index` makes constants of what `torch.compile` holds as symbols."""
+        schedule, tile, *rest = self.pins
+        pins = (_flat_schedule(schedule), tile and tuple([index(side) for side in tile]), *rest)
+        return repr((self.linear, flat_epilogue(self.epilogue), pins, self.input_dtype))
+
+
+def _flat_schedule(schedule: Schedule | None) -> tuple[Any, ...] | None:
+    if isinstance(schedule, StreamK):
+        return "StreamK", schedule.workers and index(schedule.workers), bool(schedule.persistent)
+    if isinstance(schedule, SplitK):
+        return "SplitK", index(schedule.splits)
+    return None if schedule is None else ("DataParallel", bool(schedule.persistent))
+
+
+@lru_cache(maxsize=4096)
+def recipe_from(text: str, out_dtype: torch.dtype | None) -> Recipe:
+    linear, epilogue, (schedule, tile, *rest), input_dtype = parsed(text)
+    pins = Pins(schedule and SCHEDULES[schedule[0]](*schedule[1:]), tile and Tile(*tile), *rest)
+    return Recipe(linear, epilogue_from(epilogue), out_dtype, pins, input_dtype)
+
+
+def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
+    invariant = mode.invariant
+    if schedule is None and tile is None and pipeline is None and not invariant:
+        return RESTING if mode.resting else NO_PINS
+    if schedule is not None and not isinstance(schedule, (DataParallel, SplitK, StreamK)):
+        wanted = "tw.StreamK(), tw.SplitK(splits), tw.DataParallel() or None"
+        raise TypeError(f"schedule must be {wanted}, got {schedule!r}")
+    if pipeline is not None and pipeline not in PIPELINES:
+        raise ValueError(f"pipeline must be 'portable', 'hopper' or None, got {pipeline!r}")
+    if tile is not None:
+        if not isinstance(tile, Sequence) or [type(side) for side in tile] != [int] * 3:
+            raise TypeError(f"tile must be three ints (M, N, K), got {tile!r}")
+        tile = Tile(*tile)
+    for name, pinned in (("schedule", schedule), ("tile", tile)):
+        if invariant and pinned is not None:
+            raise ValueError(f"{name} is {pinned}: under tw.batch_invariant(), want None")
+    return Pins(schedule, tile, pipeline, invariant, resting=mode.resting)

@@ -1,0 +1,101 @@
+"""Corrects the cost model's estimates for its favourite tilings, with a small neural network.
+
+The formula finds the few dozen good tilings among thousands, but often misorders those. The network
+has learnt its errors on just such lists, for shapes drawn at random, and is asked about no others.
+`tools/fit_ranking.py` writes its weights, and must run again whenever the formula changes.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.ops.gemm.plan.hopper.configs import code_bits
+from tilewright.ops.gemm.plan.hopper.cost import Job, Times
+from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.waves import Array
+
+WEIGHTS = Path(__file__).with_suffix(".json")
+FAVOURITES = 24
+DOUBT = 1.3  # The formula is seldom further off, and no correction is larger.
+
+
+def knows(product: Product) -> bool:
+    """Whether it is of a kind that `tools/sweep.py` times."""
+    layers = product.batch == 1 and product.a.row_major and product.b.row_major
+    int4 = not product.codings[0] and code_bits(product) == 4
+    return layers and (product.dense or all(product.codings) or int4)
+
+
+def _favourites(job: Job, us: Array) -> Array:
+    """The best few, and the best of each kernel and of each cluster."""
+    near = np.flatnonzero(us < DOUBT * us.min(initial=np.inf))
+    order, t = near[np.argsort(us[near], kind="stable")], job.tilings
+    kernel = (t.swap, t.groups, t.blocks, t.alternate, t.k, t.widest, t.resident, t.per_sm)
+    chosen = [order[:FAVOURITES]]
+    for kind in (kernel, (t.along_p, t.along_q, t.along_k)):
+        digits = [column[order].astype(int) for column in kind]
+        names = np.ravel_multi_index(digits, [digit.max(initial=0) + 1 for digit in digits])
+        chosen.append(order[np.unique(names, return_index=True)[1]])
+    return np.unique(np.concatenate(chosen))
+
+
+def _filled(size: Array, unit: Array) -> Array:
+    return size / (np.ceil(size / unit) * unit)
+
+
+def _only(rows: Array, record: Any) -> Any:
+    if isinstance(record, tuple):
+        return type(record)(*(_only(rows, field) for field in record))
+    return record[rows] if record.ndim else record
+
+
+def features(job: Job, times: Times) -> Array:
+    """What the network is told about each tiling."""
+    t, p, q, waves = job.tilings, job.p, job.q, job.waves
+    cluster = (t.along_p, t.along_q, t.along_k, t.along_p * t.along_q * t.along_k)
+    sizes = (
+        *(times.total, t.rows, t.width, t.k, *cluster, t.stages, waves.rounds),
+        *(p.tiles, q.tiles, p.size, q.size, job.k, 1 + job.instructions),
+    )
+    fractions = (
+        *(part / times.total for part in times[1:]),
+        job.tiles / (waves.rounds * job.seats),
+        waves.busy / job.seats,
+        _filled(p.size, t.rows * t.along_p),
+        _filled(q.size, t.width * t.along_q),
+        _filled(job.k, t.k * t.along_k),
+        _filled(t.width, t.chunk),
+    )
+    kinds = (
+        *(t.swap, t.groups, t.blocks, t.alternate, t.direct, t.promotes, t.code_bits > 0, t.jumps),
+        *(t.resident, job.doubled, waves.sharers > 0, p.odd_sector, p.odd_line, job.odd_output),
+        *(job.sums, job.step_scales > 0, job.scales_values > 0),
+        *(_filled(t.width, np.array(unit)) < 1 for unit in (16, 32)),
+    )
+    table = np.empty((len(times.total), len(sizes + fractions + kinds)))
+    for i, column in enumerate(sizes + fractions + kinds):
+        table[:, i] = column
+    table[:, : len(sizes)] = np.log(table[:, : len(sizes)])
+    return table
+
+
+@cache
+def _network() -> tuple[Array, list[Array]]:
+    """Each feature's least and greatest value in training, and layers whose last row is a bias."""
+    saved = json.loads(WEIGHTS.read_text())
+    return np.array(saved["limits"]), [np.array(layer) for layer in saved["layers"]]
+
+
+def refined(job: Job, times: Times) -> Array:
+    """The other tilings get the favourites' largest correction, so that they stay behind."""
+    rows, ((low, high), (*hidden, last)) = _favourites(job, times.total), _network()
+    x = (features(_only(rows, job), _only(rows, times)).clip(low, high) - low) / (high - low)
+    for layer in hidden:
+        x = np.maximum(x @ layer[:-1] + layer[-1], 0)
+    factors = DOUBT ** np.tanh(x @ last[:-1] + last[-1])[:, 0]
+    us = times.total * factors.max(initial=1)
+    us[rows] = times.total[rows] * factors
+    return us

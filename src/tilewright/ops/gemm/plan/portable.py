@@ -1,0 +1,156 @@
+"""The portable family's tiles, and a rough cost for each."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from tilewright.ops.gemm.plan.dequant import step_for
+from tilewright.ops.gemm.plan.launches import Option
+from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.waves import waves
+from tilewright.planning.matrix import VECTOR_BYTES, Matrix, Tile
+from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
+from tilewright.planning.targets import Target
+
+# For 16-bit operands. Those of 32 bits take half the K, and a gate half the N.
+DEFAULT_TILES = (
+    Tile(16, 32, 256),
+    Tile(16, 64, 128),
+    Tile(32, 64, 128),
+    Tile(64, 64, 64),
+    Tile(64, 128, 64),
+    Tile(128, 128, 64),
+    Tile(128, 256, 64),
+)
+SIDES = (16, 32, 64, 128, 256)
+MAX_SUMS = 128 * 256
+TILES = (
+    f"its tiles have sides among {', '.join(map(str, SIDES))}, at most {MAX_SUMS} sums, "
+    "and two stages that fit shared memory"
+)
+START_US, MEETING_US, STEP_US = 3.0, 2.0, 0.25
+DECODING_STEP_US = 0.8  # A step that decodes waits for more of its loads.
+SCALAR_LOADS = 5  # how much longer an operand takes if it cannot be loaded in vectors
+
+
+@dataclass(frozen=True)
+class Tiling:
+    shape: Tile
+    sums: int  # of each result
+    warps: int
+    stages: int
+    threads: int
+    smem_bytes: int
+    resident: int
+
+    pipeline: ClassVar = "portable"
+    parts: ClassVar = 1
+    one_tile_each: ClassVar = False
+
+    def tile(self, sums: int) -> Tile:
+        return self.shape
+
+    def max_workers(self, target: Target) -> int:
+        return target.sms * self.resident
+
+    @property
+    def partial_floats(self) -> int:
+        return self.shape.m * self.shape.n * self.sums
+
+    @property
+    def label(self) -> str:
+        return f"warps{self.warps}_stages{self.stages}"
+
+
+def _itemsize(product: Product) -> int:
+    """Of an element in a stage. Decoded operands pass through shared memory too."""
+    return product.dtype.itemsize if product.dense else max(product.dtype.itemsize, 2)
+
+
+def default_tiles(product: Product) -> list[Tile]:
+    sums, itemsize = product.epilogue.sums, _itemsize(product)
+    if product.dense:
+        return [Tile(t.m, t.n // sums, t.k * 2 // itemsize) for t in DEFAULT_TILES]
+    step = step_for(product, 256 // itemsize)
+    return [Tile(t.m, t.n // sums, step) for t in DEFAULT_TILES if t.m * t.n < MAX_SUMS]
+
+
+def invariant_tile(product: Product) -> Tile:
+    """The one that serves every M under `batch_invariant`."""
+    return next(tile for tile in default_tiles(product) if tile.m == 64)
+
+
+def tiling_of(tile: Tile, product: Product, target: Target) -> Tiling | None:
+    """None if the tile is not legal."""
+    sums, itemsize = product.epilogue.sums, _itemsize(product)
+    floats = tile.m * tile.n * sums
+    stage_bytes = (tile.m + tile.n * sums) * tile.k * itemsize
+    # Triton pads the rows on gfx950, and adds barriers on Blackwell.
+    stage_bytes += stage_bytes // 16 if target.arch == "gfx950" else 64 * target.has_tensor_memory
+    if product.dtype == torch.int8 and tile.k < 32:
+        return None
+    if not set(tile) <= set(SIDES) or floats > MAX_SUMS or 2 * stage_bytes > target.smem_bytes:
+        return None
+    stages = min(target.smem_bytes // stage_bytes, 2 if target.backend == "hip" else 4)
+    warps = 8 if floats >= 128 * 128 else 4
+    threads = warps * target.warp_size
+    # The epilogue may pass the sums through shared memory too, a part at a time.
+    smem_bytes = max(stages * stage_bytes, min(4 * floats, target.smem_bytes, 65536))
+    registers = threads * (floats // threads + 96)
+    resident = max(min(target.smem_bytes // smem_bytes, 65536 // registers), 1)
+    return Tiling(tile, sums, warps, stages, threads, smem_bytes, resident)
+
+
+def _load_weight(matrix: Matrix, line: int) -> int:
+    whole_vectors = line * matrix.dtype.itemsize % VECTOR_BYTES == 0
+    return 1 if matrix.alignment_bytes >= VECTOR_BYTES and whole_vectors else SCALAR_LOADS
+
+
+def _estimate(
+    product: Product, tilings: list[Tiling], schedule: Schedule, target: Target
+) -> np.ndarray:
+    batch, m, n, k, a, b = product[:6]
+    itemsize, sums = _itemsize(product), product.epilogue.sums
+    rows, cols, depth = np.array([tiling.shape for tiling in tilings], float).T
+    resident = np.array([tiling.resident for tiling in tilings], float)
+    tiles = np.maximum(batch * np.ceil(m / rows) * np.ceil(n / cols), 1)
+    steps = np.maximum(np.ceil(k / depth), 1)
+    rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
+    crowd = np.ceil(busy / target.sms)  # workers that share an SM
+    slowdown = np.full_like(rows, itemsize // 2)
+    if itemsize == 4 and not product.tf32:  # Splitting floats costs most in thin or crowded tiles.
+        slowdown = 11 * np.maximum(64 / rows, 1) * np.maximum(rows * cols * sums / 8192, 1)
+    tensor = 2 * rows * cols * sums * depth * slowdown / (0.85 * target.flops_per_us / target.sms)
+    a_weight = _load_weight(a, k if a.row_major else m)
+    b_weight = _load_weight(b, k if b.row_major else n)
+    lines = np.minimum(rows, m) * a_weight + cols * sums * b_weight
+    # Each element of a scalar load holds an address of its own, and a large tile's would spill.
+    scalars = (rows * (a_weight > 1) + cols * sums * (b_weight > 1)) * depth
+    lines = lines * np.maximum(scalars / 8192, 1) ** 2
+    loads = lines * depth * itemsize / (2.5 * target.bytes_per_us / target.sms)
+    step_us = STEP_US if product.dense else DECODING_STEP_US
+    step = np.maximum(crowd * np.maximum(tensor, loads) + 0.2 * np.minimum(tensor, loads), step_us)
+    memory = batch * (m + n * sums) * k * itemsize / target.bytes_per_us
+    meeting = (sharers > 0) * (MEETING_US + (1 + sharers) * rows * cols * sums / 8192)
+    return START_US + np.maximum(rounds * steps * step, memory) + meeting
+
+
+def options(
+    product: Product,
+    target: Target,
+    schedule: Schedule | None,
+    tile: Tile | None,
+    every: bool = False,
+) -> list[Option]:
+    """The best tiling under each schedule, or `every` one. An illegal pinned tile has none."""
+    legal = [tiling_of(t, product, target) for t in ([tile] if tile else default_tiles(product))]
+    tilings = [tiling for tiling in legal if tiling]
+    free: list[Schedule] = [DataParallel(), StreamK(), SplitK(2), SplitK(4), SplitK(8)]
+    found = []
+    for tried in ([schedule] if schedule else free) if tilings else []:
+        us = _estimate(product, tilings, tried, target)
+        kept = range(len(tilings)) if every else [int(us.argmin())]
+        found += [Option(float(us[i]), product, tilings[i], tried) for i in kept]
+    return found

@@ -1,0 +1,168 @@
+"""The two products of a checked `fused_moe`, and how each is to run."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from tilewright.core.layouts import Layout, fold
+from tilewright.core.modes import at_hand
+from tilewright.formats.quantized import block_sides
+from tilewright.ops.gemm.plan.choice import choose
+from tilewright.ops.gemm.plan.grouped import as_matvec
+from tilewright.ops.gemm.plan.launches import Pins
+from tilewright.ops.gemm.plan.problem import Grouping, Product
+from tilewright.ops.moe.checks import Request, check
+from tilewright.planning.matrix import LINE_BYTES, Coding, Matrix, cdiv
+from tilewright.planning.plan import Plan
+from tilewright.planning.targets import Target
+from tilewright.pointwise.activations import TIMES
+from tilewright.pointwise.expression import Epilogue
+from tilewright.runtime.devices import target_of
+
+FIRST, SECOND = range(2)
+
+
+def matrix_of(layout: Layout | None) -> Any:
+    return layout and fold(layout, 0, tidy=False)
+
+
+def _of_experts(layout: Layout, step: int = 1, start: int = 0) -> Matrix:
+    """`[E, cols]`, or every `step`th column from `start` on, as it broadcasts over the rows."""
+    experts, col = layout.strides
+    offset = (layout.offset_bytes + start * col * layout.dtype.itemsize) % LINE_BYTES
+    return Matrix(layout.dtype, experts, 0, col * step, offset)
+
+
+class Planned:
+    def __init__(self, request: Request, target: Target | None = None) -> None:
+        check(request)
+        self.request, self.layouts = request, (layouts := request.layouts)
+        self.device, self.dtype = layouts.x.device, layouts.x.dtype
+        self.target = target or target_of(self.device)
+        (tokens, top_k), (experts, hidden, inner) = layouts.topk_ids.shape, layouts.down.shape
+        self.pairs, self.sizes = max(tokens, 1) * top_k, (hidden, inner)
+        self.spreads = request.weight_on_input or layouts.input_smooth is not None
+        listed = all(x.strides == (top_k, 1) for x in (layouts.topk_ids, layouts.topk_weights))
+        may_skip = listed and not layouts.expert_map and not request.invariant
+        self.sorts = not may_skip or worth_sorting(tokens, top_k, experts, as_matvecs=True)
+        merged = [None if self.sorts else self._merged(i) for i in (FIRST, SECOND)]
+        if not all(merged) and worth_sorting(tokens, top_k, experts, as_matvecs=False):
+            self.sorts, merged = True, [None, None]
+        pins = Pins(invariant=request.invariant)
+        self.merges = [product is not None for product in merged]
+        products = (product or self._product(i) for i, product in enumerate(merged))
+        self.chosen = [choose(x, self.target, pins, at_hand(self.device)) for x in products]
+
+    def _weight(self, which: int) -> tuple[Any, Coding | None]:
+        coded = self.request.coded[which]
+        if coded is None:
+            return fold(self.layouts[1 + which], 1), None
+        parts = [key and Layout(*key) for key in coded.stored]
+        turned = [x.transposed() if x and coded.transposed else x for x in parts]
+        data, scale, zero = (x and fold(x, 1) for x in turned)
+        return data, coded.coding(coded.transposed, scale, zero)  # type: ignore[arg-type]
+
+    def _plain_input(self, which: int) -> Any:
+        if which == FIRST and not self.spreads:
+            return fold(self.layouts.x, 0)
+        return Matrix(self.dtype, 0, self.sizes[which], 1)
+
+    def _input(self, which: int, rows: int) -> tuple[Any, Coding | None]:
+        k, format, block = self.sizes[which], self.request.format, self.request.blocks[which]
+        if format and block:
+            block_k = block_sides(block, (rows, k))[1]
+            scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
+            return Matrix(format.storage, 0, k, 1), Coding(format, "", 1, block_k, scale, None)
+        return self._plain_input(which), None
+
+    def _epilogue(self, which: int) -> tuple[tuple[Matrix, ...], Epilogue]:
+        layouts, request = self.layouts, self.request
+        if which == FIRST:
+            halves = ((2, 0), (2, 1)) if request.interleaved else ((1, 0), (1, self.sizes[1]))
+            bias = layouts.gate_up_bias
+            aux = [_of_experts(bias, *half) for half in halves[: request.epilogue.sums] if bias]
+            aux += [_of_experts(layouts.hidden_smooth)] if layouts.hidden_smooth else []
+            return tuple(aux), request.epilogue
+        aux = [_of_experts(layouts.down_bias)] if layouts.down_bias else []
+        if request.weight_on_input:
+            return tuple(aux), Epilogue(bool(aux))
+        given = layouts.topk_weights
+        dtype, offset = (torch.float32, 0) if self.sorts else (given.dtype, given.offset_bytes)
+        return (*aux, Matrix(dtype, 0, 1, 0, offset)), Epilogue(bool(aux), None, TIMES)
+
+    def _product(self, which: int) -> Product:
+        layouts, first = self.layouts, which == FIRST
+        a_rows = self.pairs // (layouts.topk_ids.shape[1] if first and not self.spreads else 1)
+        (a, a_coding), (b, b_coding) = self._input(which, a_rows), self._weight(which)
+        n, k = self.sizes[1 - which], self.sizes[which]
+        return Product(
+            *(layouts.down.shape[0], self.pairs, n, k, a, b, Matrix(self.dtype, 0, n, 1)),
+            *self._epilogue(which),
+            tf32=self.request.tf32,
+            codings=(a_coding, b_coding),
+            value_dtype=self.dtype,
+            grouping=Grouping(
+                None if self.sorts else layouts.topk_ids.dtype, a_rows, first, not first
+            ),
+            interleaved=first and self.request.interleaved,
+        )
+
+    def _merged(self, which: int) -> Product | None:
+        """As a matvec that quantizes its own input, and as the second adds up a token's results."""
+        format, block = self.request.format, self.request.blocks[which]
+        product = self._product(which)
+        how, codings = cast(Grouping, product.grouping), (None, product.codings[1])
+        if format and block:
+            if which == FIRST and self.spreads:  # Its factors apply before anything is rounded.
+                return None
+            how = how._replace(quantizes=(format, block[1]))
+        if which == SECOND:
+            how = how._replace(summed=self.layouts.topk_ids.shape[1])
+            product = product._replace(out=matrix_of(self.layouts.out or self.output))
+        product = product._replace(a=self._plain_input(which), codings=codings, grouping=how)
+        return product if as_matvec(product, self.target) else None
+
+    @property
+    def plan(self) -> Plan:
+        """That of the first product. Only the device knows what each worker will do."""
+        first, second = (plan for _, plan in self.chosen)
+        steps = ["the pairs are sorted" if self.sorts else "the pairs are not sorted", first.note]
+        steps += [f"the second product is {second.name}", second.note]
+        note = "; ".join(dict.fromkeys(filter(None, steps)))
+        return replace(first, name=f"moe_{first.name}", note=note, work=())
+
+    @cached_property
+    def output(self) -> Layout:
+        return Layout.contiguous(self.layouts.x.shape, self.dtype, self.device)
+
+
+MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
+
+
+def worth_sorting(tokens: int, top_k: int, experts: int, as_matvecs: bool) -> bool:
+    """Without a sort, an expert's weights are read for each of its tokens.
+
+    Matvecs read them again from L2. With even routing they would gain up to twice their limit here,
+    but real tokens share more of their experts.
+    """
+    return (tokens - 1) * top_k * (4 if as_matvecs else 16) > experts
+
+
+class Layer(NamedTuple):
+    """A mixture of experts, without the weights of the experts."""
+
+    tokens: int
+    top_k: int
+    experts: int
+    hidden: int
+    map_size: int
+    x: Matrix
+    weights: Matrix
+    ids: Matrix
+    smooth: Matrix | None
+    expert_map: Matrix | None
+    out: Matrix
+    weight_on_input: bool
+    tables: tuple[tuple[int, int], ...]  # if sorted, each product's tile height and most tile rows

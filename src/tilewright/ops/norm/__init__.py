@@ -1,0 +1,1 @@
+"""RMSNorm, which the decoder and the vLLM plugin run between GEMMs."""

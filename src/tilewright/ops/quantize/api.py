@@ -1,0 +1,219 @@
+"""`quantize` and `prepack`."""
+
+from functools import lru_cache
+from math import prod
+from numbers import Real
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewright.core import custom
+from tilewright.core.layouts import Key, Layout, bare_key
+from tilewright.formats.numbers import FORMATS, SHUFFLE, Format, named_format
+from tilewright.formats.quantized import (
+    SCALE_DTYPES,
+    VALUE_DTYPES,
+    Block,
+    Parts,
+    Quantized,
+    block_sides,
+    check_block,
+    check_blocks,
+    scale_shape,
+)
+from tilewright.ops.quantize import reference
+from tilewright.planning.matrix import MAX_COUNT
+from tilewright.runtime.devices import interpreting, target_of
+
+Weight = TypeVar("Weight", bound=Tensor)
+NO_FACTORS = (None, None)
+PLAIN = (None, None)  # the kind of kernel that has neither given scales nor factors
+
+
+def static_scales(
+    scale: Tensor | float, shape: tuple[int, ...], t: Tensor, format: Format
+) -> Tensor:
+    """One for each block of `t`, as the kernel reads them."""
+    if isinstance(scale, Real):
+        return torch.full(shape, float(scale), dtype=torch.float32, device=t.device)
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        scale = (scale.reshape(()) if scale.dim() > len(shape) else scale).expand(shape)
+    check_blocks("scale", scale, SCALE_DTYPES, shape, t)
+    assert isinstance(scale, Tensor)
+    keeps = format.name == "mxfp4" and scale.dtype == torch.float8_e8m0fnu
+    return (scale.detach() if keeps else scale.detach().float()).contiguous()
+
+
+def quantize(
+    t: Tensor,
+    format: str,
+    *,
+    block: Block,
+    symmetric: bool = True,
+    scale: Tensor | float | None = None,
+) -> Quantized:
+    """`t` rounded to `format`, with a scale for each `block` of its last two dimensions.
+
+    Scales come from each block's finite values. Infinities saturate, and a NaN stays a NaN: where
+    the format has none, its whole block becomes NaN.
+
+    Args:
+        format: "fp8", "bf8", "int8", "int4" or "mxfp4".
+        block: The `(rows, cols)` that share a scale; -1 is a whole dimension.
+        symmetric: Without it, int8 and int4 get zero points.
+        scale: A static scale to use instead. Values past it saturate.
+    """
+    kind, block = named_format("format", format), check_block(block)
+    if not isinstance(t, Tensor) or isinstance(t, Quantized) or t.dtype not in VALUE_DTYPES:
+        came = t.dtype if type(t) in (Tensor, torch.nn.Parameter) else type(t).__name__
+        raise TypeError(f"t is {came}: want a plain tensor of float16, bfloat16 or float32")
+    if t.dim() < 2:
+        raise ValueError(f"t is {list(t.shape)}: want at least two dimensions")
+    if kind.bits == 4 and (t.shape[-1] % 2 or (t.numel() and block_sides(block, t.shape)[1] % 2)):
+        came = f"t is {list(t.shape)} and block is {block}"
+        raise ValueError(f"{came}: {format} packs pairs of columns, so want even numbers of them")
+    if not symmetric and (kind.lowest is None or scale is not None):
+        came = f"format {format!r}" if scale is None else "a static scale"
+        raise ValueError(f"symmetric=False needs 'int8' or 'int4' and scale=None, got {came}")
+    if isinstance(scale, Real) and not 0 < scale < float("inf"):
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    if not custom.tracing():
+        return quantize_checked(t, kind, block, bool(symmetric), scale)
+    given = (list(block), bool(symmetric), custom.as_tensor(scale, t))
+    data, scales, zero = torch.ops.tilewright.quantize(t.detach(), format, *given)
+    zero = None if symmetric else zero
+    return Quantized(data, scales, block=block, format=format, zero=zero, dtype=t.dtype)
+
+
+def _unfilled(t: Tensor, kind: Format, block: Block, symmetric: bool) -> Parts:
+    """The result's tensors, without a static scale. The sizes may be symbols."""
+    shape = scale_shape(block, t.shape)
+    if max(prod(t.shape[:-1]), t.shape[-1], prod(shape)) > MAX_COUNT:
+        came = f"t is {list(t.shape)} and block is {block}"
+        raise ValueError(f"{came}: want at most {MAX_COUNT} rows, columns and blocks")
+    dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
+    data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
+    zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
+    return Parts(data, t.new_empty(shape, dtype=dtype), zero, None, block, kind)
+
+
+class Quantizing:
+    """What the calls on one layout of `t` have in common."""
+
+    def __init__(self, source: Key, format: str, block: Block, symmetric: bool) -> None:
+        shape, _, dtype, device, _ = source
+        self.format, self.block = FORMATS[format], block
+        t = torch.empty(shape, dtype=dtype, device="meta")
+        self.unfilled = _unfilled(t, self.format, block, symmetric)
+        data, scale, zero = self.unfilled[:3]
+        self.data, self.scale = (Layout.contiguous(x.shape, x.dtype, device) for x in (data, scale))
+        self.zero = None if zero is None else Layout.contiguous(zero.shape, zero.dtype, device)
+        self.on_cpu, self.idle = device.type == "cpu", device.type == "meta" or not all(shape)
+        self.kernels: dict[object, Any] = {}
+
+    def __call__(self, t: Tensor, given: Tensor | None, factors: Any = NO_FACTORS) -> Parts:
+        """`given` are `static_scales`. If the format has a NaN, they become the result's own."""
+        if given is None:
+            scales = self.scale.empty().fill_(1) if self.idle else self.scale.empty()
+        else:
+            scales = given if self.format.has_nan else given.clone()
+        zero = self.zero and self.zero.empty()
+        parts = Parts(self.data.empty(), scales, zero, None, self.block, self.format)
+        if self.idle:
+            return parts
+        t = t.detach() if t.requires_grad else t
+        if self.on_cpu and not interpreting():
+            reference.quantize(t, parts, dynamic=given is None)
+            return parts
+        kind = (None if given is None else given.dtype, factors[1])
+        kernel = self.kernels.get(kind) or self._kernel(kind, t, parts, given, factors)
+        kernel(t, parts[:3], given, factors[0])
+        return parts
+
+    def plain_kernel(self, t: Tensor) -> Any:
+        return self.kernels.get(PLAIN) or self._kernel(PLAIN, t, self.unfilled, None, NO_FACTORS)
+
+    def _kernel(
+        self, kind: object, t: Tensor, parts: Parts, given: Tensor | None, factors: Any
+    ) -> Any:
+        from tilewright.ops.quantize.launch import Quantizer
+
+        self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
+        return self.kernels[kind]
+
+
+quantizing = lru_cache(maxsize=4096)(Quantizing)
+
+
+def quantize_checked(
+    t: Tensor,
+    kind: Format,
+    block: Block,
+    symmetric: bool,
+    scale: Tensor | float | None,
+    factors: Any = NO_FACTORS,
+) -> Quantized:
+    """`factors` are for the kernel."""
+    call = quantizing(bare_key(t), kind.name, block, symmetric)
+    given = None if scale is None else static_scales(scale, call.scale.shape, t, kind)
+    return Quantized.of(call(t, given, factors), t.dtype)
+
+
+def _may_run_on_hopper(device: torch.device) -> bool:
+    return device.type != "cuda" or target_of(device).runs_hopper
+
+
+def prepack(weight: Weight) -> Weight:
+    """`weight [..., N, K]` with the same value, laid out as the kernels read it fastest.
+
+    Rows become contiguous, and so do the scales that one K step needs. Codes of 4 bits are
+    reordered for Hopper's tensor cores, unless they are on another GPU. It copies only what moves.
+    """
+    if not isinstance(weight, Tensor) or weight.dim() < 2:
+        came = list(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
+        raise ValueError(f"weight is {came}: want a tensor of at least two dimensions")
+    if not isinstance(weight, Quantized):
+        return weight.contiguous()  # type: ignore[return-value]
+    return torch.ops.tilewright.prepack(weight) if custom.tracing() else _prepack(weight)  # type: ignore[return-value]
+
+
+def _prepack(weight: Quantized) -> Quantized:
+    def along(part: Tensor, rows: bool) -> Tensor:
+        return part.mT.contiguous().mT if rows != weight.transposed else part.contiguous()
+
+    by_row = weight.block[0] == 1  # A block of many rows has few scales, which are read along K.
+    parts = weight.parts.each(lambda part: along(part, by_row and part is not weight.parts.data))
+    whole_runs = parts.format.bits == 4 and parts.shape[-1] % SHUFFLE == 0 and not weight.transposed
+    parts = parts.ordered(whole_runs and _may_run_on_hopper(weight.device))
+    return Quantized.of(parts, weight.dtype, weight.transposed)
+
+
+def _real(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
+    made = quantize_checked(t, FORMATS[format], tuple(block), symmetric, scale)
+    return _results(made.parts, scale)
+
+
+def _fake(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
+    parts = _unfilled(t, FORMATS[format], tuple(block), symmetric)
+    if scale is not None:
+        parts = parts._replace(scale=static_scales(scale, parts.scale.shape, t, parts.format))
+    return _results(parts, scale)
+
+
+def _results(parts: Parts, given: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """An op's results are tensors of their own, so absent zero points are an empty one."""
+    scale = parts.scale if given is None else parts.scale.clone()
+    return parts.data, scale, parts.data.new_empty(0) if parts.zero is None else parts.zero
+
+
+custom.define(
+    "quantize",
+    "Tensor t, str format, int[2] block, bool symmetric, Tensor? scale",
+    "(Tensor, Tensor, Tensor)",
+    _real,
+    _fake,
+)
+# It is made of PyTorch's own operations, and a graph holds those.
+torch.library.define("tilewright::prepack", "(Tensor weight) -> Tensor")
+torch.library.impl("tilewright::prepack", "CompositeImplicitAutograd", _prepack)

@@ -1,0 +1,133 @@
+"""`route`."""
+
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.core import custom
+from tilewright.core.layouts import Key, Layout, bare_key, check_dense, fold
+from tilewright.core.operands import check_count, check_dtype
+from tilewright.formats.quantized import VALUE_DTYPES, Quantized
+from tilewright.ops.moe import reference
+from tilewright.ops.route.plan import MAX_GROUPS, Routing
+from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
+from tilewright.runtime.devices import interpreting, target_of
+
+SCORINGS = ("softmax", "sigmoid")
+
+
+def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int) -> None:
+    for name, t in (("logits", logits), ("bias", logits if bias is None else bias)):
+        check_dense(name, t)
+        check_dtype(name, Quantized if isinstance(t, Quantized) else t.dtype, VALUE_DTYPES)
+        if torch.is_grad_enabled() and t.requires_grad:
+            raise ValueError(
+                f"route has no gradient, and {name} requires one: want torch.no_grad()"
+            )
+    if logits.dim() != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
+        came = f"logits is {list(logits.shape)}"
+        raise ValueError(f"{came}: want [tokens, experts], with 1 to {MAX_EXPERTS} experts")
+    tokens, experts = logits.shape
+    if tokens > MAX_COUNT:
+        raise ValueError(f"logits has {tokens} tokens: want at most {MAX_COUNT}")
+    if bias is not None and (bias.shape != (experts,) or bias.device != logits.device):
+        came = f"bias is {list(bias.shape)} on {bias.device}"
+        raise ValueError(f"{came}: want [{experts}] on {logits.device}, as the logits are")
+    check_count("groups", groups, MAX_GROUPS)
+    if experts % groups:
+        raise ValueError(f"groups is {groups}: want a divisor of the {experts} experts")
+    check_count("top_groups", top_groups, groups, "groups")
+    check_count("top_k", top_k, experts // groups * top_groups, "experts to choose from")
+
+
+def _check_padding(padding: Tensor, logits: Tensor) -> None:
+    check_dense("padding", padding)
+    check_dtype("padding", padding.dtype, (torch.bool,))
+    if padding.shape != logits.shape[:1] or padding.device != logits.device:
+        came = f"padding is {list(padding.shape)} on {padding.device}"
+        raise ValueError(f"{came}: want [{len(logits)}] on {logits.device}, one for each token")
+
+
+@lru_cache(maxsize=1024)
+def _router(logits: Key, bias: Key | None, routing: Routing, padded: bool) -> Any:
+    from tilewright.ops.moe.launch import Router
+
+    matrices = (key and fold(Layout(*key), 0, tidy=False) for key in (logits, bias))
+    tokens, device = logits[0][0], logits[3]
+    return Router(*matrices, tokens, routing, target_of(device), device, padded)  # type: ignore
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    padding: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `top_k` best experts, best first: float32 weights and int32 ids, `[T, top_k]`.
+
+    The ids are distinct and valid whatever the logits. A tie goes to the lower id, and NaN is last.
+
+    Args:
+        logits: `[T, experts]`.
+        scoring: "softmax" or "sigmoid", which turns logits into scores.
+        renormalize: Divide the chosen scores by their sum.
+        bias: `[experts]`, added to the scores for choosing only.
+        groups: The experts form so many groups, and only the `top_groups` best are chosen from.
+            A group scores the sum of its best two with a `bias`, and otherwise its best.
+        scale: Multiplies the weights.
+        padding: `[T]`, true for each row that only fills the batch up. Its ids are -1 instead, so
+            `fused_moe` reads no expert for it.
+    """
+    _check(logits, bias, top_k, groups, top_groups)
+    if scoring not in SCORINGS:
+        raise ValueError(f"scoring must be 'softmax' or 'sigmoid', got {scoring!r}")
+    if not isinstance(scale, Real):
+        raise TypeError(f"scale must be a number, got {scale!r}")
+    if padding is not None:
+        _check_padding(padding, logits)
+    how = (top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
+    run = torch.ops.tilewright.route if custom.tracing() else _real
+    return run(logits, bias, padding, float(scale), *how)
+
+
+def _unfilled(
+    logits: Tensor, bias: object, padding: object, scale: float, top_k: int, *_: Any
+) -> Any:
+    shape = (logits.shape[0], top_k)
+    return tuple(logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32))
+
+
+def _real(
+    logits: Tensor, bias: Tensor | None, padding: Tensor | None, scale: float, *how: Any
+) -> tuple[Tensor, Tensor]:
+    routing = Routing(logits.shape[1], *how)
+    weights, ids = _unfilled(logits, bias, padding, scale, routing.top_k)
+    if logits.is_cpu and not interpreting():
+        found = reference.route(logits, bias, routing, scale)
+        chosen = found[1] if padding is None else found[1].masked_fill(padding[:, None], -1)
+        return weights.copy_(found[0]), ids.copy_(chosen)
+    if len(logits):
+        bias = None if bias is None else bias.contiguous()  # The kernel indexes it in 32 bits.
+        padding = None if padding is None else padding.contiguous()
+        keys = (bare_key(logits), None if bias is None else bare_key(bias))
+        _router(*keys, routing, padding is not None)(logits, bias, padding, weights, ids, scale)
+    return weights, ids
+
+
+custom.define(
+    "route",
+    "Tensor logits, Tensor? bias, Tensor? padding, float scale, int top_k, bool sigmoid, "
+    "bool renormalize, int groups, int top_groups",
+    "(Tensor, Tensor)",
+    _real,
+    _unfilled,
+)

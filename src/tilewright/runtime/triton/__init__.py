@@ -1,0 +1,1 @@
+"""All that touches Triton's private parts, or differs between its releases."""
