@@ -28,7 +28,7 @@ from tilewright.runtime.devices import target_of  # noqa: E402
 torch.set_num_threads(1)
 TARGET = target_of(torch.device("cuda", 0) if GPU else torch.device("cpu"))
 HOPPER = TARGET.runs_hopper
-FAMILIES = {"PortableKernel": "portable", "HopperKernel": "hopper", "MatvecKernel": "hopper"}
+FAMILIES = {"PortableKernel": "portable", "HopperKernel": "hopper", "GemvKernel": "hopper"}
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 and Triton 3.8 or 3.9")
 needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")

@@ -15,15 +15,15 @@ from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.launch.launcher import kernel_for
 from tilewright.ops.gemm.plan import portable
 from tilewright.ops.gemm.plan.choice import choose
-from tilewright.ops.gemm.plan.hopper import gemv_choice as matvec_choice
-from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates, with_sheets
+from tilewright.ops.gemm.plan.hopper import gemv_choice
+from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates, with_smem_scales
 from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.moe import api as experts
 from tilewright.ops.moe.checks import Tensors, request_of
 from tilewright.ops.moe.plan import Layer
 from tilewright.ops.route.plan import Routing
-from tilewright.planning.matrix import Coding, Matrix, Tile
+from tilewright.planning.matrix import Matrix, QuantLayout, Tile
 from tilewright.planning.schedules import DataParallel, SplitK
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
@@ -47,20 +47,24 @@ class Compiled(NamedTuple):
 
 def fp8_product(plain, block_rows, block_k):
     data, scale = plain.a._replace(dtype=torch.float8_e4m3fn), Matrix(torch.float32, 0, 8, 1)
-    codings = (Coding(FORMATS["fp8"], "", rows, block_k, scale, None) for rows in (1, block_rows))
-    return plain._replace(a=data, b=data, codings=tuple(codings), value_dtype=torch.bfloat16)
+    quants = (
+        QuantLayout(FORMATS["fp8"], "", rows, block_k, scale, None) for rows in (1, block_rows)
+    )
+    return plain._replace(a=data, b=data, quants=tuple(quants), value_dtype=torch.bfloat16)
 
 
 def int4_product(plain):
-    coding = Coding(FORMATS["int4"], "k", 1, 128, Matrix(torch.float32, 0, 1, plain.n), None, True)
+    quant = QuantLayout(
+        FORMATS["int4"], "k", 1, 128, Matrix(torch.float32, 0, 1, plain.n), None, True
+    )
     data = Matrix(torch.uint8, 0, plain.k // 2, 1)
-    return plain._replace(b=data, codings=(None, coding), value_dtype=torch.bfloat16)
+    return plain._replace(b=data, quants=(None, quant), value_dtype=torch.bfloat16)
 
 
 def product_of(kind, dtype=torch.bfloat16, m=1000):
     n, k = 1032, 1024
     a, b, out = (Matrix(dtype, 0, line, 1) for line in (k, k, n))
-    plain = Product(1, m, n, k, a, b, out)
+    plain = GemmProblem(1, m, n, k, a, b, out)
     if kind == "int4":
         return int4_product(plain)
     if kind.startswith("fp8"):
@@ -69,10 +73,10 @@ def product_of(kind, dtype=torch.bfloat16, m=1000):
     bias = Matrix(torch.float32, 0, 0, 1)
     return {
         "plain": plain,
-        "resting": plain._replace(resting=True),
+        "static weights": plain._replace(static_weights=True),
         "gated": plain._replace(aux=(bias, bias), epilogue=Epilogue(True, GATES["silu"][0])),
         "residual": plain._replace(aux=(bias, out), epilogue=Epilogue(True, None, function)),
-        "transposed": Product(2, m, n, k, *[Matrix(dtype, 2**31, 1, 2048)] * 3),
+        "transposed": GemmProblem(2, m, n, k, *[Matrix(dtype, 2**31, 1, 2048)] * 3),
     }[kind]
 
 
@@ -94,25 +98,25 @@ def compile_launch(launch):
         return Compiled(
             *sizes, int(re.search(r"private_segment_fixed_size: *(\d+)", code)[1]), code
         )
-    dump = dump_of(compiled, "-res-usage", *["-sass"] * (launch.tiling.pipeline == "hopper"))
+    dump = dump_of(compiled, "-res-usage", *["-sass"] * (launch.tiling.family == "hopper"))
     return Compiled(*sizes, int(re.search(r"STACK:(\d+)", dump)[1]), dump + compiled.asm["ptx"])
 
 
-def compile_hopper(kernel, kind, shares, sheets=False):
-    product = product_of(kind)
-    table = candidates((kernel,), Layouts.of(product), "whole", None)
-    tiling = with_sheets(table).popitem()[1] if sheets else table.tilings[-1]
+def compile_hopper(kernel, kind, shares, smem_scales=False):
+    problem = product_of(kind)
+    table = candidates((kernel,), Layouts.of(problem), "whole", None)
+    tiling = with_smem_scales(table).popitem()[1] if smem_scales else table.tilings[-1]
     schedule = SplitK(2) if shares else DataParallel()
-    return compile_launch(launch_of(Option(0, product, tiling, schedule), TARGETS["h100"]))
+    return compile_launch(launch_of(Option(0, problem, tiling, schedule), TARGETS["h100"]))
 
 
 def compile_portable(target, tile, kind, dtype, shares, tf32=False):
     """None if the tile is not legal there."""
-    product, target = product_of(kind, dtype)._replace(tf32=tf32), CARDS[target]
-    tile = Tile(tile.m, tile.n // product.epilogue.sums, tile.k * 2 // dtype.itemsize)
-    tiling = portable.tiling_of(tile, product, target)
+    problem, target = product_of(kind, dtype)._replace(tf32=tf32), CARDS[target]
+    tile = Tile(tile.m, tile.n // problem.epilogue.num_accs, tile.k * 2 // dtype.itemsize)
+    tiling = portable.tiling_of(tile, problem, target)
     schedule = SplitK(2) if shares else DataParallel()
-    return tiling and compile_launch(launch_of(Option(0, product, tiling, schedule), target))
+    return tiling and compile_launch(launch_of(Option(0, problem, tiling, schedule), target))
 
 
 def compile_format(target, format):
@@ -127,7 +131,7 @@ def compile_format(target, format):
     return [compile_launch(plan.work._launch) for plan in plans]
 
 
-def compile_experts(target, tokens, format, matvecs=False):
+def compile_experts(target, tokens, format, gemvs=False):
     """Routing and every kernel of `fused_moe`. It gives the two products."""
     from tilewright.ops.moe.launch import Router
     from tilewright.ops.moe.op import Prepared
@@ -140,8 +144,8 @@ def compile_experts(target, tokens, format, matvecs=False):
     options = experts.Options(input_dtype="fp8" if format == "fp8" else None)
     tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), options)
     request = request_of(tensors, recipe, (None, None))
-    tiling_of = matvec_choice.tiling_of if matvecs else lambda *problem: None
-    with mock.patch.object(matvec_choice, "tiling_of", tiling_of):
+    tiling_of = gemv_choice.tiling_of if gemvs else lambda *problem: None
+    with mock.patch.object(gemv_choice, "tiling_of", tiling_of):
         call, logits = Prepared(request, TARGETS[target]), Matrix(torch.float32, 0, 256, 1)
     Router(logits, logits, tokens, Routing(256, 8, True, True, 8, 4), call.target, x.device)
     for name in ("counter", "sorter") * call.sorts + ("combiner",):
@@ -178,7 +182,7 @@ def count_kernels(target, n, k):
     with mock.patch.dict(compiler._compiled, clear=True), mock.patch("triton.compile") as stub:
         stub.return_value.metadata.shared = 0
         for m in [*range(1, 130), *range(130, 8193, 29)]:
-            kernel_for(choose(Product(1, m, n, k, *matrices), TARGETS[target], Pins())[0], None)
+            kernel_for(choose(GemmProblem(1, m, n, k, *matrices), TARGETS[target], Pins())[0], None)
         return stub.call_count
 
 

@@ -15,7 +15,7 @@ from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
 from tilewright.runtime.devices import HOPPER_TRITONS
 
 ATTEND, TILE = tw.attention_with_kvcache, DEFAULT_TILES[3]
-INT4_FRAME = replace(candidates.MIXED_FRAMES[0], code_bits=4)
+INT4_CONFIG = replace(candidates.MIXED_CONFIGS[0], code_bits=4)
 PORTABLE = {
     "dense": (offline.compile_portable, "a100", TILE, "gated", torch.bfloat16, True),
     "epilogue": (offline.compile_portable, "h100", TILE, "residual", torch.float16, False),
@@ -32,10 +32,10 @@ PORTABLE = {
 HOPPER = {
     "dense": (offline.compile_hopper, (candidates.WIDE, True), "gated", True),
     "residual": (offline.compile_hopper, (candidates.MEDIUM, False), "residual", False),
-    "resting": (offline.compile_hopper, (candidates.THIN, True), "resting", False),
+    "static weights": (offline.compile_hopper, (candidates.THIN, True), "static weights", False),
     "fp8": (offline.compile_hopper, (candidates.FP8_TINY, True), "fp8 rows", False),
     "sheets": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
-    "int4": (offline.compile_hopper, (INT4_FRAME, True), "int4", False),
+    "int4": (offline.compile_hopper, (INT4_CONFIG, True), "int4", False),
     "experts": (offline.compile_experts, "h100", 100, None),
     "matvecs": (offline.compile_experts, "h100", 1, "fp8", True),
 }

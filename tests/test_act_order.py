@@ -11,7 +11,7 @@ from tiny_models import assert_near
 
 import tilewright as tw
 from tilewright.models.decoder import Decoder
-from tilewright.ops.moe import act_order as ordered
+from tilewright.ops.moe import act_order
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def test_three_products_serve_all_experts(portable, checkpoint, tokens, activati
 
 @torch.no_grad()
 def test_many_tokens_take_turns(kernels, checkpoint, monkeypatch):
-    monkeypatch.setattr(ordered, "MOST_GATHERED", 96 * 2)
+    monkeypatch.setattr(act_order, "MOST_GATHERED", 96 * 2)
     inputs = routed(kernels, 2)
     got = experts_of(tw.load(checkpoint[0], device=kernels.device))(*inputs)
     assert_near(got.cpu(), truth(checkpoint[1], *inputs))

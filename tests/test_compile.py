@@ -53,7 +53,7 @@ def elsewhere():
         *((kernel, "plain", False) for kernel in candidates.ALL_KERNELS),
         *((kernel, "plain", True) for kernel in candidates.SHARING_KERNELS),
         ((candidates.FLAT, False), "gated", False),
-        ((candidates.THIN, True), "resting", False),
+        ((candidates.THIN, True), "static weights", False),
         *crossed(
             candidates.WHOLE_TILE_KERNELS[:6],
             [("gated", True), ("residual", False), ("transposed", False)],
@@ -65,7 +65,7 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
     compiled = elsewhere(offline.compile_hopper, kernel, kind, shares)
     assert "HGMMA" in compiled.code and "UTMALDG" in compiled.code
     # One wait in each group's loop and one after it. With more, ptxas has serialized the products.
-    assert compiled.code.count("WARPGROUP.DEPBAR") == 2 * kernel[0].groups
+    assert compiled.code.count("WARPGROUP.DEPBAR") == 2 * kernel[0].warpgroups
     assert compiled.spilled_bytes <= (0 if kind == "plain" and not shares else 64)
     assert compiled.code.count("R2UR") < 200  # Without uniform registers, each product needs four.
     # The loader finds its descriptors from the first one's address.
@@ -83,29 +83,29 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
 )
 def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
-    frame, products = kernel[0], compiled.code.count("QGMMA")
+    config, products = kernel[0], compiled.code.count("QGMMA")
     # The widest may have a loop of its own, and every fourth step has a copy that loads scales.
     copies = 2 if kind == "fp8 rows" else 4
     assert (
         0
         < compiled.code.count("WARPGROUP.DEPBAR")
-        <= min(products // 4, copies * frame.groups * frame.blocks)
+        <= min(products // 4, copies * config.warpgroups * config.blocks)
     )
     assert compiled.spilled_bytes <= 32
 
 
 @needs_gluon
 @pytest.mark.parametrize("frame", [candidates.FP8_WIDEST, candidates.FP8_TALL])
-def test_sheets_leave_one_loop_and_no_spills(elsewhere, frame):
-    compiled = elsewhere(offline.compile_hopper, (frame, False), "fp8 blocks", False, True)
-    assert compiled.code.count("WARPGROUP.DEPBAR") == frame.groups * frame.blocks
+def test_smem_scales_leave_one_loop_and_no_spills(elsewhere, config):
+    compiled = elsewhere(offline.compile_hopper, (config, False), "fp8 blocks", False, True)
+    assert compiled.code.count("WARPGROUP.DEPBAR") == config.warpgroups * config.blocks
     assert "QGMMA" in compiled.code and not compiled.spilled_bytes
 
 
 @needs_gluon
 @pytest.mark.parametrize("matvecs", [False, True])
-def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, matvecs):
-    code = f"import offline; offline.compile_experts('h100', 1, None, {matvecs})"
+def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, gemvs):
+    code = f"import offline; offline.compile_experts('h100', 1, None, {gemvs})"
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", code], env=env, cwd=Path(__file__).parent, capture_output=True
@@ -114,12 +114,12 @@ def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, matvec
 
 
 @needs_gluon
-@pytest.mark.parametrize("frame", candidates.MIXED_FRAMES)
-def test_hopper_kernels_decode_while_products_run(elsewhere, frame):
-    kernel = (replace(frame, code_bits=4), True)
+@pytest.mark.parametrize("frame", candidates.MIXED_CONFIGS)
+def test_hopper_kernels_decode_while_products_run(elsewhere, config):
+    kernel = (replace(config, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
     # A wait for each of a step's runs, and one for its end.
-    waits = (2 * frame.blocks + 1) * frame.groups * (1 + kernel[0].favours_widest)
+    waits = (2 * config.blocks + 1) * config.warpgroups * (1 + kernel[0].favours_widest)
     assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= waits
     assert "HGMMA" in compiled.code and not compiled.spilled_bytes
 
@@ -138,7 +138,7 @@ def test_experts_compile_for_hopper(elsewhere, tokens, format):
 
 @needs_gluon
 @pytest.mark.parametrize("format", [None, "fp8"])
-def test_matvecs_read_vectors_and_only_the_second_before_its_wait(elsewhere, format):
+def test_gemvs_read_vectors_and_only_the_second_before_its_wait(elsewhere, format):
     products = elsewhere(offline.compile_experts, "h100", 1, format, True)
     for settled, compiled in enumerate(products):
         before, after = compiled.code.split("ACQBULK", 1)

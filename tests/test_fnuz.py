@@ -16,7 +16,7 @@ import tilewright as tw
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm import multiply
 from tilewright.ops.gemm import op as prepared
-from tilewright.ops.gemm.plan.dequant import decodings
+from tilewright.ops.gemm.plan.dequant import dequants
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -60,7 +60,7 @@ def gfx942(ran, monkeypatch):
 
     def linear(x, weight, **options):
         launch = tw.plan(tw.linear, x, weight, **options).work._launch
-        assert all(how.fnuz for how in decodings(launch.product, launch.tiling.shape.k, target))
+        assert all(how.fnuz for how in dequants(launch.problem, launch.tiling.shape.k, target))
         return backend.linear(x, weight, out_dtype=torch.float32, **options).double()
 
     return backend, linear

@@ -1,4 +1,4 @@
-"""Every frame of the Hopper kernel, at widths and in clusters that the cost model seldom picks."""
+"""Every Hopper tile config, at widths and in clusters that the cost model seldom picks."""
 
 import random
 from dataclasses import replace
@@ -28,7 +28,7 @@ def force(monkeypatch):
         def searches(product, schedule, tile):
             use = "any" if schedule is None else "shared"
             table = candidates.candidates((kernel,), candidates.Layouts.of(product), use, None)
-            legal = [t for t in table.tilings if product.k > t.frame.k * (t.cluster.k - 1)]
+            legal = [t for t in table.tilings if product.k > t.config.k * (t.cluster.k - 1)]
             if not legal:
                 pytest.skip("this kernel has no tiling for these scales")
             picks.append(rng.choice(legal))
@@ -42,8 +42,10 @@ def force(monkeypatch):
 
 
 def name_of(kernel):
-    frame, swap = kernel
-    return f"{(candidates.FRAMES + candidates.FP8_FRAMES).index(frame)}{'swapped' * swap}"
+    config, swap_ab = kernel
+    return (
+        f"{(candidates.TILE_CONFIGS + candidates.FP8_CONFIGS).index(config)}{'swapped' * swap_ab}"
+    )
 
 
 def draws(sizes=SIZES):
@@ -106,7 +108,7 @@ def test_batches_of_transposed_matrices(hopper, force, kernel):
 
 
 @pytest.mark.parametrize(
-    "kernel", [k for k in candidates.WHOLE_TILE_KERNELS if not k[0].alternate], ids=name_of
+    "kernel", [k for k in candidates.WHOLE_TILE_KERNELS if not k[0].pingpong], ids=name_of
 )
 def test_shared_tiles(hopper, force, kernel):
     picks, rng = force(kernel), random.Random(1)
@@ -138,24 +140,28 @@ def test_fp8(hopper, force, kernel, pairing, fused):
         assert torch.equal(hopper.linear(x, weight, **options), expected.bfloat16()), picks[-1]
 
 
-SHEETS = {  # the blocks of both operands, the dtype of their scales, and whether A's lie in columns
+SMEM_SCALES = {  # both operands' blocks, their scales' dtype, and whether A's lie in columns
     "deepseek": ((1, 128), (128, 128), torch.float32, False),
     "columns": ((1, 256), (256, 128), torch.float8_e8m0fnu, True),
     "whole rows": ((1, -1), (384, 256), torch.bfloat16, False),
 }
 
 
-@pytest.mark.parametrize("scales", SHEETS)
+@pytest.mark.parametrize("scales", SMEM_SCALES)
 @pytest.mark.parametrize("frame", [candidates.FP8_WIDEST, candidates.FP8_TALL])
 @pytest.mark.parametrize("sheets", [False, True])
-def test_fp8_in_large_tiles(hopper, monkeypatch, frame, scales, sheets):
+def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
     """Workers take several tiles, whose steps fill no whole number of sheets."""
-    (*blocks, dtype, by_column), rng, every = SHEETS[scales], random.Random(0), choice.options
+    (*blocks, dtype, by_column), rng, every = SMEM_SCALES[scales], random.Random(0), choice.options
 
     def one_option(product, target, pins, _):
-        found = [x for x in every(product, target, pins, True) if x.tiling.frame.sheets == sheets]
-        sides = (frame.rows, frame.widths[-1])
-        return [rng.choice([x for x in found if (x.tiling.frame.rows, x.tiling.width) == sides])]
+        found = [
+            x
+            for x in every(product, target, pins, True)
+            if x.tiling.config.smem_scales == smem_scales
+        ]
+        sides = (config.rows, config.widths[-1])
+        return [rng.choice([x for x in found if (x.tiling.config.rows, x.tiling.width) == sides])]
 
     monkeypatch.setattr(choice, "options", one_option)
     monkeypatch.setattr("tilewright.ops.gemm.multiply.prepare", prepare.__wrapped__)
@@ -185,12 +191,12 @@ MIXED = {
 
 
 @pytest.mark.parametrize("pairing", MIXED)
-@pytest.mark.parametrize("frame", range(len(candidates.MIXED_FRAMES)))
-def test_quantized_weights(hopper, force, frame, pairing):
-    """The kinds of kernel take turns, so that each frame and each format meets each of them."""
-    (dtype, kind, scale_dtype), turn = MIXED[pairing], frame + list(MIXED).index(pairing)
+@pytest.mark.parametrize("frame", range(len(candidates.MIXED_CONFIGS)))
+def test_quantized_weights(hopper, force, config, pairing):
+    """The kinds of kernel take turns, so that each tile config and format meets them all."""
+    (dtype, kind, scale_dtype), turn = MIXED[pairing], config + list(MIXED).index(pairing)
     bits = FORMATS[kind[0]].bits
-    picks = force((replace(candidates.MIXED_FRAMES[frame], code_bits=bits), True))
+    picks = force((replace(candidates.MIXED_CONFIGS[config], code_bits=bits), True))
     for m, n, k in draws([(3, 208, 96), (333, 1008, 2336)]):
         x, weight = hopper.integers(m, k, dtype=dtype), coded(hopper, (n, k), kind, scale_dtype)
         expected, options = exact(x, values_of(weight)), {}
@@ -211,7 +217,7 @@ EXPERTS = {
 
 @pytest.mark.parametrize("weights", EXPERTS)
 @pytest.mark.parametrize("tokens", [1, 450])
-@pytest.mark.parametrize("turn", range(len(candidates.MIXED_FRAMES)))
+@pytest.mark.parametrize("turn", range(len(candidates.MIXED_CONFIGS)))
 def test_experts(hopper, monkeypatch, weights, tokens, turn):
     """Each turn takes another of the kernels, with all its clusters."""
     mixture, options, picks = Mixture.on(hopper, monkeypatch), grouped.hopper_options, []
@@ -220,14 +226,14 @@ def test_experts(hopper, monkeypatch, weights, tokens, turn):
     def one_option(*problem):
         found = {}
         for option in options(*problem):
-            found.setdefault((option.tiling.frame, option.tiling.swap), []).append(option)
+            found.setdefault((option.tiling.config, option.tiling.swap_ab), []).append(option)
         if turn >= len(found):
             pytest.skip("every kernel has had its turn")
         picks.append(rng.choice(list(found.values())[turn]))
         return picks[-1:]
 
     monkeypatch.setattr(grouped, "hopper_options", one_option)
-    monkeypatch.setattr(grouped.matvec_choice, "tiling_of", lambda *problem: None)
+    monkeypatch.setattr(grouped.gemv_choice, "tiling_of", lambda *problem: None)
     monkeypatch.setattr("tilewright.ops.moe.api.prepare", Prepared)
     arguments = mixture.arguments(tokens, 4, 2, 1168 if input_dtype else 1184, 384)
     arguments["topk_ids"] = arguments["topk_ids"] ** 2 % 6 - 1  # Two experts are idle.
@@ -257,7 +263,7 @@ def test_plain_experts_in_every_tiling(hopper, monkeypatch):
         grouped, "hopper_options", lambda *a: found.append(options(*a)) or found[-1]
     )
     mixture.run(arguments)
-    assert any(option.tiling.cluster.q > 1 for option in found[0])
+    assert any(option.tiling.cluster.mma_n > 1 for option in found[0])
     for turn, option in enumerate(found[0]):
         monkeypatch.setattr(grouped, "hopper_options", lambda *a, i=turn: [options(*a)[i]])
         assert torch.equal(mixture.run(arguments), expected), option.tiling

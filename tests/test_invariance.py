@@ -46,8 +46,8 @@ def kernel_of(plan):
     if plan.pipeline == "portable":
         return launch.tiling
     assert launch.tiling.cluster.k == 1
-    frame = launch.tiling.frame
-    return frame.groups, frame.blocks, frame.k, frame.chunk, launch.tiling.swap
+    config = launch.tiling.config
+    return config.warpgroups, config.blocks, config.k, config.chunk, launch.tiling.swap_ab
 
 
 @pytest.mark.parametrize("kind", ["plain", "int4", "fp8 blocks"])

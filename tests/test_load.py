@@ -27,7 +27,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import tilewright as tw
-from tilewright.checkpoints import chunks as pieces
+from tilewright.checkpoints import chunks
 
 pytestmark = pytest.mark.usefixtures("reference_only")
 MAKERS = safe_open(Path(__file__).parent / "data" / "makers.safetensors", "pt")
@@ -170,7 +170,7 @@ def test_activations_apply_to_weights_that_come_quantized(tmp_path):
     ],
 )
 def test_quantizing_on_load_is_patching(tmp_path, monkeypatch, family, options):
-    monkeypatch.setattr(pieces, "PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(chunks, "PIECE_ELEMENTS", 1000)
     tiny(family).save_pretrained(tmp_path)
     loaded = tw.load(tmp_path, **options)
     expected = tw.patch(tiny(family).to(loaded.device), **options)

@@ -13,7 +13,7 @@ from test_any_moe import ids_among, options_for
 
 import tilewright as tw
 from tilewright.ops.gemm.plan import grouped
-from tilewright.ops.gemm.plan.hopper import gemv_choice as matvec_choice
+from tilewright.ops.gemm.plan.hopper import gemv_choice
 from tilewright.ops.moe import api as experts
 from tilewright.ops.moe.api import Options, Tensors, run
 from tilewright.runtime.triton.program import Program
@@ -21,7 +21,7 @@ from tilewright.runtime.triton.program import Program
 
 @pytest.fixture
 def mixture(hopper, monkeypatch):
-    monkeypatch.setattr(matvec_choice, "SPARE_US", math.inf)
+    monkeypatch.setattr(gemv_choice, "SPARE_US", math.inf)
     return Mixture.on(hopper, monkeypatch)
 
 
@@ -69,7 +69,7 @@ def test_a_layer_is_two_launches(mixture, launched, tokens, count, top_k, hidden
 @pytest.mark.parametrize("input_dtype", [None, "fp8"])
 @pytest.mark.parametrize("turn", range(5))
 def test_every_tiling(mixture, launched, monkeypatch, top_k, inner, input_dtype, turn):
-    given, tilings = mixture.arguments(1, 4, top_k, 4240, inner), matvec_choice.tilings
+    given, tilings = mixture.arguments(1, 4, top_k, 4240, inner), gemv_choice.tilings
     given["x"] = given["x"].sign()
     if input_dtype:  # The scales of both inputs are powers of two, so that ties round alike.
         for name in ("gate_up", "down"):
@@ -83,7 +83,7 @@ def test_every_tiling(mixture, launched, monkeypatch, top_k, inner, input_dtype,
         return [every[index % len(every)]]
 
     for index in (turn, -1 - turn):
-        monkeypatch.setattr(matvec_choice, "tilings", partial(only, index))
+        monkeypatch.setattr(gemv_choice, "tilings", partial(only, index))
         experts.prepare.cache_clear()
         assert torch.equal(mixture.run(given), expected) and launched[-2:] == ["matvec"] * 2
 
@@ -168,7 +168,7 @@ def test_any_options_are_exact(hopper, rng):
     sizes = tokens, count, top_k, 16 * draws.size(70), 16 * draws.size(20)
     with pytest.MonkeyPatch.context() as patches:
         mixture = Mixture.on(hopper, patches)
-        patches.setattr(matvec_choice, "SPARE_US", math.inf)
+        patches.setattr(gemv_choice, "SPARE_US", math.inf)
         patches.delattr(grouped, "hopper_options")
         given = mixture.arguments(*sizes, gated=draws.flag())
         given |= {name: given[name].to(dtype).sign() / 4 for name in ("x", "gate_up", "down")}

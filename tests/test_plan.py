@@ -17,7 +17,7 @@ import tilewright as tw
 from tilewright.ops.gemm.plan import grouped
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.hopper import ranking
-from tilewright.ops.gemm.plan.hopper.configs import variant_of
+from tilewright.ops.gemm.plan.hopper.configs import kernel_config
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.planning.targets import TARGETS
 
@@ -191,11 +191,11 @@ def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, for
     planned_experts(512, "h100", format, input_dtype=inputs)
     assert found
     for option in found:
-        frame, swap = option.tiling.frame, option.tiling.swap
-        variant = variant_of(option.product, frame, swap, False)
-        assert variant.lines(variant.grouped) % variant.strip == 0
-        widths = range(variant.widths.start, option.tiling.width + 1, 8)
-        assert not swap or set(widths) <= set(variant.widths)
+        config, swap_ab = option.tiling.config, option.tiling.swap_ab
+        cfg = kernel_config(option.problem, config, swap_ab, False)
+        assert cfg.lines(cfg.grouped) % cfg.strip == 0
+        widths = range(cfg.widths.start, option.tiling.width + 1, 8)
+        assert not swap_ab or set(widths) <= set(cfg.widths)
 
 
 @pytest.mark.parametrize(
@@ -213,12 +213,12 @@ def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, for
         (1, "fp8", {"input_dtype": "int8"}, (False, False)),
     ],
 )
-def test_which_products_of_experts_are_matvecs(tokens, format, options, expected):
+def test_which_products_of_experts_are_gemvs(tokens, format, options, expected):
     plan = planned_experts(tokens, "h100", format, **options)
     assert ("matvec" in plan.name, "matvec" in plan.note) == expected
 
 
-def test_a_matvec_gives_way_to_tiles_where_its_instructions_are_the_limit():
+def test_a_gemv_gives_way_to_tiles_where_its_instructions_are_the_limit():
     """Ten experts leave six of a program's sixteen slots idle."""
     x, gate_up, down = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta")
@@ -306,15 +306,17 @@ def fp8(rows, k, block, scale_stride=None):
         (((1, 128),), (128, 128), {"schedule": tw.StreamK()}, False),
     ],
 )
-def test_large_fp8_tiles_take_sheets_only_where_those_are_right(of_x, block, options, sheets):
+def test_large_fp8_tiles_take_smem_scales_only_where_those_are_right(
+    of_x, block, options, smem_scales
+):
     x, weight = fp8(5000, 4096, *of_x), fp8(6144, 4096, block)
-    assert ("sheets" in tw.plan(tw.linear, x, weight, target="h100", **options).name) == sheets
+    assert ("sheets" in tw.plan(tw.linear, x, weight, target="h100", **options).name) == smem_scales
 
 
-def test_a_saved_plan_without_sheets_is_still_open():
+def test_a_saved_plan_without_smem_scales_is_still_open():
     product = tw.plan(
         tw.linear, fp8(5000, 4096, (1, 128)), fp8(6144, 4096, (128, 128)), target="h100"
-    ).work._launch.product
+    ).work._launch.problem
     pick = "hopper_512x128x128_groups2_cluster2x1x1_stages4_smem232448_dataparallel"
     assert choose(product, TARGETS["h100"], Pins(pick=pick))[1].note == "tuned"
 

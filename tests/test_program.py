@@ -23,7 +23,7 @@ def test_tritons_launch_hooks_hear_of_kernels_that_have_run_before():
         got = tw.linear(x, weight, input_dtype="fp8")
     finally:
         knobs.runtime.launch_enter_hook.remove(heard.append)
-    product = f"tilewright_{'hopper' if HOPPER else 'portable'}_product"
+    product = f"tilewright_{'hopper' if HOPPER else 'portable'}_gemm"
     assert [told.get()["name"] for told in heard] == ["tilewright_quantize", product]
     assert torch.equal(got, expected)
 

@@ -53,5 +53,5 @@ def test_any_number_of_tokens_needs_few_kernels(format):
         for tokens in [*range(1, 40), *range(40, 8193, 131)]:
             compile_layer(tokens, weights, TARGETS["a100"])
         counts = Counter(kernel.fn.__name__ for kernel, *_ in compiler._compiled)
-    assert counts.pop("tilewright_portable_product") <= 16
+    assert counts.pop("tilewright_portable_gemm") <= 16
     assert len(counts) == 5 and max(counts.values()) <= 3

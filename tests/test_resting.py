@@ -6,14 +6,14 @@ from conftest import exact, needs_gpu
 from test_hopper import draws, force, name_of  # noqa: F401
 
 import tilewright as tw
-from tilewright.core.modes import resting_weights
+from tilewright.core.modes import static_weights
 from tilewright.ops.gemm.plan.hopper import candidates
 
 FEW_ROWS = [(1, 8, 8), (5, 200, 520), (16, 3000, 2312), (3, 20000, 1096)]
 
 
 def launch_of(x, weight, **options):
-    with resting_weights():
+    with static_weights():
         return tw.plan(tw.linear, x, weight, target="h100", **options).work._launch
 
 
@@ -23,17 +23,17 @@ def meta(*shape):
 
 def test_only_few_rows_of_plain_weights_that_are_not_copied_first_rest():
     x, weight = meta(16, 4096), meta(4096, 4096)
-    assert launch_of(x, weight).product.resting
-    assert not tw.plan(tw.linear, x, weight, target="h100").work._launch.product.resting
-    assert not launch_of(meta(17, 4096), weight).product.resting
-    assert not launch_of(x, tw.quantize(weight, "int4", block=(1, 128))).product.resting
-    assert not launch_of(meta(16, 4095), meta(4096, 4095), pipeline="hopper").product.resting
+    assert launch_of(x, weight).problem.static_weights
+    assert not tw.plan(tw.linear, x, weight, target="h100").work._launch.problem.static_weights
+    assert not launch_of(meta(17, 4096), weight).problem.static_weights
+    assert not launch_of(x, tw.quantize(weight, "int4", block=(1, 128))).problem.static_weights
+    assert not launch_of(meta(16, 4095), meta(4096, 4095), pipeline="hopper").problem.static_weights
 
 
 @pytest.mark.parametrize("n, k", [(2560, 2560), (5120, 13824), (27648, 5120)])
 def test_they_wait_in_all_of_an_sm(n, k):
     tiling = launch_of(meta(1, k), meta(n, k)).tiling
-    assert (tiling.frame.k, tiling.resident) == (256, 1)
+    assert (tiling.config.k, tiling.resident) == (256, 1)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_rings_of_any_length_are_filled_early(hopper, force, kernel, schedule): 
     for m, n, k in draws(FEW_ROWS):
         x, weight = hopper.integers(m, k), hopper.integers(n, k)
         torch.cuda.synchronize()
-        with resting_weights():
+        with static_weights():
             y = hopper.linear(x, weight, schedule=schedule)
         assert torch.equal(y, exact(x, weight).bfloat16()), (m, n, k, picks[-1])
 
@@ -62,7 +62,7 @@ def test_inputs_and_residuals_are_still_waited_for(kernels):
 
     def chain():
         y = x
-        with resting_weights():
+        with static_weights():
             for _ in range(50):
                 y = kernels.linear(y, shuffle)
                 y = kernels.linear(zeros, shuffle, epilogue=torch.add, aux=(y,))

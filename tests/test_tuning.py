@@ -182,10 +182,10 @@ def on_meta(m, n, k, format=None):
 def test_each_name_on_a_shortlist_brings_back_its_plan(target, m, format):
     request = prepared.request_of(Recipe(True), *on_meta(m, 4096, 2048, format), None, (), None)
     call = prepared.Prepared(request, gpu := TARGETS[target])
-    listed = shortlist(call.product, gpu, best=8)
+    listed = shortlist(call.problem, gpu, best=8)
     assert launch_of(listed[0], gpu) == call.launch and len(listed) >= 8
     for option in listed[::3]:
-        assert choose(call.product, gpu, Pins(pick=option.identity))[0] == launch_of(option, gpu)
+        assert choose(call.problem, gpu, Pins(pick=option.identity))[0] == launch_of(option, gpu)
 
 
 def test_a_file_of_version_1_opens_whole(file, monkeypatch):
@@ -205,4 +205,4 @@ def test_a_saved_plan_runs_though_no_search_would_now_try_it(file, monkeypatch):
     weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128), symmetric=False))
     call = prepared.Prepared(prepared.request_of(Recipe(True), x, weight, None, (), None))
     assert call.plan.note == "tuned" and call.plan.tile == (16, 128, 256)
-    assert name not in [x.identity for x in shortlist(call.product, TARGETS["h100"], best=10**4)]
+    assert name not in [x.identity for x in shortlist(call.problem, TARGETS["h100"], best=10**4)]

@@ -36,7 +36,7 @@ def serve_both(folder, ids, options, **others):
         stock, ours = stock.result(), ours.result()
     assert not any("tilewright" in name for name in stock["kernels"]) and not stock["verdicts"]
     assert ours["verdicts"] and not any(obstacle for _, obstacle in ours["verdicts"])
-    assert "tilewright_hopper_product" in ours["kernels"] and not ours["late kernels"]
+    assert "tilewright_hopper_gemm" in ours["kernels"] and not ours["late kernels"]
     assert not [x for x in ours["kernels"] if OTHERS_PRODUCTS.search(x)]
     return stock, ours
 

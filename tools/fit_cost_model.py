@@ -34,19 +34,21 @@ def records_of(files: list[Path]) -> list[dict[str, Any]]:
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
-def load(files: list[Path], sheets: bool = False) -> tuple[Job, np.ndarray, np.ndarray]:
+def load(files: list[Path], smem_scales: bool = False) -> tuple[Job, np.ndarray, np.ndarray]:
     """All the timed tilings as one job, their times, and the number of each one's shape.
 
-    Neither the formula nor the network knows those with `sheets`.
+    Neither the formula nor the network knows those with `smem_scales`.
     """
     jobs, times, owners = [], [], []
     for number, record in enumerate(records_of(files)):
-        product = Shape(*record["shape"]).product()
-        known = [row for row in record["rows"] if sheets or not decode(row[0]).frame.sheets]
+        problem = Shape(*record["shape"]).problem()
+        known = [
+            row for row in record["rows"] if smem_scales or not decode(row[0]).config.smem_scales
+        ]
         for shares, schedule in ((False, DataParallel()), (True, StreamK())):
             rows = [row for row in known if row[1] == shares]
             columns = tabulate(decode(row[0]) for row in rows).columns
-            jobs.append(job_of(product, columns, schedule, H100))
+            jobs.append(job_of(problem, columns, schedule, H100))
             times.append([row[2] for row in rows])
             owners += [number] * len(rows)
     return concatenate(jobs, list(map(len, times))), np.concatenate(times), np.array(owners)
@@ -83,7 +85,7 @@ def planned(files: list[Path]) -> np.ndarray:
     """What the planner expects of each timed tiling, in the order of `load`."""
     guesses = []
     for record in records_of(files):
-        found, _ = options(Shape(*record["shape"]).product(), H100, Pins(), every=True)
+        found, _ = options(Shape(*record["shape"]).problem(), H100, Pins(), every=True)
         us = {(x.tiling, isinstance(x.schedule, StreamK)): x.us for x in found}
         rows = sorted(record["rows"], key=lambda row: row[1])
         guesses += [us.get((decode(row[0]), row[1]), np.inf) for row in rows]
@@ -94,7 +96,7 @@ def main(results: list[Path], fit: bool = True, only: str = "") -> None:
     job, *timed = load(results)
     report("the formula's", estimate(job).total, *timed)
     if not fit:
-        report("the planner's", planned(results), *load(results, sheets=True)[1:])
+        report("the planner's", planned(results), *load(results, smem_scales=True)[1:])
     else:
         values, file = fitted(job, *timed, only), Path(constants.__file__)
         report("the new formula's", estimate(job, values).total, *timed)

@@ -25,11 +25,11 @@ from tilewright.cli.timing import Run, copies_for, race
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.launch.launcher import Launcher, kernel_for
 from tilewright.ops.gemm.plan.choice import options
-from tilewright.ops.gemm.plan.hopper.tilings import Cluster, Frame, Tiling
+from tilewright.ops.gemm.plan.hopper.tilings import Cluster, TileConfig, Tiling
 from tilewright.ops.gemm.plan.launches import Launch, Pins, launch_of
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.tuning import shortlist
-from tilewright.planning.matrix import Coding, Matrix, cdiv
+from tilewright.planning.matrix import Matrix, QuantLayout, cdiv
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
@@ -53,19 +53,21 @@ class Shape(NamedTuple):
     k: int
     kind: str  # "", "gate", "gelu" with a bias and a residual, "int4", or one of FP8_BLOCKS
 
-    def product(self) -> Product:
+    def problem(self) -> GemmProblem:
         if self.kind in FP8_BLOCKS:
             block_rows, block_k = FP8_BLOCKS[self.kind]
             block_k = block_k or self.k
             data = Matrix(FP8.storage, 0, self.k, 1)
             scale = Matrix(torch.float32, 0, self.k // block_k, 1)
-            of_a, of_b = (Coding(FP8, "", rows, block_k, scale, None) for rows in (1, block_rows))
-            plain = self._replace(kind="").product()
-            return plain._replace(a=data, b=data, codings=(of_a, of_b), value_dtype=DTYPE)
+            of_a, of_b = (
+                QuantLayout(FP8, "", rows, block_k, scale, None) for rows in (1, block_rows)
+            )
+            plain = self._replace(kind="").problem()
+            return plain._replace(a=data, b=data, quants=(of_a, of_b), value_dtype=DTYPE)
         if self.kind == "int4":
-            coding = Coding(INT4, "k", 1, 128, Matrix(torch.float32, 0, 1, self.n), None, True)
-            plain, data = self._replace(kind="").product(), Matrix(INT4.storage, 0, self.k // 2, 1)
-            return plain._replace(b=data, codings=(None, coding), value_dtype=DTYPE)
+            quant = QuantLayout(INT4, "k", 1, 128, Matrix(torch.float32, 0, 1, self.n), None, True)
+            plain, data = self._replace(kind="").problem(), Matrix(INT4.storage, 0, self.k // 2, 1)
+            return plain._replace(b=data, quants=(None, quant), value_dtype=DTYPE)
         n = self.n // 2 if self.kind == "gate" else self.n
         a, b, out = (Matrix(DTYPE, 0, line, 1) for line in (self.k, self.k, n))
         aux, epilogue = {
@@ -73,7 +75,7 @@ class Shape(NamedTuple):
             "gate": ((), Epilogue(gate=GATES["silu"][0])),
             "gelu": ((Matrix(DTYPE, 0, 0, 1), out), Epilogue(True, None, GELU_AND_RESIDUAL)),
         }[self.kind]
-        return Product(1, self.m, n, self.k, a, b, out, aux, epilogue)
+        return GemmProblem(1, self.m, n, self.k, a, b, out, aux, epilogue)
 
 
 def draw(seed: int, family: Family) -> Iterator[Shape]:
@@ -100,19 +102,19 @@ def draw(seed: int, family: Family) -> Iterator[Shape]:
 
 
 def encode(tiling: Tiling) -> list[object]:
-    groups, blocks, widths, *rest = astuple(tiling.frame)
+    groups, blocks, widths, *rest = astuple(tiling.config)
     return [[groups, blocks, (widths.start, widths.stop, widths.step), *rest], *astuple(tiling)[1:]]
 
 
 def decode(fields: list) -> Tiling:
-    (groups, blocks, widths, *rest), swap, width, cluster, resident = fields
-    frame = Frame(groups, blocks, range(*widths), *rest)
-    return Tiling(frame, swap, width, Cluster(*cluster), resident)
+    (groups, blocks, widths, *rest), swap_ab, width, cluster, resident = fields
+    config = TileConfig(groups, blocks, range(*widths), *rest)
+    return Tiling(config, swap_ab, width, Cluster(*cluster), resident)
 
 
 def launches(shape: Shape, every: bool = False) -> list[Launch]:
-    product = shape.product()
-    found = options(product, H100, Pins(), True)[0] if every else shortlist(product, H100, BEST)
+    problem = shape.problem()
+    found = options(problem, H100, Pins(), True)[0] if every else shortlist(problem, H100, BEST)
     return [launch_of(option, H100) for option in found]
 
 
@@ -121,18 +123,18 @@ def compile_ahead(launch: Launch) -> None:
 
 
 def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[str, object]:
-    device, product = torch.device("cuda", 0), shape.product()
-    calls = copies_for(product.b.dtype.itemsize * shape.n * product.b.row_stride, device)
-    sizes = [(shape.m, shape.k), (calls, shape.n, product.b.row_stride), (shape.m, product.n)]
-    sizes += [(shape.n,), (shape.m, shape.n)][: len(product.aux)]
+    device, problem = torch.device("cuda", 0), shape.problem()
+    calls = copies_for(problem.b.dtype.itemsize * shape.n * problem.b.row_stride, device)
+    sizes = [(shape.m, shape.k), (calls, shape.n, problem.b.row_stride), (shape.m, problem.n)]
+    sizes += [(shape.n,), (shape.m, shape.n)][: len(problem.aux)]
     x, stacked, out, *aux = (torch.randn(size, dtype=DTYPE, device=device) for size in sizes)
     weights = stacked.mul_(shape.k**-0.5).unbind()
     scales = torch.rand(calls, max(shape.m, shape.n), cdiv(shape.k, 128), device=device)
     if shape.kind == "int4":
         weights = torch.randint_like(stacked, 256, dtype=INT4.storage).unbind()
-    elif not product.dense:
+    elif not problem.dense:
         x, weights = x.to(FP8.storage), stacked.mul_(shape.k**0.5).to(FP8.storage).unbind()
-    extras = [aux if product.dense else (scales[0], None, one, None) for one in scales]
+    extras = [aux if problem.dense else (scales[0], None, one, None) for one in scales]
 
     def run_of(launch: Launch) -> Run:
         launcher = Launcher(launch, device)
@@ -165,7 +167,7 @@ def main(
         for shape in islice(draw(seed, family), shapes)
     }
     kernels = {
-        (shape.kind, one.tiling.frame, one.tiling.swap, one.counters > 0): one
+        (shape.kind, one.tiling.config, one.tiling.swap_ab, one.counters > 0): one
         for shape, (listed, others) in work.items()
         for one in listed + others
     }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints import chunks as pieces
+from tilewright.checkpoints import chunks
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.fitting import fitted, one_of
 from tilewright.checkpoints.mapping import Place
@@ -33,7 +33,7 @@ def _check_plain(t: Tensor, recipe: Recipe | None) -> None:
 
 def _cooked(t: Tensor, recipe: Recipe | None) -> Tensor:
     _check_plain(t, recipe)
-    return t if recipe is None else pieces.quantized(t, *recipe)
+    return t if recipe is None else chunks.quantized(t, *recipe)
 
 
 class Filler:
@@ -90,7 +90,7 @@ class Filler:
                 return False
             try:
                 self._stack(name, place)
-            except pieces.UnlikeError:
+            except chunks.UnlikeError:
                 if not stacks:
                     raise
                 return False
@@ -128,8 +128,8 @@ class Filler:
         layer, attribute = owner_of(self.model, name)
         groups, recipe = self._own_experts(name, place), self.recipes.get(name)
         woven = not getattr(layer, "is_concatenated", True)
-        each = (_cooked(pieces.joined(self._read_expert(g, name), woven), recipe) for g in groups)
-        stack, inputs = pieces.stacked(each, len(groups)), self._inputs(place.stored[0].inputs)
+        each = (_cooked(chunks.joined(self._read_expert(g, name), woven), recipe) for g in groups)
+        stack, inputs = chunks.stacked(each, len(groups)), self._inputs(place.stored[0].inputs)
         turns = is_transposed(layer) and stack.dim() == 3 and not isinstance(stack, Quantized)
         self._set(name, stack.mT.contiguous() if turns else stack, Inputs(inputs.format))
         if inputs.scale is not None:  # Other ranks' experts count too, so that all round alike.

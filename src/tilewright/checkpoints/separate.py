@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints import chunks as pieces
+from tilewright.checkpoints import chunks
 from tilewright.core.operands import autocast, unpermuted
 from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import Inputs, set_inputs
 from tilewright.nn import Linear
-from tilewright.ops.moe import act_order as ordered
+from tilewright.ops.moe import act_order
 from tilewright.runtime.devices import interpreting
 
 
@@ -32,16 +32,16 @@ def _bare_parts(layer: Any) -> object:
     return getattr(own["_parameters"].get("weight"), "parts", None) if bare else None
 
 
-def _stack(layers: Sequence[Any]) -> ordered.Stack:
+def _stack(layers: Sequence[Any]) -> act_order.Stack:
     """The layers' weights become views of it."""
     weights = [layer.weight for layer in layers]
-    whole: Any = pieces.stacked(map(unpermuted, weights), len(weights))
+    whole: Any = chunks.stacked(map(unpermuted, weights), len(weights))
     columns = torch.arange(whole.shape[2], device=whole.device)
     orders = torch.stack([columns if w.perm is None else w.perm.long() for w in weights])
     for e, layer in enumerate(layers):
         parts = whole[e].parts._replace(perm=None if layer.weight.perm is None else orders[e])
         layer.weight = torch.nn.Parameter(Quantized.of(parts, whole.dtype), requires_grad=False)
-    return ordered.Stack(whole, orders)
+    return act_order.Stack(whole, orders)
 
 
 class SeparateExperts(torch.nn.Module):
@@ -55,7 +55,7 @@ class SeparateExperts(torch.nn.Module):
         experts: For each, its gate if it has one, its up and its down.
     """
 
-    _laid: tuple[list[object], ordered.Experts | None] = ([], None)  # the codes, and their stacks
+    _laid: tuple[list[object], act_order.Experts | None] = ([], None)  # the codes, and their stacks
 
     def __init__(self, stock: Any, experts: Sequence[Sequence[Linear]]) -> None:
         super().__init__()
@@ -76,7 +76,7 @@ class SeparateExperts(torch.nn.Module):
     def _codes(self) -> list[object]:
         return [_bare_parts(layer) for expert in self.each for layer in expert]
 
-    def stacks(self) -> ordered.Experts | None:
+    def stacks(self) -> act_order.Experts | None:
         """They are laid out on the first call, and again once a weight has been replaced."""
         codes, (before, stacks) = self._codes(), self._laid
         if list(map(id, codes)) == list(map(id, before)):
@@ -85,10 +85,10 @@ class SeparateExperts(torch.nn.Module):
         stacks = None
         if all(codes) and len({layer.input_dtype for column in columns for layer in column}) == 1:
             groups = ([layer for column in first for layer in column], down)
-            if all(len({pieces.kind_of(unpermuted(x.weight)) for x in g}) == 1 for g in groups):
+            if all(len({chunks.kind_of(unpermuted(x.weight)) for x in g}) == 1 for g in groups):
                 with torch.inference_mode(down[0].weight.is_inference()), torch.no_grad():
                     laid = [*map(_stack, first)], _stack(down)
-                stacks = ordered.Experts(*laid, down[0].input_dtype)
+                stacks = act_order.Experts(*laid, down[0].input_dtype)
         self._laid = self._codes(), stacks
         return stacks
 
@@ -99,7 +99,7 @@ class SeparateExperts(torch.nn.Module):
         on_kernels = not x.is_cpu or interpreting()
         if len(x) and on_kernels and not trains and (stacks := self.stacks()):
             inputs = (autocast(x), top_k_weights, top_k_index)
-            return ordered.run(stacks, self._activate, *inputs).to(x.dtype)
+            return act_order.run(stacks, self._activate, *inputs).to(x.dtype)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in top_k_index.unique().tolist():
             if not 0 <= expert < len(self.each):  # It is another rank's.

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints import chunks as pieces
+from tilewright.checkpoints import chunks
 from tilewright.checkpoints.encoding import SMALLEST_GROUP
 from tilewright.checkpoints.readers.stored import Stored
 from tilewright.checkpoints.recipes import Recipe
@@ -40,13 +40,13 @@ class Part:
         if self.recipe is not None:
             self._block_for(self.recipe.block, self.recipe.format)  # It refuses bad sizes first.
             shares_scales = self.recipe.block[cut.dim] == -1 and not cover.is_whole
-            t = pieces.quantized(self._with_extremes(t) if shares_scales else t, *self.recipe)
+            t = chunks.quantized(self._with_extremes(t) if shares_scales else t, *self.recipe)
         if isinstance(t, Quantized):
             if t.perm is not None and cut.dim == 1:
                 columns = t.perm[cut.start : cut.stop].clone()
                 t = Quantized.of(t.parts._replace(perm=None), t.dtype)
             if (block := self._block_for(t.block, t.format)) != t.block:
-                t = pieces.regridded(t, block)
+                t = chunks.regridded(t, block)
         if t.shape[cut.dim] > cut.length:
             t = t.narrow(cut.dim, cut.start - cover.start, cut.length).clone()
         return t, columns

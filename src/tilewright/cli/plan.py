@@ -13,7 +13,7 @@ from tilewright.cli.options import DType, check_size, three_sizes
 from tilewright.ops.gemm import api as product
 from tilewright.planning.matrix import cdiv
 from tilewright.planning.plan import Plan
-from tilewright.planning.schedules import DataParallel, Piece, Schedule, SplitK, StreamK
+from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK, WorkItem
 from tilewright.planning.targets import TARGETS
 
 SHOWN_WORKERS = 24
@@ -41,7 +41,7 @@ def _schedule(
     return schedules.get(name)
 
 
-def _bar(pieces: list[Piece], steps: int, scale: float) -> Text:
+def _bar(pieces: list[WorkItem], steps: int, scale: float) -> Text:
     """A worker's time, left to right. Each piece starts with its tile's number, if that fits."""
     bar, done = Text(), 0
     for piece, shade in zip(pieces, cycle(("", "bright_"))):

@@ -55,7 +55,7 @@ def search(
         x = quantize(x, recipe.input_dtype, block=input_block(weights[0], None))
     recipe, target = recipe._replace(input_dtype=None), target_of(x.device)
     call = Prepared(request_of(recipe, x, weights[0], None, aux, None), target)
-    picks = {x.identity: handicap_us(x, target) for x in shortlist(call.product, target, best)}
+    picks = {x.identity: handicap_us(x, target) for x in shortlist(call.problem, target, best)}
     default, out = next(iter(picks)), call.out.empty()
 
     def run(pick: str, i: int) -> Tensor:
@@ -66,7 +66,7 @@ def search(
     for pick in picks:
         out.fill_(torch.nan)
         if not _agrees(run(pick, 0), expected):
-            raise RuntimeError(f"{pick} and {default} disagree on {key_of(call.product)}")
+            raise RuntimeError(f"{pick} and {default} disagree on {key_of(call.problem)}")
         runs[pick] = partial(run, pick)
         advance(1 / (len(picks) + 1))
     heats = race(runs, len(weights), x.device, rounds=3, round_ms=1)
@@ -74,7 +74,7 @@ def search(
     us = race({pick: runs[pick] for pick in finalists}, len(weights), x.device)
     winner = min(us, key=lambda pick: (us[pick] + picks[pick]) * (1 - NOISE * (pick == default)))
     advance(1 / (len(picks) + 1))
-    return Outcome(key_of(call.product), winner, us[default], us[winner])
+    return Outcome(key_of(call.problem), winner, us[default], us[winner])
 
 
 def tune(

@@ -72,20 +72,20 @@ def define_quantized(name: str, arguments: str, returns: str, real: Any, fake: A
 
 
 def _split(*arguments: Any) -> list[Any]:
-    plain, others, codings = list(arguments), [], []
+    plain, others, quants = list(arguments), [], []
     for place, t in enumerate(arguments):
         if isinstance(t, Quantized):
             plain[place], scale, zero, perm, block, _, _, shuffled = t.parts
             others += [scale, zero, perm]
             dtype = VALUE_DTYPES.index(t.dtype)
-            codings.append((place, block, t.format, shuffled, dtype, t.transposed))
-    return [*plain, others, repr(tuple(codings))]
+            quants.append((place, block, t.format, shuffled, dtype, t.transposed))
+    return [*plain, others, repr(tuple(quants))]
 
 
 def _joining(function: Callable[..., Any]) -> Callable[..., Any]:
     def joined(*arguments: Any) -> Any:
-        *whole, others, codings = arguments
-        for i, (place, block, format, shuffled, dtype, transposed) in enumerate(parsed(codings)):
+        *whole, others, quants = arguments
+        for i, (place, block, format, shuffled, dtype, transposed) in enumerate(parsed(quants)):
             scale, zero, perm = others[3 * i : 3 * i + 3]
             parts = Parts(whole[place], scale, zero, perm, block, FORMATS[format], False, shuffled)
             whole[place] = Quantized.of(parts, VALUE_DTYPES[dtype], transposed)

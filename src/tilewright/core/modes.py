@@ -13,7 +13,7 @@ from tilewright.ops.gemm.plan.launches import Launch
 
 class _Mode(threading.local):
     def __init__(self) -> None:
-        self.invariant = self.resting = self.precompiled = False
+        self.invariant = self.static_weights = self.precompiled = False
 
 
 mode = _Mode()
@@ -34,13 +34,13 @@ def batch_invariant() -> Iterator[None]:
 
 
 @contextmanager
-def resting_weights() -> Iterator[None]:
+def static_weights() -> Iterator[None]:
     """Promises that no kernel on its way writes a product's second operand. It is not exported."""
-    before, mode.resting = mode.resting, True
+    before, mode.static_weights = mode.static_weights, True
     try:
         yield
     finally:
-        mode.resting = before
+        mode.static_weights = before
 
 
 @contextmanager

@@ -18,11 +18,11 @@ from tilewright.formats.quantized import (
     block_sides,
     check_blocks,
 )
-from tilewright.planning.matrix import Coding, Matrix
+from tilewright.planning.matrix import Matrix, QuantLayout
 
 
 @dataclass(frozen=True, eq=False)
-class CodedKey:
+class QuantKey:
     """What describes a `Quantized` beside its value's shape and dtype, all as stored.
 
     Equal ones are one object, which makes them quick to hash and to compare.
@@ -39,18 +39,18 @@ class CodedKey:
         rows, cols = self.stored[0][0][-2:]
         return block_sides(self.block, (rows, cols * 8 // FORMATS[self.name].bits))
 
-    def coding(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> Coding:
+    def quant(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> QuantLayout:
         """`flipped` says that the parts are stored as `[K, rows]`."""
         format = FORMATS[self.name]
         nibbles = "" if format.bits == 8 else "rows" if flipped else "k"
         rows, k = self.sides[::-1] if flipped else self.sides
-        return Coding(format, nibbles, rows, k, scale, zero, self.shuffled)
+        return QuantLayout(format, nibbles, rows, k, scale, zero, self.shuffled)
 
 
-coded_key = lru_cache(maxsize=4096)(CodedKey)
+quant_key = lru_cache(maxsize=4096)(QuantKey)
 
 
-def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
+def keys_of(argument: str, operand: Tensor) -> tuple[Key, QuantKey | None]:
     """A `Quantized` remembers its own, for as long as its parts stay where they are."""
     if not isinstance(operand, Quantized):
         return key_of(argument, operand), None
@@ -59,7 +59,7 @@ def keys_of(argument: str, operand: Tensor) -> tuple[Key, CodedKey | None]:
     places = (data.data_ptr(), scale.data_ptr(), None if zero is None else zero.data_ptr())
     if memo is None or memo[0] is not parts or memo[1] != places:
         stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
-        coded = coded_key(format.name, block, operand.transposed, shuffled, stored)
+        coded = quant_key(format.name, block, operand.transposed, shuffled, stored)
         operand.memo = memo = parts, places, (bare_key(operand), coded)
     return memo[2]
 

@@ -64,9 +64,9 @@ def load_aux(output: Output, AUX: tl.constexpr, block: Block) -> tl.tensor:
 
 
 @triton.jit
-def finish(sums: tl.tuple, aux: tl.tuple, output: Output, EPILOGUE: tl.constexpr) -> tl.tensor:
+def finish(acc: tl.tuple, aux: tl.tuple, output: Output, EPILOGUE: tl.constexpr) -> tl.tensor:
     """The results, in the output's dtype."""
-    return narrow(EPILOGUE(sums, aux, output.numbers), output.pointer.dtype.element_ty)
+    return narrow(EPILOGUE(acc, aux, output.numbers), output.pointer.dtype.element_ty)
 
 
 @triton.jit

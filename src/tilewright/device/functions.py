@@ -110,25 +110,25 @@ def _statements(
 
 def epilogue_source(epilogue: Epilogue) -> str:
     """`Epilogue.evaluate`, as the text of a device function."""
-    reads = epilogue.sums + (epilogue.function.inputs if epilogue.function else 1)
+    reads = epilogue.num_accs + (epilogue.function.inputs if epilogue.function else 1)
     tensors = iter([f"widen(tensors[{i}])" for i in range(reads)])
     numbers = iter([f"tl.cast(numbers[{i}], tl.float32)" for i in range(epilogue.numbers)])
-    sums = [f"sums[{i}]" for i in range(epilogue.sums)]
+    acc = [f"acc[{i}]" for i in range(epilogue.num_accs)]
     if epilogue.bias:
-        sums = [f"{total} + {next(tensors)}" for total in sums]
-    lines = _statements(epilogue.gate or Expression(1, (), 0), "g", sums, numbers)
+        acc = [f"{total} + {next(tensors)}" for total in acc]
+    lines = _statements(epilogue.gate or Expression(1, (), 0), "g", acc, numbers)
     if epilogue.function:
         aux = [next(tensors) for _ in range(epilogue.function.inputs - 1)]
         lines += _statements(epilogue.function, "f", ["value", *aux], numbers)
     if epilogue.accumulate:
         lines.append(f"value = value + {next(tensors)}")
-    lines.append("return tl.broadcast(value, sums[0])[0]")
-    return "def epilogue(sums, tensors, numbers):\n" + "".join(f"    {line}\n" for line in lines)
+    lines.append("return tl.broadcast(value, acc[0])[0]")
+    return "def epilogue(acc, tensors, numbers):\n" + "".join(f"    {line}\n" for line in lines)
 
 
 @cache
 def device_function(epilogue: Epilogue) -> Any:
-    """`f(sums, tensors, numbers)`, which gives the epilogue's float32 result."""
+    """`f(acc, tensors, numbers)`, which gives the epilogue's float32 result."""
     source = epilogue_source(epilogue)
     # Triton reads a function's text through `inspect`, which finds it in `linecache`.
     file = f"<tilewright epilogue {hashlib.sha256(source.encode()).hexdigest()[:16]}>"

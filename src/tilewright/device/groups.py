@@ -1,4 +1,4 @@
-"""Where the tiles of a grouped product lie. `planning.product.Grouping` explains the two ways.
+"""Where the tiles of a grouped product lie. The GEMM's `Grouping` explains the two ways.
 
 The first line of the table of sorted rows starts with the number of tile rows. Each later one has a
 tile row's expert, its first row and its end, and then the expert's top tile row and their number.

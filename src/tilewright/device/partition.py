@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.planning.schedules import Grid, Partition, Piece
+from tilewright.planning.schedules import Grid, Partition, WorkItem
 
 
 class Work(NamedTuple):
@@ -23,7 +23,7 @@ class Share(NamedTuple):
     wholes: tl.tensor
     begin: tl.tensor
     end: tl.tensor
-    pieces: tl.tensor
+    items: tl.tensor
 
 
 @triton.jit
@@ -37,25 +37,25 @@ def divide(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def share_of(work: Work, worker: tl.tensor, SHARING: tl.constexpr) -> Share:
     parts = work.partition
     wholes = divide(parts.whole_tiles - worker + parts.whole_workers - 1, parts.whole_workers)[0]
-    begin, end, pieces = worker * 0, worker * 0, wholes
+    begin, end, items = worker * 0, worker * 0, wholes
     if SHARING:
         wholes = tl.where(worker < parts.whole_workers, wholes, 0)
-        pieces = wholes
+        items = wholes
         if worker >= parts.first_sharer:
             team, rank = divide(worker - parts.first_sharer, parts.team_size)
             each, extra = divide(parts.team_steps, parts.team_size)
             begin = team * parts.team_steps + rank * each + tl.minimum(rank, extra)
             end = begin + each + (rank < extra).to(tl.int32)
-            pieces += divide(end - 1, work.grid.steps)[0] - divide(begin, work.grid.steps)[0] + 1
-    return Share(worker, wholes, begin, end, pieces)
+            items += divide(end - 1, work.grid.steps)[0] - divide(begin, work.grid.steps)[0] + 1
+    return Share(worker, wholes, begin, end, items)
 
 
 @triton.jit
-def piece_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) -> Piece:
-    """A worker's `index`th piece. Here `Piece.tile` is the tile's turn in the grid's order.
+def item_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) -> WorkItem:
+    """A worker's `index`th work item. Here `WorkItem.tile` is the tile's turn in the grid's order.
 
-    Shared pieces run last first. Then all workers start at the same k and meet in L2, and a tile's
-    tail ends after its head, so that the tail's worker seldom has to store its partial.
+    Shared work items run last first. Then all workers start at the same k and meet in L2, and a
+    tile's tail ends after its head, so that the tail's worker seldom has to store its partial.
     """
     steps = work.grid.steps
     turn, k_begin, k_end = share.worker + index * work.partition.whole_workers, steps * 0, steps
@@ -65,7 +65,7 @@ def piece_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) 
             turn = work.partition.whole_tiles + tile
             k_begin = tl.maximum(share.begin - tile * steps, 0)
             k_end = tl.minimum(share.end - tile * steps, steps)
-    return Piece(turn, k_begin, k_end)
+    return WorkItem(turn, k_begin, k_end)
 
 
 @triton.jit

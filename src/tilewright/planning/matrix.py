@@ -64,7 +64,7 @@ MAX_COUNT = 2**31 - 2**20  # of sizes and of steps, which the kernels count in 3
 MAX_EXPERTS = 1024
 
 
-class Coding(NamedTuple):
+class QuantLayout(NamedTuple):
     """How a quantized operand's bytes make up its values. Blocks are `[rows, k]`."""
 
     format: Format

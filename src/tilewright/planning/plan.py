@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tilewright.planning.matrix import Tile
-from tilewright.planning.schedules import Piece, Schedule
+from tilewright.planning.schedules import Schedule, WorkItem
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Plan:
     workspace_bytes: int
     note: str  # why a faster way was not open, or what is copied first
     # For a product, `work[w]` lists worker w's `(tile, k_begin, k_end)`.
-    work: Sequence[list[Piece]] = field(repr=False)
+    work: Sequence[list[WorkItem]] = field(repr=False)
 
     def __str__(self) -> str:
         shown = ("tile", "grid", "threads", "max_workers", "smem_bytes", "workspace_bytes", "note")

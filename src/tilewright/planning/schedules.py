@@ -1,6 +1,6 @@
 """The partitioner's host side: which worker does which K steps of which tile.
 
-`kernels/partition.py` does the same arithmetic on the device.
+`device/partition.py` does the same arithmetic on the device.
 """
 
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class StreamK:
 Schedule = DataParallel | SplitK | StreamK
 
 
-class Piece(NamedTuple):
+class WorkItem(NamedTuple):
     """The steps `[k_begin, k_end)` of one tile."""
 
     tile: int
@@ -105,7 +105,7 @@ class Partition(NamedTuple):
     def sharers(self) -> int:
         return self.workers - self.first_sharer
 
-    def pieces(self, grid: Grid, worker: int) -> list[Piece]:
+    def items(self, grid: Grid, worker: int) -> list[WorkItem]:
         whole = range(worker, self.whole_tiles, self.whole_workers)
         found = [(turn, 0, grid.steps) for turn in whole if worker < self.whole_workers]
         if worker >= self.first_sharer:
@@ -117,7 +117,7 @@ class Partition(NamedTuple):
                 start = tile * grid.steps
                 steps = max(begin - start, 0), min(end - start, grid.steps)
                 found.append((self.whole_tiles + tile, *steps))
-        return [Piece(grid.row_major(turn), begin, end) for turn, begin, end in found]
+        return [WorkItem(grid.row_major(turn), begin, end) for turn, begin, end in found]
 
 
 def whole_tiles(grid: Grid, workers: int) -> Partition:

@@ -18,7 +18,7 @@ class Operation(NamedTuple):
     instructions: int  # roughly, on a GPU; the cost model weighs epilogues by it
 
 
-# `kernels/functions.py` holds a device function of the same name for each.
+# `device/functions.py` holds a device function of the same name for each.
 OPERATIONS = {
     "add": Operation(2, torch.add, 1),
     "sub": Operation(2, torch.sub, 1),
@@ -97,8 +97,8 @@ class Epilogue(NamedTuple):
     accumulate: bool = False
 
     @property
-    def sums(self) -> int:
-        """How many sums make one result."""
+    def num_accs(self) -> int:
+        """How many accumulators make one result."""
         return 1 if self.gate is None else 2
 
     @property
@@ -109,7 +109,7 @@ class Epilogue(NamedTuple):
     def instructions(self) -> int:
         """Roughly how many each result costs."""
         fused = sum(e.instructions for e in (self.gate, self.function) if e)
-        return fused + self.bias * self.sums + self.accumulate
+        return fused + self.bias * self.num_accs + self.accumulate
 
     def evaluate(
         self, sums: Sequence[Tensor], tensors: Sequence[Tensor], numbers: Sequence[float]

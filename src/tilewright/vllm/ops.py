@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.modes import resting_weights
+from tilewright.core.modes import static_weights
 from tilewright.formats.quantized import Block
 from tilewright.ops.gemm import api as product
 from tilewright.ops.norm.api import rms_norm
@@ -66,7 +66,7 @@ def linear(
         x = quantize(x, "fp8", block=x_block, scale=static_scale)
     elif fp8_input:
         input_dtype = "fp8"
-    with resting_weights():
+    with static_weights():
         return product.linear(x, weight, bias, gate=gate, input_dtype=input_dtype, **options)  # type: ignore[arg-type]
 
 

@@ -122,9 +122,9 @@ def _boxed(text: str, rank: int, first: int) -> str:
 
 
 @gluon.jit
-def policy_of(passing: gl.tensor) -> gl.tensor:
-    """What is `passing` is the first to leave L2."""
-    return gl.where(passing > 0, EVICT_FIRST, EVICT_NORMAL).to(gl.int64) << 48
+def policy_of(evict_first: gl.tensor) -> gl.tensor:
+    """What is `evict_first` is the first to leave L2."""
+    return gl.where(evict_first > 0, EVICT_FIRST, EVICT_NORMAL).to(gl.int64) << 48
 
 
 @gluon.jit
@@ -134,29 +134,29 @@ def tma_load(
     into: gl.tensor,
     barrier: gl.tensor,
     ctas: gl.tensor,
-    passing: gl.tensor,
+    evict_first: gl.tensor,
 ) -> None:
     """Load a box into each CTA of the bit mask `ctas`: with 0 into this one, with -1 into none.
 
     Branches in place of the predicates would more than double the time that a step takes to ask.
     """
-    operands = (tensor_map, into, barrier, policy_of(passing), gl.to_tensor(ctas)) + at
+    operands = (tensor_map, into, barrier, policy_of(evict_first), gl.to_tensor(ctas)) + at
     inline_asm(_boxed(LOAD, len(at), 5), "l,r,r,l,r" + ",r" * len(at), operands)
 
 
 @gluon.jit
-def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple, passing: gl.tensor) -> None:
+def tma_prefetch(tensor_map: gl.tensor, at: gl.tuple, evict_first: gl.tensor) -> None:
     """Pull a box into L2. That is coherent, so it is safe while the previous kernel still runs."""
     TEXT: gl.constexpr = "@one cp.async.bulk.prefetch.tensor.RANK.L2.global.L2::cache_hint BOX, $1;"
-    operands = (tensor_map, policy_of(passing)) + at
+    operands = (tensor_map, policy_of(evict_first)) + at
     inline_asm(_boxed(TEXT, len(at), 2), "l,l" + ",r" * len(at), operands)
 
 
 @gluon.jit
-def prefetch_bytes(address: gl.tensor, nbytes: gl.tensor, passing: gl.tensor) -> None:
+def prefetch_bytes(address: gl.tensor, nbytes: gl.tensor, evict_first: gl.tensor) -> None:
     """Likewise. Both numbers are multiples of 16."""
     TEXT: gl.constexpr = "@one cp.async.bulk.prefetch.L2.global.L2::cache_hint [$0], $1, $2;"
-    inline_asm(_boxed(TEXT, 0, 0), "l,r,l", [address, nbytes, policy_of(passing)])
+    inline_asm(_boxed(TEXT, 0, 0), "l,r,l", [address, nbytes, policy_of(evict_first)])
 
 
 @gluon.jit

@@ -6,13 +6,13 @@ import triton.language as tl
 
 from tilewright.device.arguments import WORKSPACE
 from tilewright.formats.numbers import FORMATS, kernel_dtype
-from tilewright.ops.attention.plan.launches import Append, Decode, Launches, Prompt
+from tilewright.ops.attention.plan.launches import Append, Decode, Launches, Prefill
 from tilewright.ops.attention.plan.problem import Problem, Tensors, View, width_of
 from tilewright.ops.attention.plan.tilings import stages_of
 from tilewright.ops.attention.portable.append import tilewright_append
 from tilewright.ops.attention.portable.arguments import Cache, Call, Head, Rotary, Scoring
 from tilewright.ops.attention.portable.decode import Split, tilewright_decode
-from tilewright.ops.attention.portable.prefill import tilewright_prompt
+from tilewright.ops.attention.portable.prefill import tilewright_prefill
 from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.planning.targets import Target
 from tilewright.runtime.counters import counters_for
@@ -92,14 +92,14 @@ def _call(problem: Problem, views: Tensors, target: Target) -> Call:
     )
 
 
-def _kernel_of(launch: Append | Prompt | Decode) -> tuple[Any, tuple[Any, ...]]:
+def _kernel_of(launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]:
     """With the arguments that are its own."""
     if isinstance(launch, Append):
         heads = map(tl.constexpr, (launch.tiling.kv_heads, launch.heads))
         return tilewright_append, (launch.parts, *heads)
     sides = (launch.tiling.rows, launch.tiling.keys)
-    if isinstance(launch, Prompt):
-        return tilewright_prompt, tuple(map(tl.constexpr, sides))
+    if isinstance(launch, Prefill):
+        return tilewright_prefill, tuple(map(tl.constexpr, sides))
     partials = (launch.partial_rows, launch.partial_floats, launch.merged)
     constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
     return tilewright_decode, (
@@ -111,7 +111,11 @@ class Kernel:
     """One launch. `dropped` names the call's tensors that are not its business."""
 
     def __init__(
-        self, problem: Problem, launch: Append | Prompt | Decode, target: Target, device: int | None
+        self,
+        problem: Problem,
+        launch: Append | Prefill | Decode,
+        target: Target,
+        device: int | None,
     ) -> None:
         self.launch, options = launch, {"num_warps": launch.tiling.warps}
         if isinstance(launch, Append):

@@ -108,13 +108,15 @@ class Prepared:
         keys: tuple[Key | None, ...],
         options: Options,
         has_length: bool,
-        resting: bool = False,
+        static_weights: bool = False,
     ) -> None:
         given = Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in keys))
         checker = Checker(given, options, has_length)
         checker.check()
         self.layouts = _kernel_layouts(given, options)
-        self.problem = _problem(self.layouts, options, checker)._replace(resting=resting)
+        self.problem = _problem(self.layouts, options, checker)._replace(
+            static_weights=static_weights
+        )
         _check_sizes(self.problem)
         self.device = self.layouts.k_cache.device
         self.on_cpu, self.writes = self.device.type == "cpu", bool(given.k and given.k_cache)

@@ -82,10 +82,7 @@ def _sequences(problem: Problem, t: Tensors, length: int) -> Iterator[Sequence]:
             else end
         )
         seen, written = (_slots(problem, t, number, first, start, end) for start in (begin, past))
-        positions = (
-            past + _arange(new),
-            past + _arange(queries) * problem.options.query_step,
-        )
+        positions = (past + _arange(new), past + _arange(queries) * problem.options.query_step)
         if t.positions is not None:
             positions = (t.positions[tokens], t.positions[tokens][:queries])
         if problem.pairs:

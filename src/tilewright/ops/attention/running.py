@@ -33,7 +33,7 @@ def run(request: Request) -> tuple[Tensor | None, Tensor | None]:
 def _launch(
     t: Tensors, options: Options, length: int | None
 ) -> tuple[Tensor | None, Tensor | None]:
-    return prepare(keys_of(t), options, length is not None, mode.resting)(t, length)
+    return prepare(keys_of(t), options, length is not None, mode.static_weights)(t, length)
 
 
 def _has_out(t: Tensors, options: Options) -> bool:

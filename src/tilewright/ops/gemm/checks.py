@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core.layouts import Key, Layout
-from tilewright.core.operands import CodedKey, check_dtype
+from tilewright.core.operands import QuantKey, check_dtype
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.ops.gemm.options import Recipe
 from tilewright.planning.matrix import VECTOR_BYTES
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     recipe: Recipe
     a: Key
     b: Key
-    coded: tuple[CodedKey | None, CodedKey | None]
+    coded: tuple[QuantKey | None, QuantKey | None]
     bias: Key | None
     aux: tuple[Key, ...]
     out: Key | None
@@ -66,11 +66,11 @@ def result_shape(recipe: Recipe, a: Sequence[int], b: Sequence[int]) -> tuple[in
         return (*batch, a[-2], b[-1])
     if not a or len(b) != 2 or a[-1] != b[1]:
         raise ValueError(f"x is {list(a)} and weight is {list(b)}: want [..., K] and [N, K]")
-    if b[0] % recipe.epilogue.sums:
+    if b[0] % recipe.epilogue.num_accs:
         raise ValueError(
             f"weight has {b[0]} rows: with a gate, want an even number, gate rows first"
         )
-    return (*a[:-1], b[0] // recipe.epilogue.sums)
+    return (*a[:-1], b[0] // recipe.epilogue.num_accs)
 
 
 def check(request: Request) -> Layout:

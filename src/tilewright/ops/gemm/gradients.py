@@ -70,7 +70,9 @@ def _of_epilogue(
         starts: list[Any] = [None if t is None else start(t, wants) for t, wants in pairs]
         sums, bias, *aux = starts
         halves = () if bias is None else bias.tensor_split(2) if epilogue.gate else (bias,)
-        value = epilogue.evaluate(sums.tensor_split(epilogue.sums, -1), [*halves, *aux], numbers)
+        value = epilogue.evaluate(
+            sums.tensor_split(epilogue.num_accs, -1), [*halves, *aux], numbers
+        )
     asked = [t for t, wants in zip(starts, wanted, strict=True) if wants]
     found = iter(
         torch.autograd.grad(value, asked, grad.float(), create_graph=again, materialize_grads=True)

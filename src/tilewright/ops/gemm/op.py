@@ -15,12 +15,12 @@ from tilewright.ops.gemm import reference, rows
 from tilewright.ops.gemm.checks import Request, check
 from tilewright.ops.gemm.launch.launcher import Launcher
 from tilewright.ops.gemm.operands import in_kernel_order, input_quantizing
-from tilewright.ops.gemm.options import NO_PINS, RESTING, Recipe
+from tilewright.ops.gemm.options import NO_PINS, STATIC_WEIGHTS, Recipe
 from tilewright.ops.gemm.plan import tuning
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.launches import Pins
-from tilewright.ops.gemm.plan.problem import Product
-from tilewright.planning.matrix import LINE_BYTES, Coding, Matrix
+from tilewright.ops.gemm.plan.problem import GemmProblem
+from tilewright.planning.matrix import LINE_BYTES, Matrix, QuantLayout
 from tilewright.planning.targets import Target
 from tilewright.runtime.devices import interpreting, target_of
 from tilewright.runtime.tuning import picks_for
@@ -97,10 +97,10 @@ class Prepared:
         single = prod(request.b[0][:-2]) == 1
         self.batch_dims = 0 if single and _rows_fold(request) else len(outer) - 1
         aux = _epilogue_layouts(request, self.out)
-        (a, a_coding), (b, b_coding) = (
+        (a, a_quant), (b, b_quant) = (
             self._operand(request, i, OUT + 1 + len(aux) + 2 * i) for i in (A, B)
         )
-        product = Product(
+        problem = GemmProblem(
             prod(outer[: self.batch_dims]),
             prod(outer[self.batch_dims :]),
             n,
@@ -111,25 +111,31 @@ class Prepared:
             tuple(self._fold(OUT + 1 + i, layout, self.out.shape) for i, layout in enumerate(aux)),
             request.epilogue,
             request.tf32,
-            (a_coding, b_coding),
+            (a_quant, b_quant),
             request.dtype,
         )
-        if request.recipe.pins.resting and B not in self.copies and product.gains_by_resting:
-            product = product._replace(resting=True)
-        self.product, self.pins = product, request.recipe.pins
+        if (
+            request.recipe.pins.static_weights
+            and B not in self.copies
+            and problem.gains_by_static_weights
+        ):
+            problem = problem._replace(static_weights=True)
+        self.problem, self.pins = problem, request.recipe.pins
         self.on_cpu = self.out.device.type == "cpu"
         if target is None:
             target = target_of(self.out.device)
-            if self.pins in (NO_PINS, RESTING) and (interpreting() or not self.on_cpu):
-                self.pins = Pins(pick=picks_for(target).get(tuning.key_of(product)))
-        self.launch, self.plan = choose(product, target, self.pins, at_hand(self.out.device))
-        for place, old, new in ((A, a, self.launch.product.a), (B, b, self.launch.product.b)):
+            if self.pins in (NO_PINS, STATIC_WEIGHTS) and (interpreting() or not self.on_cpu):
+                self.pins = Pins(pick=picks_for(target).get(tuning.key_of(problem)))
+        self.launch, self.plan = choose(problem, target, self.pins, at_hand(self.out.device))
+        for place, old, new in ((A, a, self.launch.problem.a), (B, b, self.launch.problem.b)):
             if old != new:
                 self.copies[place] = self._padded(place, new)
-        self.dense, self.empty = product.dense, not all(self.out.shape)
+        self.dense, self.empty = problem.dense, not all(self.out.shape)
         self.shortcut: Callable[..., Tensor] | None = None  # `ops.shortcut` keeps its own here
 
-    def _operand(self, request: Request, place: int, extras: int) -> tuple[Matrix, Coding | None]:
+    def _operand(
+        self, request: Request, place: int, extras: int
+    ) -> tuple[Matrix, QuantLayout | None]:
         """An operand as `[batch, rows, k]`. Its scales and zero points go at `extras`."""
         coded = request.coded[place]
         flipped = (place == B and not self.linear) != bool(coded and coded.transposed)
@@ -147,7 +153,7 @@ class Prepared:
             ones = (1,) * (len(layout.shape) - 2 - len(leading))
             self.shapes[at] = (*leading, *ones, *layout.shape[-2:])
             matrices.append(self._fold(at, layout, self.shapes[at]))
-        return matrices[0], coded.coding(flipped, *matrices[1:]) if coded else None
+        return matrices[0], coded.quant(flipped, *matrices[1:]) if coded else None
 
     def _fold(self, place: int, layout: Layout, shape: Sequence[int]) -> Matrix:
         tidy = place <= OUT
@@ -191,8 +197,8 @@ class Prepared:
         tensors += (*aux, out) if self.epilogue.accumulate else aux
         if self.on_cpu and not interpreting():
             a = Quantized.of(first, a.dtype) if isinstance(first, Parts) else a
-            product = rows.product if self.pins.invariant else reference.product
-            product(a, b.mT if self.linear else b, out, self.epilogue, tensors[3:], numbers)
+            problem = rows.product if self.pins.invariant else reference.product
+            problem(a, b.mT if self.linear else b, out, self.epilogue, tensors[3:], numbers)
             return out
         if not self.dense:
             tensors = in_kernel_order(first, b, tensors[OUT:])

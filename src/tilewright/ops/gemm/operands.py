@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from tilewright.core.layouts import Key, check_dense
-from tilewright.core.operands import CodedKey, check_static_scale, coded_key, unpermuted
+from tilewright.core.operands import QuantKey, check_static_scale, quant_key, unpermuted
 from tilewright.formats.numbers import FORMATS, INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.ops.gemm.options import Recipe
@@ -20,13 +20,13 @@ def in_kernel_order(a: Tensor | tuple[Any, ...], b: Tensor, others: list[Any]) -
 
 
 def input_quantizing(
-    x: Key, format: str, weight: CodedKey, static: Key | None
-) -> tuple[Quantizing, CodedKey]:
+    x: Key, format: str, weight: QuantKey, static: Key | None
+) -> tuple[Quantizing, QuantKey]:
     """How a product's input is quantized, and what then describes it."""
     block = (1, -1 if static else weight.block[0 if weight.transposed else 1])
     step = quantizing(x, format, block, True)
     scale = static if static and step.format.has_nan else step.scale
-    return step, coded_key(format, block, False, False, (step.data, scale, None))
+    return step, quant_key(format, block, False, False, (step.data, scale, None))
 
 
 def check_input_dtype(x: Tensor, weight: Tensor, input_dtype: object, input_scale: object) -> None:

@@ -15,7 +15,7 @@ from tilewright.planning.matrix import Tile
 from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
 from tilewright.pointwise.expression import Epilogue
 
-NO_PINS, RESTING = Pins(), Pins(resting=True)
+NO_PINS, STATIC_WEIGHTS = Pins(), Pins(static_weights=True)
 SCHEDULES = {kind.__name__: kind for kind in (DataParallel, SplitK, StreamK)}
 
 
@@ -51,7 +51,7 @@ def recipe_from(text: str, out_dtype: torch.dtype | None) -> Recipe:
 def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
     invariant = mode.invariant
     if schedule is None and tile is None and pipeline is None and not invariant:
-        return RESTING if mode.resting else NO_PINS
+        return STATIC_WEIGHTS if mode.static_weights else NO_PINS
     if schedule is not None and not isinstance(schedule, (DataParallel, SplitK, StreamK)):
         wanted = "tw.StreamK(), tw.SplitK(splits), tw.DataParallel() or None"
         raise TypeError(f"schedule must be {wanted}, got {schedule!r}")
@@ -64,4 +64,4 @@ def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
     for name, pinned in (("schedule", schedule), ("tile", tile)):
         if invariant and pinned is not None:
             raise ValueError(f"{name} is {pinned}: under tw.batch_invariant(), want None")
-    return Pins(schedule, tile, pipeline, invariant, resting=mode.resting)
+    return Pins(schedule, tile, pipeline, invariant, static_weights=mode.static_weights)

@@ -31,5 +31,5 @@ def product(
             out.copy_(total.long())
         else:
             out.copy_(
-                epilogue.evaluate(total.float().tensor_split(epilogue.sums, -1), aux, numbers)
+                epilogue.evaluate(total.float().tensor_split(epilogue.num_accs, -1), aux, numbers)
             )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.core.layouts import Layout, key_of
-from tilewright.core.operands import CodedKey, check_dtype, input_block, keys_of, uses_tf32
+from tilewright.core.operands import QuantKey, check_dtype, input_block, keys_of, uses_tf32
 from tilewright.formats.numbers import FORMATS, Format
 from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
@@ -45,7 +45,7 @@ class Request(NamedTuple):
     """All that decides what a call launches. Equal requests are prepared once."""
 
     keys: Tensors
-    coded: tuple[CodedKey | None, CodedKey | None]
+    coded: tuple[QuantKey | None, QuantKey | None]
     epilogue: Epilogue  # of the first product
     format: Format | None  # that the inputs of both products are quantized to
     blocks: tuple[Block | None, ...]  # likewise, for each
@@ -76,7 +76,7 @@ def request_of(t: Tensors, recipe: Recipe, scales: Scales) -> Request:
     return Request(Tensors(*keys), coded, recipe.epilogue, format, blocks, *recipe[2:], tf32)
 
 
-def _check_types(layouts: Tensors, coded: tuple[CodedKey | None, ...]) -> None:
+def _check_types(layouts: Tensors, coded: tuple[QuantKey | None, ...]) -> None:
     x = layouts.x
     for name, layout in layouts._asdict().items():
         if layout is None:
@@ -92,18 +92,18 @@ def _check_types(layouts: Tensors, coded: tuple[CodedKey | None, ...]) -> None:
 
 
 def check(request: Request) -> None:
-    layouts, sums = request.layouts, request.epilogue.sums
+    layouts, num_accs = request.layouts, request.epilogue.num_accs
     _check_types(layouts, request.coded)
     x, gate_up, down, _, ids = (layout.shape for layout in layouts[:5])
-    first = "[E, 2I, H]" if sums == 2 else "[E, I, H]"
+    first = "[E, 2I, H]" if num_accs == 2 else "[E, I, H]"
     if (
         len(x) != 2
         or len(down) != 3
-        or gate_up != (down[0], sums * down[2], x[1])
+        or gate_up != (down[0], num_accs * down[2], x[1])
         or down[1] != x[1]
     ):
         came = f"x is {list(x)}, gate_up is {list(gate_up)} and down is {list(down)}"
-        raise ValueError(f"{came}: with gated={sums == 2}, want [T, H], {first} and [E, H, I]")
+        raise ValueError(f"{came}: with gated={num_accs == 2}, want [T, H], {first} and [E, H, I]")
     experts, hidden, inner = down
     if not (hidden and inner and 1 <= experts <= MAX_EXPERTS):
         raise ValueError(f"down is {list(down)}: want 1 to {MAX_EXPERTS} experts, and no size of 0")
@@ -114,7 +114,7 @@ def check(request: Request) -> None:
         raise ValueError(f"topk_ids is {list(ids)}: want at most {MAX_COUNT} elements")
     wanted = {
         "topk_weights": ids,
-        "gate_up_bias": (experts, sums * inner),
+        "gate_up_bias": (experts, num_accs * inner),
         "down_bias": (experts, hidden),
         "input_smooth": (experts, hidden),
         "hidden_smooth": (experts, inner),

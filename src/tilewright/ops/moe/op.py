@@ -88,7 +88,7 @@ class Prepared(Planned):
             places, tokens, weights, tables = self.mover.sort(t.topk_ids, t.expert_map, weights)
         aux: list[Tensor] = []
         if (bias := t.gate_up_bias) is not None:
-            gated = self.request.epilogue.sums
+            gated = self.request.epilogue.num_accs
             aux += (
                 (bias[:, ::2], bias[:, 1::2]) if self.request.interleaved else bias.chunk(gated, 1)
             )

@@ -10,11 +10,11 @@ from tilewright.core.layouts import Layout, fold
 from tilewright.core.modes import at_hand
 from tilewright.formats.quantized import block_sides
 from tilewright.ops.gemm.plan.choice import choose
-from tilewright.ops.gemm.plan.grouped import as_matvec
+from tilewright.ops.gemm.plan.grouped import as_gemv
 from tilewright.ops.gemm.plan.launches import Pins
-from tilewright.ops.gemm.plan.problem import Grouping, Product
+from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
 from tilewright.ops.moe.checks import Request, check
-from tilewright.planning.matrix import LINE_BYTES, Coding, Matrix, cdiv
+from tilewright.planning.matrix import LINE_BYTES, Matrix, QuantLayout, cdiv
 from tilewright.planning.plan import Plan
 from tilewright.planning.targets import Target
 from tilewright.pointwise.activations import TIMES
@@ -46,35 +46,35 @@ class Planned:
         self.spreads = request.weight_on_input or layouts.input_smooth is not None
         listed = all(x.strides == (top_k, 1) for x in (layouts.topk_ids, layouts.topk_weights))
         may_skip = listed and not layouts.expert_map and not request.invariant
-        self.sorts = not may_skip or worth_sorting(tokens, top_k, experts, as_matvecs=True)
+        self.sorts = not may_skip or worth_sorting(tokens, top_k, experts, as_gemvs=True)
         merged = [None if self.sorts else self._merged(i) for i in (FIRST, SECOND)]
-        if not all(merged) and worth_sorting(tokens, top_k, experts, as_matvecs=False):
+        if not all(merged) and worth_sorting(tokens, top_k, experts, as_gemvs=False):
             self.sorts, merged = True, [None, None]
         pins = Pins(invariant=request.invariant)
-        self.merges = [product is not None for product in merged]
-        products = (product or self._product(i) for i, product in enumerate(merged))
+        self.merges = [problem is not None for problem in merged]
+        products = (problem or self._product(i) for i, problem in enumerate(merged))
         self.chosen = [choose(x, self.target, pins, at_hand(self.device)) for x in products]
 
-    def _weight(self, which: int) -> tuple[Any, Coding | None]:
+    def _weight(self, which: int) -> tuple[Any, QuantLayout | None]:
         coded = self.request.coded[which]
         if coded is None:
             return fold(self.layouts[1 + which], 1), None
         parts = [key and Layout(*key) for key in coded.stored]
         turned = [x.transposed() if x and coded.transposed else x for x in parts]
         data, scale, zero = (x and fold(x, 1) for x in turned)
-        return data, coded.coding(coded.transposed, scale, zero)  # type: ignore[arg-type]
+        return data, coded.quant(coded.transposed, scale, zero)  # type: ignore[arg-type]
 
     def _plain_input(self, which: int) -> Any:
         if which == FIRST and not self.spreads:
             return fold(self.layouts.x, 0)
         return Matrix(self.dtype, 0, self.sizes[which], 1)
 
-    def _input(self, which: int, rows: int) -> tuple[Any, Coding | None]:
+    def _input(self, which: int, rows: int) -> tuple[Any, QuantLayout | None]:
         k, format, block = self.sizes[which], self.request.format, self.request.blocks[which]
         if format and block:
             block_k = block_sides(block, (rows, k))[1]
             scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
-            return Matrix(format.storage, 0, k, 1), Coding(format, "", 1, block_k, scale, None)
+            return Matrix(format.storage, 0, k, 1), QuantLayout(format, "", 1, block_k, scale, None)
         return self._plain_input(which), None
 
     def _epilogue(self, which: int) -> tuple[tuple[Matrix, ...], Epilogue]:
@@ -82,7 +82,7 @@ class Planned:
         if which == FIRST:
             halves = ((2, 0), (2, 1)) if request.interleaved else ((1, 0), (1, self.sizes[1]))
             bias = layouts.gate_up_bias
-            aux = [_of_experts(bias, *half) for half in halves[: request.epilogue.sums] if bias]
+            aux = [_of_experts(bias, *half) for half in halves[: request.epilogue.num_accs] if bias]
             aux += [_of_experts(layouts.hidden_smooth)] if layouts.hidden_smooth else []
             return tuple(aux), request.epilogue
         aux = [_of_experts(layouts.down_bias)] if layouts.down_bias else []
@@ -92,16 +92,16 @@ class Planned:
         dtype, offset = (torch.float32, 0) if self.sorts else (given.dtype, given.offset_bytes)
         return (*aux, Matrix(dtype, 0, 1, 0, offset)), Epilogue(bool(aux), None, TIMES)
 
-    def _product(self, which: int) -> Product:
+    def _product(self, which: int) -> GemmProblem:
         layouts, first = self.layouts, which == FIRST
         a_rows = self.pairs // (layouts.topk_ids.shape[1] if first and not self.spreads else 1)
-        (a, a_coding), (b, b_coding) = self._input(which, a_rows), self._weight(which)
+        (a, a_quant), (b, b_quant) = self._input(which, a_rows), self._weight(which)
         n, k = self.sizes[1 - which], self.sizes[which]
-        return Product(
+        return GemmProblem(
             *(layouts.down.shape[0], self.pairs, n, k, a, b, Matrix(self.dtype, 0, n, 1)),
             *self._epilogue(which),
             tf32=self.request.tf32,
-            codings=(a_coding, b_coding),
+            quants=(a_quant, b_quant),
             value_dtype=self.dtype,
             grouping=Grouping(
                 None if self.sorts else layouts.topk_ids.dtype, a_rows, first, not first
@@ -109,20 +109,20 @@ class Planned:
             interleaved=first and self.request.interleaved,
         )
 
-    def _merged(self, which: int) -> Product | None:
-        """As a matvec that quantizes its own input, and as the second adds up a token's results."""
+    def _merged(self, which: int) -> GemmProblem | None:
+        """As a GEMV that quantizes its own input, and as the second adds up a token's results."""
         format, block = self.request.format, self.request.blocks[which]
-        product = self._product(which)
-        how, codings = cast(Grouping, product.grouping), (None, product.codings[1])
+        problem = self._product(which)
+        how, quants = cast(Grouping, problem.grouping), (None, problem.quants[1])
         if format and block:
             if which == FIRST and self.spreads:  # Its factors apply before anything is rounded.
                 return None
             how = how._replace(quantizes=(format, block[1]))
         if which == SECOND:
             how = how._replace(summed=self.layouts.topk_ids.shape[1])
-            product = product._replace(out=matrix_of(self.layouts.out or self.output))
-        product = product._replace(a=self._plain_input(which), codings=codings, grouping=how)
-        return product if as_matvec(product, self.target) else None
+            problem = problem._replace(out=matrix_of(self.layouts.out or self.output))
+        problem = problem._replace(a=self._plain_input(which), quants=quants, grouping=how)
+        return problem if as_gemv(problem, self.target) else None
 
     @property
     def plan(self) -> Plan:
@@ -141,13 +141,13 @@ class Planned:
 MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
 
 
-def worth_sorting(tokens: int, top_k: int, experts: int, as_matvecs: bool) -> bool:
+def worth_sorting(tokens: int, top_k: int, experts: int, as_gemvs: bool) -> bool:
     """Without a sort, an expert's weights are read for each of its tokens.
 
-    Matvecs read them again from L2. With even routing they would gain up to twice their limit here,
+    GEMVs read them again from L2. With even routing they would gain up to twice their limit here,
     but real tokens share more of their experts.
     """
-    return (tokens - 1) * top_k * (4 if as_matvecs else 16) > experts
+    return (tokens - 1) * top_k * (4 if as_gemvs else 16) > experts
 
 
 class Layer(NamedTuple):

@@ -35,7 +35,7 @@ def experts(
         halves = (
             (sums[:, ::2], sums[:, 1::2])
             if request.interleaved
-            else sums.chunk(request.epilogue.sums, 1)
+            else sums.chunk(request.epilogue.num_accs, 1)
         )
         smooth = [] if t.hidden_smooth is None else [t.hidden_smooth[e]]
         hidden = (

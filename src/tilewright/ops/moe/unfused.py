@@ -40,7 +40,9 @@ def run(t: Tensors, options: Options) -> Tensor:
             continue
         sums = product(rows, first[e], first_bias[e], input_scale=options.input_scale)
         halves = (
-            (sums[:, ::2], sums[:, 1::2]) if options.interleaved else sums.chunk(epilogue.sums, 1)
+            (sums[:, ::2], sums[:, 1::2])
+            if options.interleaved
+            else sums.chunk(epilogue.num_accs, 1)
         )
         rows = epilogue.evaluate(halves, (), numbers).to(sums.dtype)
         results.append(product(rows, second[e], second_bias[e], input_scale=options.hidden_scale))

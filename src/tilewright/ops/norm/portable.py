@@ -13,7 +13,7 @@ from tilewright.runtime.triton.interpreter import narrow, widen
 def store_fp8(
     values: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, HOW: tl.constexpr
 ) -> None:
-    """One row's codes, as `tilewright_quantize` finds them. `HOW` is a `runtime.norm.Rounding`."""
+    """One row's codes, as `tilewright_quantize` finds them. `HOW` is a `launch.Rounding`."""
     BLOCK: tl.constexpr = HOW.block
     BLOCKS: tl.constexpr = values.numel // BLOCK
     values, blocks = values.reshape(BLOCKS, BLOCK), tl.arange(0, BLOCKS)[:, None]

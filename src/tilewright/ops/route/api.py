@@ -11,7 +11,7 @@ from tilewright.core import custom
 from tilewright.core.layouts import Key, Layout, bare_key, check_dense, fold
 from tilewright.core.operands import check_count, check_dtype
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
-from tilewright.ops.moe import reference
+from tilewright.ops.route import reference
 from tilewright.ops.route.plan import MAX_GROUPS, Routing
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.runtime.devices import interpreting, target_of

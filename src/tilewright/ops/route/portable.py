@@ -75,7 +75,7 @@ def tilewright_route(
     R: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`R` is a `planning.routing.Routing`."""
+    """`R` is a `plan.Routing`."""
     await_inputs(DEPENDENT)
     TOKENS: tl.constexpr = R.tokens_each
     GROUPS: tl.constexpr = R.padded_groups

@@ -11,7 +11,7 @@ from tilewright.planning.schedules import DataParallel, StreamK
 from tilewright.planning.targets import Target
 
 FEW_TOKENS = 16  # of a sequence, that decoding takes and appends itself
-BRIEF_BLOCKS = 3  # of a worker, which leave memory free for the resting weights that follow
+BRIEF_BLOCKS = 3  # of a worker, which leave memory free for the static weights that follow
 SCANS = (1, 32, 256)  # lengths that are read at a time: by a thread, a warp, or all
 THREADS_PER_SM = 1024  # that every card holds
 
@@ -23,13 +23,13 @@ class Append(NamedTuple):
     grid: int
 
 
-class Prompt(NamedTuple):
+class Prefill(NamedTuple):
     tiling: Tiling
     grid: int
 
 
 class Decode(NamedTuple):
-    """`kernels/portable/attention/decode.py` explains these."""
+    """`portable/decode.py` explains these."""
 
     tiling: Tiling
     lanes: int
@@ -55,7 +55,7 @@ class Launches(NamedTuple):
     """They run in this order."""
 
     append: Append | None
-    attention: Prompt | Decode | None
+    attention: Prefill | Decode | None
 
 
 def _append(problem: Problem, target: Target) -> Append:
@@ -67,18 +67,18 @@ def _append(problem: Problem, target: Target) -> Append:
     return Append(tiling, heads, parts, problem.tokens * parts)
 
 
-def _prompt(problem: Problem, target: Target) -> Prompt:
-    tiling = tilings.prompt_tiling(problem, target)
+def _prefill(problem: Problem, target: Target) -> Prefill:
+    tiling = tilings.prefill_tiling(problem, target)
     tiles = problem.batch * cdiv(problem.queries * problem.group, tiling.rows)
     if problem.packed:
         tiles = problem.rows * problem.group // tiling.rows + problem.batch
-    return Prompt(tiling, tiles * problem.kv_heads)
+    return Prefill(tiling, tiles * problem.kv_heads)
 
 
-def _workers(seats: int, batch: int) -> int:
-    """Nearly `seats`. If it can be, no worker straddles two sequences of a batch of equal ones."""
-    near = range(seats, seats * 7 // 8, -1)
-    return next((count for count in near if count % batch == 0 or batch % count == 0), seats)
+def _workers(most: int, batch: int) -> int:
+    """Nearly `most`. If it can be, no worker straddles two sequences of a batch of equal ones."""
+    near = range(most, most * 7 // 8, -1)
+    return next((count for count in near if count % batch == 0 or batch % count == 0), most)
 
 
 def _decode(problem: Problem, target: Target) -> Decode:
@@ -96,17 +96,17 @@ def _decode(problem: Problem, target: Target) -> Decode:
     floats = partial_rows * width + round_up(partial_rows, 32)  # whole cache lines
     merged = MERGED_FLOATS * tiling.warps * target.warp_size // (partial_rows * width)
     merged = min(max(merged, 1), 16)
-    blocks = (least_blocks, BRIEF_BLOCKS * problem.resting)
+    blocks = (least_blocks, BRIEF_BLOCKS * problem.static_weights)
     return Decode(tiling, lanes, workers, *blocks, scan, appended, partial_rows, floats, merged)
 
 
-def _attention(problem: Problem, target: Target) -> Prompt | Decode:
-    prompt, splits = _prompt(problem, target), problem.options.splits
+def _attention(problem: Problem, target: Target) -> Prefill | Decode:
+    prefill, splits = _prefill(problem, target), problem.options.splits
     # A short prompt after a long past has too few tiles to fill the card.
-    starved = 2 * prompt.grid <= target.sms and problem.capacity >= 8 * problem.queries
+    starved = 2 * prefill.grid <= target.sms and problem.capacity >= 8 * problem.queries
     shares_keys = problem.queries <= FEW_TOKENS or starved
     may_share = splits != 1 and not problem.options.invariant
-    return _decode(problem, target) if shares_keys and may_share else prompt
+    return _decode(problem, target) if shares_keys and may_share else prefill
 
 
 def launches_of(problem: Problem, target: Target) -> Launches:
@@ -132,7 +132,8 @@ def plan_of(problem: Problem, launches: Launches, target: Target) -> Plan:
         smem_bytes = last.heads * width_of(max(problem.key_size, problem.value_size)) * 4
     else:
         tiling = attention.tiling
-        kind, tile = type(attention).__name__.lower(), Tile(tiling.rows, tiling.keys, width)
+        kind = "decode" if isinstance(attention, Decode) else "prompt"
+        tile = Tile(tiling.rows, tiling.keys, width)
         warps, grid, per_sm = tiling.warps, attention.grid, tiling.per_sm
         smem_bytes = tilings.smem_bytes(tiling, problem, target)
     if isinstance(attention, Decode):

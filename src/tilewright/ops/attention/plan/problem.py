@@ -88,7 +88,7 @@ class Problem(NamedTuple):
     format: Format | None  # of an 8-bit cache
     pairs: int  # of channels that are rotated
     rotary_positions: int
-    resting: bool = False  # whether the product after it has resting weights
+    static_weights: bool = False  # whether the product after it has static weights
 
     @property
     def packed(self) -> bool:

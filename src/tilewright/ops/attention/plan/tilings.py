@@ -95,7 +95,7 @@ def decode_tiling(problem: Problem, target: Target) -> Tiling:
     return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
 
 
-def prompt_tiling(problem: Problem, target: Target) -> Tiling:
+def prefill_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 128)
     tiling = Tiling(rows, 32 if problem.dtype.itemsize == 4 else 64, 8 if rows == 128 else 4, 3)
     if target.arch == 90 and rows == 128 and _key_bytes(problem) == 512 and not problem.format:

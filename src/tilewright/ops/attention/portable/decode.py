@@ -23,7 +23,7 @@ from tilewright.ops.attention.portable.cache import lists_bad_page, prefetch, sl
 from tilewright.ops.attention.portable.heads import fetch, load_heads, offset_of, turn
 from tilewright.ops.attention.portable.merge import Team, arrive, merge
 from tilewright.ops.attention.portable.queries import (
-    Sums,
+    Softmax,
     Tile,
     fetch_queries,
     finish,
@@ -118,9 +118,9 @@ def _append(
 
 
 @triton.jit
-def _run_piece(
+def _run_item(
     at: Tensors, call: Call, split: Split, tile: Tile, blocks: tl.tuple, closing: tl.tensor | None
-) -> Sums:
+) -> Softmax:
     sequence, unturned = tile.sequence, fetch_queries(at, call, tile, split.rows)
     begin, stop = blocks[0] * split.keys, tl.minimum(blocks[1] * split.keys, sequence.stop)
     if at.k is not None:
@@ -151,15 +151,15 @@ def _work(
         tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
         first, count = _blocks_of(at, tile.sequence, split.keys)
         blocks = (first + step - start, first + tl.minimum(last_step - start, count))
-        sums = _run_piece(
+        state = _run_item(
             at, call, split, tile, blocks, last_step - step - LEAD if DEPENDENT else None
         )
         team = Team(
             partials, counters, divide(start, quota)[0], divide(start + count - 1, quota)[0]
         )
         if team.first == team.last:
-            finish(at, call, tile, sums)
-        elif arrive(team, worker, sums, split.partial_rows, split.partial_floats):
+            finish(at, call, tile, state)
+        elif arrive(team, worker, state, split.partial_rows, split.partial_floats):
             whole = merge(
                 team, split.partial_rows, call.value.width, split.partial_floats, split.merged
             )

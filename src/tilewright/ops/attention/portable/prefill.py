@@ -27,7 +27,7 @@ def _run_tile(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr, KEYS: tl.
 
 
 @triton.jit
-def tilewright_prompt(
+def tilewright_prefill(
     at: Tensors,
     length: tl.tensor,
     call: Call,

@@ -13,8 +13,8 @@ from tilewright.ops.attention.portable.sequences import Sequence, start_of, star
 from tilewright.runtime.triton.interpreter import bound, narrow, widen
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-# Stands for the peak of no logits. It is finite, so that a difference of peaks is never NaN.
-NO_PEAK = tl.constexpr(-1e37)
+# Stands for the maximum of no logits. It is finite, so that a difference of maxima is never NaN.
+NO_MAX = tl.constexpr(-1e37)
 
 
 class Tile(NamedTuple):
@@ -29,12 +29,12 @@ class Rows(NamedTuple):
     live: tl.tensor
 
 
-class Sums(NamedTuple):
-    """For each row, with logits in base 2: `2 ** (logit - peak)` summed, alone and times V."""
+class Softmax(NamedTuple):
+    """For each row, with logits in base 2: `2 ** (logit - row_max)` summed, alone and times V."""
 
-    peak: tl.tensor
-    weight: tl.tensor
-    mix: tl.tensor
+    row_max: tl.tensor
+    row_sum: tl.tensor
+    acc: tl.tensor
 
 
 @triton.jit
@@ -55,9 +55,9 @@ def fetch_queries(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr) -> Un
 
 
 @triton.jit
-def inverse(weight: tl.tensor) -> tl.tensor:
+def inverse(row_sum: tl.tensor) -> tl.tensor:
     """A row that saw no key gives zeros."""
-    return tl.where(weight == 0, 0.0, 1 / weight)
+    return tl.where(row_sum == 0, 0.0, 1 / row_sum)
 
 
 @triton.jit
@@ -76,19 +76,19 @@ def _sinks_of(at: Tensors, call: Call, rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def finish(at: Tensors, call: Call, tile: Tile, sums: Sums) -> None:
+def finish(at: Tensors, call: Call, tile: Tile, state: Softmax) -> None:
     """Stores the results of a tile, given its sums over all keys."""
-    rows = rows_of(call, tile, sums.peak.shape[0])
-    peak, weight = sums.peak, sums.weight
+    rows = rows_of(call, tile, state.row_max.shape[0])
+    row_max, row_sum = state.row_max, state.row_sum
     factor = scale_of(at.v_scale, call.strides.v_scale, call.cache.v_scale, tile.kv_head)
     if at.sinks is not None:
         sink = _sinks_of(at, call, rows) * LOG2_E
-        peak = tl.maximum(sums.peak, sink)
-        fade = tl.exp2(sums.peak - peak)
-        weight, factor = weight * fade + tl.exp2(sink - peak), factor * fade
-    out = sums.mix * (factor * inverse(weight))[:, None]
+        row_max = tl.maximum(state.row_max, sink)
+        rescale = tl.exp2(state.row_max - row_max)
+        row_sum, factor = row_sum * rescale + tl.exp2(sink - row_max), factor * rescale
+    out = state.acc * (factor * inverse(row_sum))[:, None]
     placed = Rows(tile.sequence.first + rows.token, rows.head, rows.live)
-    _store(at, call, tile.sequence.number, placed, out, (peak + tl.log2(weight)) / LOG2_E)
+    _store(at, call, tile.sequence.number, placed, out, (row_max + tl.log2(row_sum)) / LOG2_E)
 
 
 @triton.jit

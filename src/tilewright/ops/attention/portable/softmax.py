@@ -7,7 +7,7 @@ from tilewright.device.pdl import let_next_start
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call
 from tilewright.ops.attention.portable.cache import read, scale_of
-from tilewright.ops.attention.portable.queries import LOG2_E, NO_PEAK, Sums, Tile, rows_of
+from tilewright.ops.attention.portable.queries import LOG2_E, NO_MAX, Softmax, Tile, rows_of
 from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
 
 
@@ -95,7 +95,7 @@ def attend(
     spoiled: tl.tensor,
     KEYS: tl.constexpr,
     closing: tl.tensor | None = None,
-) -> Sums:
+) -> Softmax:
     """The sums of the tile's rotated `q` over a half-open range of blocks. NaN, if `spoiled`.
 
     With `closing` the blocks are read once, and from that step on the next kernel may start.
@@ -110,9 +110,9 @@ def attend(
     )
     to_base_2 = scale * LOG2_E if call.scoring.plain else LOG2_E
     slopes = None if at.slopes is None else _slopes_of(at, call, tile, ROWS)
-    peak = tl.full([ROWS], NO_PEAK, tl.float32)
-    weight = tl.zeros([ROWS, KEYS] if SUM_LAST else [ROWS], tl.float32)
-    mix = tl.zeros([ROWS, call.value.width], tl.float32)
+    row_max = tl.full([ROWS], NO_MAX, tl.float32)
+    row_sum = tl.zeros([ROWS, KEYS] if SUM_LAST else [ROWS], tl.float32)
+    acc = tl.zeros([ROWS, call.value.width], tl.float32)
     # In a `while`, Triton 3.9 knows no alignment inside a loop that does not count from a constant.
     for step in range(bound(blocks[1] - blocks[0])):
         block = blocks[0] + step
@@ -123,11 +123,13 @@ def attend(
         if not call.scoring.plain:
             scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
         scores = _masked(call, tile, scores, block * KEYS)
-        higher = tl.maximum(peak, tl.max(scores, 1) * to_base_2)
-        shares, fade = tl.exp2(scores * to_base_2 - higher[:, None]), tl.exp2(peak - higher)
-        peak = higher
-        weight = weight * fade[:, None] + shares if SUM_LAST else weight * fade + tl.sum(shares, 1)
-        mix = dot(narrow(shares, q.dtype), v, mix * fade[:, None], PRECISION)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * to_base_2)
+        probs, rescale = tl.exp2(scores * to_base_2 - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = (
+            row_sum * rescale[:, None] + probs if SUM_LAST else row_sum * rescale + tl.sum(probs, 1)
+        )
+        acc = dot(narrow(probs, q.dtype), v, acc * rescale[:, None], PRECISION)
     if SUM_LAST:
-        weight = tl.sum(weight, 1)
-    return Sums(peak, weight + tl.where(spoiled, float("nan"), 0.0), mix)
+        row_sum = tl.sum(row_sum, 1)
+    return Softmax(row_max, row_sum + tl.where(spoiled, float("nan"), 0.0), acc)

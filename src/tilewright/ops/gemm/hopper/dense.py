@@ -9,11 +9,11 @@ from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import ring, wgmma
 from tilewright.ops.gemm.hopper.regions import MAP_BYTES, Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
-from tilewright.planning.schedules import Piece
+from tilewright.planning.schedules import WorkItem
 
 
 class Rows(NamedTuple):
-    """The rows of P or Q that one CTA multiplies, and the CTAs that have the same."""
+    """The rows of MMA-M or MMA-N that one CTA multiplies, and the CTAs that have the same."""
 
     batch: gl.tensor
     first: gl.tensor
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     end: gl.tensor  # of the whole operand
     ctas: gl.tensor  # as a bit mask, or 0 for this one alone
     bits: gl.tensor  # the logarithm of their number
-    seat: gl.tensor  # this one's place among them
+    coord: gl.tensor  # this one's place among them
 
 
 class Feed(NamedTuple):
@@ -35,12 +35,12 @@ class Feed(NamedTuple):
     slabs: gl.tensor  # unless its rows lie along K. For an expert's, the boxes in each slab.
     ctas: gl.tensor  # as `tma_load` takes them
     landing_bytes: gl.tensor  # in each stage, from all of them
-    passing: gl.tensor
+    evict_first: gl.tensor
 
 
 @gluon.jit
 def feed_of(
-    tensor_map: gl.tensor, rows: Rows, shape: Shape, SIDE: gl.constexpr, V: gl.constexpr
+    tensor_map: gl.tensor, rows: Rows, shape: Shape, SIDE: gl.constexpr, CFG: gl.constexpr
 ) -> Feed:
     """TMA makes up zeros several times slower than it loads, so rows past the end are left out.
 
@@ -48,31 +48,35 @@ def feed_of(
     rows reaches only sums that are never stored.
     """
     present, ctas = gl.minimum(gl.maximum(rows.end - rows.first, 0), rows.count), rows.ctas
-    if V.grouped == SIDE:
-        row, line, slab_lines = rows.first, 0, V.lines(SIDE)
-        slabs = 0 if V.gathered else gl.cdiv(present, V.strip)
-        present = slabs * V.strip
-    elif V.along_k(SIDE):
+    if CFG.grouped == SIDE:
+        row, line, slab_lines = rows.first, 0, CFG.lines(SIDE)
+        slabs = 0 if CFG.gathered else gl.cdiv(present, CFG.strip)
+        present = slabs * CFG.strip
+    elif CFG.along_k(SIDE):
         lines = rows.count >> rows.bits
-        line = lines * rows.seat
+        line = lines * rows.coord
         tensor_map = gl.where(line + lines <= present, tensor_map, tensor_map + MAP_BYTES)
         row, slab_lines = rows.first + line, rows.count
         slabs, ctas = 0, gl.where(line < present, ctas, -1)
     else:
-        line = (V.frame.k >> rows.bits) * rows.seat
-        row, slab_lines, slabs = rows.first, V.frame.k, (present + 63) >> 6
+        line = (CFG.tile.k >> rows.bits) * rows.coord
+        row, slab_lines, slabs = rows.first, CFG.tile.k, (present + 63) >> 6
         present = slabs * 64
-    passing = shape.passing if V.b_side == SIDE else 0
-    landing_bytes = present * V.frame.row_bytes(SIDE)
-    return Feed(tensor_map, rows.batch, row, line, slab_lines, slabs, ctas, landing_bytes, passing)
+    evict_first = shape.evict_first if CFG.b_side == SIDE else 0
+    landing_bytes = present * CFG.tile.row_bytes(SIDE)
+    return Feed(
+        tensor_map, rows.batch, row, line, slab_lines, slabs, ctas, landing_bytes, evict_first
+    )
 
 
 @gluon.jit
-def box(feed: Feed, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    word = k // (V.frame.k * 2 // V.frame.row_bytes(SIDE)) + slab * 64
-    if V.gated == SIDE:  # The map deals out 8 gate rows, then their 8 up rows, and so on.
-        return (word, 0, 0, feed.row >> 4, feed.batch)[: 4 if V.grouped == "" else 5]
-    elif V.along_k(SIDE):
+def box(
+    feed: Feed, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, CFG: gl.constexpr
+) -> gl.tuple:
+    word = k // (CFG.tile.k * 2 // CFG.tile.row_bytes(SIDE)) + slab * 64
+    if CFG.gated == SIDE:  # The map deals out 8 gate rows, then their 8 up rows, and so on.
+        return (word, 0, 0, feed.row >> 4, feed.batch)[: 4 if CFG.grouped == "" else 5]
+    elif CFG.along_k(SIDE):
         return word, feed.row, feed.batch
     else:
         return feed.row + slab * 64, k + feed.line, feed.batch
@@ -80,35 +84,42 @@ def box(feed: Feed, k: gl.tensor, slab: gl.tensor, SIDE: gl.constexpr, V: gl.con
 
 @gluon.jit
 def load(
-    feed: Feed, k: gl.tensor, into: gl.tensor, full: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+    feed: Feed,
+    k: gl.tensor,
+    into: gl.tensor,
+    full: gl.tensor,
+    SIDE: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
     """Start one step's loads. Without `into`, they go only as far as L2."""
-    LINE_BYTES: gl.constexpr = V.frame.line_bytes(SIDE)
-    if V.grouped == SIDE:
+    LINE_BYTES: gl.constexpr = CFG.tile.line_bytes(SIDE)
+    if CFG.grouped == SIDE:
         for strip in range(feed.slabs):
-            for slab in range(V.frame.k // 64):
-                line = slab * feed.slab_lines + strip * V.strip
-                at = (k + slab * 64, feed.row + strip * V.strip, feed.batch)
+            for slab in range(CFG.tile.k // 64):
+                line = slab * feed.slab_lines + strip * CFG.strip
+                at = (k + slab * 64, feed.row + strip * CFG.strip, feed.batch)
                 ptx.tma_load(feed.tensor_map, at, into + line * 128, full, 0, 0)
     elif into is not None or feed.ctas >= 0:
-        for slab in range(V.frame.row_bytes(SIDE) // LINE_BYTES if V.along_k(SIDE) else feed.slabs):
-            at = box(feed, k, slab, SIDE, V)
+        for slab in range(
+            CFG.tile.row_bytes(SIDE) // LINE_BYTES if CFG.along_k(SIDE) else feed.slabs
+        ):
+            at = box(feed, k, slab, SIDE, CFG)
             if into is None:
-                ptx.tma_prefetch(feed.tensor_map, at, feed.passing)
+                ptx.tma_prefetch(feed.tensor_map, at, feed.evict_first)
             else:
                 line = slab * feed.slab_lines + feed.line
                 ptx.tma_load(
-                    feed.tensor_map, at, into + line * LINE_BYTES, full, feed.ctas, feed.passing
+                    feed.tensor_map, at, into + line * LINE_BYTES, full, feed.ctas, feed.evict_first
                 )
 
 
 @gluon.jit
 def fill(
-    p: Feed, q: Feed, k: gl.tensor, stage: gl.tensor, full: gl.tensor, V: gl.constexpr
+    mma_m: Feed, mma_n: Feed, k: gl.tensor, stage: gl.tensor, full: gl.tensor, CFG: gl.constexpr
 ) -> None:
-    ptx.barrier_expect(full, p.landing_bytes + q.landing_bytes, ptx.elected())
-    load(p, k, stage, full, "p", V)
-    load(q, k, stage + V.frame.p_bytes, full, "q", V)
+    ptx.barrier_expect(full, mma_m.landing_bytes + mma_n.landing_bytes, ptx.elected())
+    load(mma_m, k, stage, full, "m", CFG)
+    load(mma_n, k, stage + CFG.tile.m_bytes, full, "n", CFG)
 
 
 @gluon.jit
@@ -116,25 +127,27 @@ def multiply(
     sources: gl.tuple,
     shape: Shape,
     cursor: Cursor,
-    piece: Piece,
+    item: WorkItem,
     corner: Corner,
     group: gl.tensor,
-    V: gl.constexpr,
-) -> tuple[wgmma.Sums, Cursor]:
+    CFG: gl.constexpr,
+) -> tuple[wgmma.Acc, Cursor]:
     """The main loop. One step's products run while the next step's are issued."""
     # Not `cursor.stage`: Triton takes a variable for constant if it starts as what it is set to.
-    sums, previous = wgmma.zeros(V), 0
-    steps = piece.k_end - piece.k_begin
+    acc, previous = wgmma.zeros(CFG), 0
+    steps = item.k_end - item.k_begin
     gl.assume(steps > 0)
     for step in range(steps):
-        ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, V), cursor.phase)
-        ring.show_to_wgmma(V)
-        stage = ring.operands_at(shape, cursor.stage, V)
-        sums = wgmma.issue_step(sums, stage, group * V.frame.group_rows, shape.width, V)
-        ring.release(shape, previous, step > 0, V)
+        ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, CFG), cursor.phase)
+        ring.show_to_wgmma(CFG)
+        stage = ring.operands_at(shape, cursor.stage, CFG)
+        acc = wgmma.issue_step(acc, stage, group * CFG.tile.group_rows, shape.width, CFG)
+        ring.release(shape, previous, step > 0, CFG)
         previous, cursor = cursor.stage, ring.advance(cursor, shape)
-    if V.frame.alternate:
-        ptx.barrier_arrive(ring.barrier_at(ring.TURN + (group ^ 1), V), ptx.thread_in_group() == 0)
-    sums = wgmma.drain(sums)
-    ring.release(shape, previous, True, V)
-    return sums, cursor
+    if CFG.tile.pingpong:
+        ptx.barrier_arrive(
+            ring.barrier_at(ring.TURN + (group ^ 1), CFG), ptx.thread_in_group() == 0
+        )
+    acc = wgmma.drain(acc)
+    ring.release(shape, previous, True, CFG)
+    return acc, cursor

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import wgmma
-from tilewright.ops.gemm.plan.hopper.configs import FP8_TYPES, Decoding, Variant
+from tilewright.ops.gemm.plan.hopper.configs import FP8_TYPES, Dequant, KernelConfig
 from tilewright.runtime.triton.v3_8 import inline_asm
 
 
@@ -22,80 +22,80 @@ class Factors(NamedTuple):
 
 
 @gluon.jit
-def blank(V: gl.constexpr) -> gl.tensor:
-    return gl.zeros([64], gl.int32, gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout))
+def blank(CFG: gl.constexpr) -> gl.tensor:
+    return gl.zeros([64], gl.int32, gl.SliceLayout(1, wgmma.zeros(CFG)[0].type.layout))
 
 
 @gluon.jit
-def swizzled(row: gl.tensor, byte: gl.tensor, BYTE: gl.constexpr, V: gl.constexpr) -> gl.tensor:
+def swizzled(row: gl.tensor, byte: gl.tensor, BYTE: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
     """Where TMA has put `BYTE + byte` of a row. The two have no bit in common."""
-    LINE: gl.constexpr = V.frame.line_bytes("p")
+    LINE: gl.constexpr = CFG.tile.line_bytes("m")
     turn = (row * LINE >> 3) & (LINE - 16)
-    return BYTE // LINE * LINE * V.frame.rows + row * LINE + (BYTE % LINE ^ byte ^ turn)
+    return BYTE // LINE * LINE * CFG.tile.rows + row * LINE + (BYTE % LINE ^ byte ^ turn)
 
 
 @gluon.jit
-def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """The codes of a run from `K` on, in the 64 rows from `top` on. A pair starts at bits 0 and 16.
 
     Those of 8 bits stay side by side.
     """
     lane, top = ptx.special("%laneid"), top + (ptx.thread_in_group() >> 5) * 16
-    TYPE: gl.constexpr = blank(V).type
-    BITS: gl.constexpr = V.frame.code_bits
-    END: gl.constexpr = K + V.decoding.run
+    TYPE: gl.constexpr = blank(CFG).type
+    BITS: gl.constexpr = CFG.tile.code_bits
+    END: gl.constexpr = K + CFG.dequant.run
     pairs: gl.tuple = ()
-    if V.decoding.shuffled:  # `prepack` has put a thread's codes for 32 of K into one word.
+    if CFG.dequant.shuffled:  # `prepack` has put a thread's codes for 32 of K into one word.
         TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
         for k in gl.static_range(K, END, 32):
-            at = stage + swizzled(top + (lane & 15), 0, k // 2, V)
+            at = stage + swizzled(top + (lane & 15), 0, k // 2, CFG)
             words = inline_asm(TEXT, "=r,=r,r,~{memory}", [at], TYPE)
             pairs += (words, words >> 4, words >> 8, words >> 12)
     else:
         for k in gl.static_range(K, END, 8):
-            at = stage + swizzled(top + (lane >> 2), (lane & 3) * (BITS // 4), k * BITS // 8, V)
-            pair = inline_asm(_load_text(V), "=&r,=r,r,~{memory}", [at], TYPE)
+            at = stage + swizzled(top + (lane >> 2), (lane & 3) * (BITS // 4), k * BITS // 8, CFG)
+            pair = inline_asm(_load_text(CFG), "=&r,=r,r,~{memory}", [at], TYPE)
             pairs += (pair * 0x1001 if BITS == 4 else pair,)
     return pairs
 
 
 @gluon.constexpr_function
-def _load_text(v: Variant) -> str:
-    load = f"ld.shared.u{2 * v.frame.code_bits}"
-    return f"{load} $0, [$2]; {load} $1, [$2 + {8 * v.frame.line_bytes('p')}];"
+def _load_text(cfg: KernelConfig) -> str:
+    load = f"ld.shared.u{2 * cfg.tile.code_bits}"
+    return f"{load} $0, [$2]; {load} $1, [$2 + {8 * cfg.tile.line_bytes('m')}];"
 
 
 @gluon.jit
-def _pair(low: gl.tensor, high: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    TEXT: gl.constexpr = "cvt.rn." + V.decoding.type + "x2.f32 $0, $2, $1;"
+def _pair(low: gl.tensor, high: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = "cvt.rn." + CFG.dequant.type + "x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(TEXT, "=r,f,f", [low, high], gl.int32, True, 1)
 
 
 @gluon.jit
-def factors_of(scale: gl.tensor, zero: gl.tensor, V: gl.constexpr) -> Factors:
+def factors_of(scale: gl.tensor, zero: gl.tensor, CFG: gl.constexpr) -> Factors:
     """Two 16-bit terms stand for a float32 scale, unless it stays as it is.
 
     A zero point becomes what to take `base + 15 - code` from, and the rest to add afterwards. That
     way round, a zero point of one byte leaves no rest.
     """
-    DTYPE: gl.constexpr = gl.bfloat16 if V.decoding.type == "bf16" else gl.float16
-    if V.decoding.scaling == "float32" or V.decoding.scaling == "unit":
+    DTYPE: gl.constexpr = gl.bfloat16 if CFG.dequant.type == "bf16" else gl.float16
+    if CFG.dequant.scaling == "float32" or CFG.dequant.scaling == "unit":
         scales = scale.to(gl.int32, bitcast=True)
     else:
-        scales = _pair(scale, scale - scale.to(DTYPE).to(gl.float32), V)
+        scales = _pair(scale, scale - scale.to(DTYPE).to(gl.float32), CFG)
     if zero is None:
-        return Factors(scales, blank(V))
+        return Factors(scales, blank(CFG))
     else:
-        top = V.decoding.base + 15 - zero
-        if V.decoding.scaling == "unit":
-            return Factors(scales, _pair(top, top, V))
+        top = CFG.dequant.base + 15 - zero
+        if CFG.dequant.scaling == "unit":
+            return Factors(scales, _pair(top, top, CFG))
         else:
-            rest = V.decoding.base + 15 - top.to(DTYPE).to(gl.float32) - zero
-            return Factors(scales, _pair(top, rest * scale, V))
+            rest = CFG.dequant.base + 15 - top.to(DTYPE).to(gl.float32) - zero
+            return Factors(scales, _pair(top, rest * scale, CFG))
 
 
 @gluon.constexpr_function
-def _exact_text(how: Decoding) -> str:
+def _exact_text(how: Dequant) -> str:
     """From the codes in $1 to their exact values in `x`."""
     kind, half = how.format.name, how.type
     base = (0x4300 if half == "bf16" else 0x6400) * 0x10001  # whose last place is worth 1
@@ -120,7 +120,7 @@ def _widen_text() -> str:
 
 
 @gluon.constexpr_function
-def _scale_text(how: Decoding) -> str:
+def _scale_text(how: Dequant) -> str:
     """From `x` to its scaled value, rounded once."""
     half, zero = how.type, how.zero
     first = f"mov.b32 u, {{rest, rest}}; fma.rn.{half}x2 y, x, y, u;"
@@ -137,13 +137,13 @@ def _scale_text(how: Decoding) -> str:
 
 
 @gluon.constexpr_function
-def _text(how: Decoding) -> str:
+def _text(how: Dequant) -> str:
     return f"""{{ .reg .b32 x, y, u, v; .reg .b16 a, b, high, low, top, rest;
         mov.b32 {{high, low}}, $2; mov.b32 {{top, rest}}, $3;
         {_exact_text(how)} {_scale_text(how)} }}"""
 
 
 @gluon.jit
-def values_of(pairs: gl.tensor, factors: Factors, V: gl.constexpr) -> gl.tensor:
+def values_of(pairs: gl.tensor, factors: Factors, CFG: gl.constexpr) -> gl.tensor:
     operands = [pairs, factors.scale, factors.zero]
-    return gl.inline_asm_elementwise(_text(V.decoding), "=r,r,r,r", operands, gl.int32, True, 1)
+    return gl.inline_asm_elementwise(_text(CFG.dequant), "=r,r,r,r", operands, gl.int32, True, 1)

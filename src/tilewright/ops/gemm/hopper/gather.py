@@ -20,16 +20,16 @@ class Scattered(NamedTuple):
 
 
 @gluon.jit
-def rows_of(tokens: gl.tensor, span: Span, V: gl.constexpr) -> gl.tuple:
+def rows_of(tokens: gl.tensor, span: Span, CFG: gl.constexpr) -> gl.tuple:
     """This thread's rows of `a`, with -1 past the tile's end."""
-    FIRSTS: gl.constexpr = V.gathered_lines
+    FIRSTS: gl.constexpr = CFG.gathered_lines
     row = span.first + (ptx.thread_in_group() >> 3)
     return [gl.load(tokens + row + first, row + first < span.end, -1) for first in FIRSTS]
 
 
 @gluon.constexpr_function
 def _copies(count: int) -> str:
-    """In one piece, or the compiler would keep each row's address in registers of its own."""
+    """In one work item, or the compiler would keep each row's address in registers of its own."""
     lines = [
         f"""setp.ge.s32 real, ${4 + i}, 0; mad.wide.u32 source, ${4 + i}, $2, $1;
         @real cp.async.cg.shared.global [$0 + {16 * 128 * i}], [source], 16, $3;"""
@@ -40,16 +40,16 @@ def _copies(count: int) -> str:
 
 @gluon.jit
 def fill(
-    a: Scattered, rows: gl.tuple, k: gl.tensor, into: gl.tensor, full: gl.tensor, V: gl.constexpr
+    a: Scattered, rows: gl.tuple, k: gl.tensor, into: gl.tensor, full: gl.tensor, CFG: gl.constexpr
 ) -> None:
     """Start one step's copies. The thread arrives at `full` once they have landed."""
-    SLABS: gl.constexpr = V.frame.k // 64
+    SLABS: gl.constexpr = CFG.tile.k // 64
     line, vector = ptx.thread_in_group() >> 3, ptx.thread_in_group() & 7
     into += line * 128 + ((vector ^ line & 7) << 4)
     for slab in gl.static_range(SLABS):
         word = k + slab * 64 + vector * 8
         nbytes = gl.where(word < a.k, 16, 0)  # The rest is filled with zeros.
-        place, start = into + slab * V.lines(V.grouped) * 128, a.address.to(gl.int64) + word * 2
+        place, start = into + slab * CFG.lines(CFG.grouped) * 128, a.address.to(gl.int64) + word * 2
         operands = (place, start, a.row_bytes, nbytes) + rows
         inline_asm(_copies(len(rows)), "r,l,r,r" + ",r" * len(rows), operands)
     inline_asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [full])

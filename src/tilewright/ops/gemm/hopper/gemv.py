@@ -71,33 +71,33 @@ def experts_of(groups: Groups, first: gl.tensor, slots: gl.tensor, sizes: Sizes)
 
 
 @gluon.jit
-def rows_of_b(cols: gl.tensor, n: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def rows_of_b(cols: gl.tensor, n: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """For these columns of the result, those of each sum. A column past the end gets the last's."""
-    SUMS: gl.constexpr = V.all_sums
+    ACCS: gl.constexpr = CFG.all_accs
     cols = gl.minimum(cols, n - 1)
-    return [len(SUMS) * cols + i if V.interleaved else cols + i * n for i in SUMS]
+    return [len(ACCS) * cols + i if CFG.interleaved else cols + i * n for i in ACCS]
 
 
 @gluon.jit
 def load_vectors(
-    starts: gl.tensor, live: gl.tensor, POLICY: gl.constexpr, V: gl.constexpr
+    starts: gl.tensor, live: gl.tensor, POLICY: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
-    LAYOUT: gl.constexpr = _layout(V.tiling.loading, V.tiling.vector)
+    LAYOUT: gl.constexpr = _layout(CFG.tiling.loading, CFG.tiling.vector)
     starts = gl.convert_layout(starts, gl.SliceLayout(3, LAYOUT), True)[:, :, :, None]
     live = gl.convert_layout(live, gl.SliceLayout(3, LAYOUT), True)[:, :, :, None]
-    at = starts + gl.arange(0, V.tiling.vector, _along(3, LAYOUT))[None, None, None, :]
+    at = starts + gl.arange(0, CFG.tiling.vector, _along(3, LAYOUT))[None, None, None, :]
     return gl.load(at, live, 0, eviction_policy=POLICY)
 
 
 @gluon.jit
-def quantized(values: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def quantized(values: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """The codes and scales that `tilewright_quantize` gives. Eight lanes in a run hold a block."""
     TEXT: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
     size = gl.max(gl.where(gl.abs(values) <= FLOAT32_MAX, gl.abs(values), 0.0), 3)
     for level in gl.static_range(3):
         other = gl.inline_asm_elementwise(TEXT, "=r,r,r", [size, 1 << level], gl.float32, False, 1)
         size = gl.maximum(size, other)
-    scale = choose_scales(size, None, V.input_format)[0]
+    scale = choose_scales(size, None, CFG.input_format)[0]
     return divided(values, scale[:, :, :, None]).to(gl.float8e4nv).to(gl.float32), scale
 
 
@@ -122,12 +122,12 @@ def multiply(
     blocks: Blocks,
     corner: gl.tuple,
     n: gl.tensor,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> gl.tuple:
     """Each thread's part of the sums. With settled ids, the first weights precede the wait."""
-    T: gl.constexpr = V.tiling
-    SUMS: gl.constexpr = V.all_sums
+    T: gl.constexpr = CFG.tiling
+    ACCS: gl.constexpr = CFG.all_accs
     LAYOUT: gl.constexpr = _layout(T.loading)
     first, left = corner
     slots, rows = indices(T.slots, T.rows, LAYOUT)
@@ -135,41 +135,41 @@ def multiply(
     experts, known = experts_of(groups, first, slots, sizes)
     a += divide(first + slots, groups.repeats)[0].to(gl.int64) * sizes.a_stride
     b += experts.to(gl.int64) * sizes.b.batch
-    starts = [b + row.to(gl.int64) * sizes.b.row for row in rows_of_b(left + rows, n, V)]
+    starts = [b + row.to(gl.int64) * sizes.b.row for row in rows_of_b(left + rows, n, CFG)]
     if scales is not None:
-        scaled = rows_of_b(left + indices(T.slots, V.scaled_rows, LAYOUT)[1], n, V)
+        scaled = rows_of_b(left + indices(T.slots, CFG.scaled_rows, LAYOUT)[1], n, CFG)
         scales += experts.to(gl.int64) * blocks.strides.batch
         lines = [divide(row, blocks.rows)[0].to(gl.int64) * blocks.strides.row for row in scaled]
-    sums = [gl.zeros([T.slots, T.rows, T.vectors], gl.float32, LAYOUT) for _ in SUMS]
+    acc = [gl.zeros([T.slots, T.rows, T.vectors], gl.float32, LAYOUT) for _ in ACCS]
     gl.assume(sizes.steps > 0)
     for step in range(sizes.steps):
         k = step * T.k + ks
         live = known & (k < sizes.k)
-        if not V.settled:
-            x = load_vectors(a + k, live, "", V)
-        ws = [load_vectors(start + k, live, "evict_first", V) for start in starts]
+        if not CFG.settled:
+            x = load_vectors(a + k, live, "", CFG)
+        ws = [load_vectors(start + k, live, "evict_first", CFG) for start in starts]
         if scales is not None:
             at = scales + (k >> blocks.k_bits) * blocks.strides.col
             factors = [gl.load(at + line, live, 0) for line in lines]
         await_inputs(DEPENDENT)
-        if V.settled:
-            x = load_vectors(a + k, live, "", V)
+        if CFG.settled:
+            x = load_vectors(a + k, live, "", CFG)
         x, scale = x.to(gl.float32), 1.0
-        if V.input_format is not None:
-            x, scale = quantized(x, V)
+        if CFG.input_format is not None:
+            x, scale = quantized(x, CFG)
             scale = gl.convert_layout(scale, LAYOUT, True)
         if scales is None:
-            sums = [add_up(sums[i], ws[i].to(gl.float32) * x) for i in SUMS]
+            acc = [add_up(acc[i], ws[i].to(gl.float32) * x) for i in ACCS]
         else:
             terms = [w.to(gl.float8e4nv, bitcast=True).to(gl.float32) * x for w in ws]
-            parts = [add_up(gl.zeros_like(sums[i]), terms[i]) for i in SUMS]
-            factors = [widen_scale(factor, V.scale_format) * scale for factor in factors]
-            sums = [sums[i] + parts[i] * factors[i] for i in SUMS]
-    return sums
+            parts = [add_up(gl.zeros_like(acc[i]), terms[i]) for i in ACCS]
+            factors = [widen_scale(factor, CFG.scale_format) * scale for factor in factors]
+            acc = [acc[i] + parts[i] * factors[i] for i in ACCS]
+    return acc
 
 
 @gluon.jit
-def tilewright_hopper_matvec(
+def tilewright_hopper_gemv(
     a: gl.tensor,
     b: gl.tensor,
     scales: gl.tensor,
@@ -181,23 +181,27 @@ def tilewright_hopper_matvec(
     blocks: Blocks,
     result: Result,
     EPILOGUE: gl.constexpr,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     """Each slot's results are rounded to `a`'s dtype, as a tile's are, and then added up."""
-    LAYOUT: gl.constexpr = _layout(V.tiling.finishing)
-    AUX: gl.constexpr = V.all_aux
+    LAYOUT: gl.constexpr = _layout(CFG.tiling.finishing)
+    AUX: gl.constexpr = CFG.all_aux
     col, row = divide(gl.program_id(0), sizes.rows)  # Rows with the same expert meet in L2.
-    first, left, output = row * sizes.slots, col * V.tiling.rows, Output(out, aux, numbers, result)
-    if not V.settled:
+    first, left, output = (
+        row * sizes.slots,
+        col * CFG.tiling.rows,
+        Output(out, aux, numbers, result),
+    )
+    if not CFG.settled:
         await_inputs(DEPENDENT)
-    slots, cols = indices(V.tiling.slots, V.tiling.rows, LAYOUT)
+    slots, cols = indices(CFG.tiling.slots, CFG.tiling.rows, LAYOUT)
     experts, known = experts_of(groups, first, slots, sizes)
     block = Block(experts, first, left, slots, cols, first + sizes.slots, result.n)
     early = [load_aux(output, i, block) for i in AUX]
-    parts = multiply(a, b, scales, groups, sizes, blocks, (first, left), result.n, V, DEPENDENT)
-    sums = [gl.sum(gl.convert_layout(part, LAYOUT), 2, keep_dims=True) for part in parts]
-    values = finish(sums, early, Output(a, aux, numbers, result), EPILOGUE).to(gl.float32)
+    parts = multiply(a, b, scales, groups, sizes, blocks, (first, left), result.n, CFG, DEPENDENT)
+    acc = [gl.sum(gl.convert_layout(part, LAYOUT), 2, keep_dims=True) for part in parts]
+    values = finish(acc, early, Output(a, aux, numbers, result), EPILOGUE).to(gl.float32)
     total = gl.sum(gl.where(known, values, 0.0), 0, keep_dims=True)
     block = Block(row * 0, row, left, indices(1, 1, LAYOUT)[0], cols, row + 1, result.n)
     store(output, block, total.to(out.dtype.element_ty))

@@ -1,7 +1,7 @@
 """The Hopper matrix product. One warp loads, and each warpgroup multiplies and finishes its rows.
 
-A worker is a cluster. Its CTAs sit side by side along P and Q, where they load what they share
-once, and along K, where they add up their sums in shared memory.
+A worker is a cluster. Its CTAs sit side by side along MMA-M and MMA-N, where they load what they
+share once, and along K, where they add up their sums in shared memory.
 """
 
 from triton.experimental import gluon
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from tilewright.device.epilogue import Output, Result
-from tilewright.device.fixup import Meeting, hand_over
+from tilewright.device.fixup import Fixup, fix_up
 from tilewright.device.groups import Groups
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work, divide
@@ -19,17 +19,19 @@ from tilewright.ops.gemm.hopper.output import Outlet
 from tilewright.ops.gemm.hopper.regions import Corner, Region, live_chunks, tensor_map_at
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.scales import Source
-from tilewright.ops.gemm.hopper.tiles import my_piece, my_share, narrowed, origin
+from tilewright.ops.gemm.hopper.tiles import my_item, my_share, narrowed, origin
 
 
 @gluon.jit
-def region_of(result: Result, shape: Shape, corner: Corner, V: gl.constexpr) -> Region:
-    P_SUMS: gl.constexpr = 2 if V.gated == "p" else 1
-    Q_SUMS: gl.constexpr = 2 if V.gated == "q" else 1
-    m_end = corner.span.end
-    q_end = gl.minimum((corner.q + shape.width) // Q_SUMS, m_end if V.swap else result.n)
-    p_end = result.n if V.swap else m_end
-    return Region(corner.batch, corner.p // P_SUMS, corner.q // Q_SUMS, p_end, q_end)
+def region_of(result: Result, shape: Shape, corner: Corner, CFG: gl.constexpr) -> Region:
+    M_ACCS: gl.constexpr = 2 if CFG.gated == "m" else 1
+    N_ACCS: gl.constexpr = 2 if CFG.gated == "n" else 1
+    rows_end = corner.span.end
+    n_end = gl.minimum(
+        (corner.mma_n + shape.width) // N_ACCS, rows_end if CFG.swap_ab else result.n
+    )
+    m_end = result.n if CFG.swap_ab else rows_end
+    return Region(corner.batch, corner.mma_m // M_ACCS, corner.mma_n // N_ACCS, m_end, n_end)
 
 
 @gluon.jit
@@ -41,60 +43,60 @@ def consume(
     groups: Groups,
     launched: Shape,
     group: gl.tensor,
-    PIPELINE: gl.constexpr,
+    MAINLOOP: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
-    AUX: gl.constexpr = V.all_aux
-    TURNS: gl.constexpr = 2 if V.frame.alternate else 1
+    AUX: gl.constexpr = CFG.all_aux
+    TURNS: gl.constexpr = 2 if CFG.tile.pingpong else 1
     ring.join_cluster(launched)
-    work, share = my_share(work, groups, launched, V)
+    work, share = my_share(work, groups, launched, CFG)
     start, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
-    cursor: gl.tuple = (start, gl.to_tensor(0)) if V.frame.sheets else start
+    cursor: gl.tuple = (start, gl.to_tensor(0)) if CFG.tile.smem_scales else start
     # Groups that alternate take whole tiles in turn: one's epilogue hides behind the other's loop.
-    for index in range(group % TURNS, share.pieces, TURNS):
-        piece = my_piece(work, launched, share, index, V)
-        batch, p, q, span = origin(work, groups, launched, outlet.output.result.m, piece.tile, V)
-        ptx.compute_now((batch, p, q))
-        corner = Corner(batch, p + group * V.frame.group_rows, q, span)
-        shape = narrowed(launched, corner, V)
-        region = region_of(outlet.output.result, shape, corner, V)
+    for index in range(group % TURNS, share.items, TURNS):
+        item = my_item(work, launched, share, index, CFG)
+        batch, mma_m, mma_n, span = origin(
+            work, groups, launched, outlet.output.result.m, item.tile, CFG
+        )
+        ptx.compute_now((batch, mma_m, mma_n))
+        corner = Corner(batch, mma_m + group * CFG.tile.group_rows, mma_n, span)
+        shape = narrowed(launched, corner, CFG)
+        region = region_of(outlet.output.result, shape, corner, CFG)
         ptx.wait_for_previous_kernel()
-        early = [output.fetch_early(outlet.output, region, j, V) for j in AUX]
-        staged = ring.barrier_at(ring.STAGED + group, V)
-        if V.stages_aux:
-            output.fetch_staged(outlet, region, live_chunks(region, V), staged, V)
-        if V.frame.alternate:
+        early = [output.fetch_early(outlet.output, region, j, CFG) for j in AUX]
+        staged = ring.barrier_at(ring.STAGED + group, CFG)
+        if CFG.stages_aux:
+            output.fetch_staged(outlet, region, live_chunks(region, CFG), staged, CFG)
+        if CFG.tile.pingpong:
             laps, stage = divide(index * work.grid.steps, shape.stages)
             cursor = Cursor(stage, laps & 1)
-            ptx.barrier_wait(ring.barrier_at(ring.TURN + group, V), (index - 1) >> 1 & 1)
-        if V.frame.favours_widest and shape.width == V.widths[-1]:
-            sums, cursor = PIPELINE(scales, shape, cursor, piece, corner, group, V.widest)
+            ptx.barrier_wait(ring.barrier_at(ring.TURN + group, CFG), (index - 1) >> 1 & 1)
+        if CFG.tile.favours_widest and shape.width == CFG.widths[-1]:
+            acc, cursor = MAINLOOP(scales, shape, cursor, item, corner, group, CFG.widest)
         else:
-            sums, cursor = PIPELINE(scales, shape, cursor, piece, corner, group, V)
-        if V.stages_aux:
+            acc, cursor = MAINLOOP(scales, shape, cursor, item, corner, group, CFG)
+        if CFG.stages_aux:
             ptx.barrier_wait(staged, index // TURNS & 1)
-        live, complete = live_chunks(region, V), True
-        if V.gathering:
-            sums, live = partials.meet_in_cluster(sums, live, shape, group, V)
-        if V.sharing:
+        live, complete = live_chunks(region, CFG), True
+        if CFG.splits_k:
+            acc, live = partials.reduce_in_cluster(acc, live, shape, group, CFG)
+        if CFG.sharing:
             if live[0]:
-                part = ptx.special("%cluster_ctarank") * V.frame.groups + group
-                parts = ptx.special("%cluster_nctarank") * V.frame.groups
-                meeting = Meeting(
-                    workspace[0], workspace[1], part, parts, 128 * V.frame.sum_registers
-                )
-                sums, complete = hand_over(
-                    sums, meeting, work, share, piece, live, partials.save, partials.add_saved
+                part = ptx.special("%cluster_ctarank") * CFG.tile.warpgroups + group
+                parts = ptx.special("%cluster_nctarank") * CFG.tile.warpgroups
+                fixup = Fixup(workspace[0], workspace[1], part, parts, 128 * CFG.tile.acc_registers)
+                acc, complete = fix_up(
+                    acc, fixup, work, share, item, live, partials.save, partials.add_saved
                 )
         if complete:
-            slot = output.write_results(sums, early, live, outlet, slot, region, EPILOGUE, V)
-    if V.by_tma:
+            slot = output.write_results(acc, early, live, outlet, slot, region, EPILOGUE, CFG)
+    if CFG.by_tma:
         tma.store_wait(0)
 
 
 @gluon.jit
-def tilewright_hopper_product(
+def tilewright_hopper_gemm(
     maps: gl.tuple,
     scales: gl.tuple,
     scattered: gl.tuple,
@@ -108,35 +110,32 @@ def tilewright_hopper_product(
     result: Result,
     work: Work,
     shape: Shape,
-    PIPELINE: gl.constexpr,
+    MAINLOOP: gl.constexpr,
     EPILOGUE: gl.constexpr,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> None:
-    """`maps` are two for P, two for Q, the output's and the staged aux's, if it has those.
+    """`maps` are two for MMA-M, two for MMA-N, the output's and the staged aux's, if it has those.
 
     `scales` include zero points. `scattered` is a `Scattered` and `groups` are `Groups`, or None.
     """
     if ptx.warp_in_group() == 0:
         for i in gl.static_range(len(maps)):
             ptx.prefetch_map(tensor_map_at(i))
-    ring.set_up(shape, V)
-    ROLES: gl.constexpr = V.frame.roles
+    ring.set_up(shape, CFG)
+    ROLES: gl.constexpr = CFG.tile.roles
     sides: gl.tuple = ()
     for i in gl.static_range(len(scales)):
-        sides += (Source(scales[i], scale_layouts[i], groups.tokens if V.gathered else None),)
+        sides += (Source(scales[i], scale_layouts[i], groups.tokens if CFG.gathered else None),)
     target = Output(out, aux, numbers, result)
-    staging = output.allocate_staging(target, V)
-    outlets = [Outlet(target, staging, role * V.frame.slots) for role in ROLES[:-1]]
+    staging = output.allocate_staging(target, CFG)
+    sinks = [Outlet(target, staging, role * CFG.tile.slots) for role in ROLES[:-1]]
     gl.warp_specialize(
         [
-            (
-                consume,
-                (outlets[role], sides, workspace, work, groups, shape, role, PIPELINE, EPILOGUE, V),
-            )
-            if role < len(outlets)
-            else (produce, (sides, scattered, operands, work, groups, shape, V))
-            for role in ROLES
+            (consume, (sinks[i], sides, workspace, work, groups, shape, i, MAINLOOP, EPILOGUE, CFG))
+            if i < len(sinks)
+            else (produce, (sides, scattered, operands, work, groups, shape, CFG))
+            for i in ROLES
         ],
-        [4] * len(outlets),
-        V.role_registers,
+        [4] * len(sinks),
+        CFG.role_registers,
     )

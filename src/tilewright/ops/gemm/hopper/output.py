@@ -1,7 +1,7 @@
 """The epilogue on Hopper: a group's sums leave chunk by chunk, by TMA or straight from registers.
 
 A load costs about a microsecond for each chunk that waits for one. So what the epilogue reads is
-fetched before the main loop, in the way that `Variant.aux` names for each tensor.
+fetched before the main loop, in the way that `KernelConfig.aux` names for each tensor.
 """
 
 from typing import NamedTuple
@@ -28,38 +28,38 @@ class Outlet(NamedTuple):
 
 
 @gluon.jit
-def allocate_staging(output: Output, V: gl.constexpr) -> gl.shared_memory_descriptor | None:
+def allocate_staging(output: Output, CFG: gl.constexpr) -> gl.shared_memory_descriptor | None:
     """All groups' slots for chunks on their way out, in the output's own order."""
-    if V.store == "direct":
+    if CFG.store == "direct":
         return None
     else:
         DTYPE: gl.constexpr = output.pointer.dtype.element_ty
-        LINES: gl.constexpr = V.out_rows if V.store == "along_q" else V.out_cols
-        SHAPE: gl.constexpr = [LINES, V.out_rows * V.out_cols // LINES]
+        LINES: gl.constexpr = CFG.out_rows if CFG.store == "along_n" else CFG.out_cols
+        SHAPE: gl.constexpr = [LINES, CFG.out_rows * CFG.out_cols // LINES]
         LAYOUT: gl.constexpr = gl.NVMMASharedLayout.get_default_for(SHAPE, DTYPE)
-        SLOTS: gl.constexpr = V.frame.groups * V.frame.slots
+        SLOTS: gl.constexpr = CFG.tile.warpgroups * CFG.tile.slots
         return gl.allocate_shared_memory(DTYPE, [SLOTS, SHAPE[0], SHAPE[1]], LAYOUT)
 
 
 @gluon.jit
-def slot_address(outlet: Outlet, slot: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def slot_address(outlet: Outlet, slot: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """Triton 3.8 tells no buffer's address, but the largest comes first, and that is the staging.
 
     TMA faults without the CTA's rank in an address.
     """
     first = ptx.in_cta(ptx.special("global_smem"), ptx.special("%cluster_ctarank"))
-    return first + (outlet.first_slot + slot) * V.slot_bytes
+    return first + (outlet.first_slot + slot) * CFG.slot_bytes
 
 
 @gluon.jit
-def chunk_in(outlet: Outlet, slot: gl.tensor, V: gl.constexpr) -> gl.shared_memory_descriptor:
+def chunk_in(outlet: Outlet, slot: gl.tensor, CFG: gl.constexpr) -> gl.shared_memory_descriptor:
     buffer = outlet.staging.index(outlet.first_slot + slot)
-    return buffer if V.store == "along_q" else buffer.permute((1, 0))
+    return buffer if CFG.store == "along_n" else buffer.permute((1, 0))
 
 
 @gluon.jit
 def fetch_staged(
-    outlet: Outlet, region: Region, live: gl.tuple, barrier: gl.tensor, V: gl.constexpr
+    outlet: Outlet, region: Region, live: gl.tuple, barrier: gl.tensor, CFG: gl.constexpr
 ) -> None:
     """Start to load the staged aux. Each chunk goes to the slot that its results will replace."""
     tma.store_wait(0)
@@ -68,25 +68,25 @@ def fetch_staged(
         chunks = 0
         for i in gl.static_range(len(live)):
             if live[i]:
-                into = slot_address(outlet, i, V)
-                ptx.tma_load(tensor_map_at(AUX_MAP), box_of(region, i, V), into, barrier, 0, 0)
+                into = slot_address(outlet, i, CFG)
+                ptx.tma_load(tensor_map_at(AUX_MAP), box_of(region, i, CFG), into, barrier, 0, 0)
                 chunks += 1
-        ptx.barrier_expect(barrier, chunks * V.slot_bytes, ptx.elected())
+        ptx.barrier_expect(barrier, chunks * CFG.slot_bytes, ptx.elected())
 
 
 @gluon.jit
-def fetch_early(output: Output, region: Region, AUX: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+def fetch_early(output: Output, region: Region, AUX: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """The loads of one tensor that wait in registers while the main loop runs."""
-    CHUNKS: gl.constexpr = V.frame.all_chunks
-    LAYOUT: gl.constexpr = blank(V).type.layout
-    if V.aux[AUX] == "along_q":  # Each warp spreads a copy over its lanes, to spare registers.
-        WIDE: gl.constexpr = min(32, V.out_cols // 2)
+    CHUNKS: gl.constexpr = CFG.tile.all_chunks
+    LAYOUT: gl.constexpr = blank(CFG).type.layout
+    if CFG.aux[AUX] == "along_n":  # Each warp spreads a copy over its lanes, to spare registers.
+        WIDE: gl.constexpr = min(32, CFG.out_cols // 2)
         SPREAD: gl.constexpr = gl.BlockedLayout([1, 2], [32 // WIDE, WIDE], [4, 1], [1, 0])
-        blocks = [block_of(region, chunk, SPREAD, V) for chunk in CHUNKS[: V.frame.chunks]]
-    elif V.aux[AUX] == "along_p":
-        blocks = [block_of(region, chunk, LAYOUT, V) for chunk in CHUNKS[:: V.frame.chunks]]
-    elif V.aux[AUX] == "early":
-        blocks = [block_of(region, chunk, LAYOUT, V) for chunk in CHUNKS]
+        blocks = [block_of(region, chunk, SPREAD, CFG) for chunk in CHUNKS[: CFG.tile.chunks]]
+    elif CFG.aux[AUX] == "along_m":
+        blocks = [block_of(region, chunk, LAYOUT, CFG) for chunk in CHUNKS[:: CFG.tile.chunks]]
+    elif CFG.aux[AUX] == "early":
+        blocks = [block_of(region, chunk, LAYOUT, CFG) for chunk in CHUNKS]
     else:
         blocks = []
     return [load_aux(output, AUX, block) for block in blocks]
@@ -99,75 +99,75 @@ def aux_of(
     region: Region,
     AUX: gl.constexpr,
     CHUNK: gl.constexpr,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tensor:
-    LAYOUT: gl.constexpr = blank(V).type.layout
-    if V.aux[AUX] == "along_q":
-        return gl.convert_layout(widen(early[CHUNK % V.frame.chunks]), LAYOUT)
-    elif V.aux[AUX] == "along_p":
-        return early[CHUNK // V.frame.chunks]
-    elif V.aux[AUX] == "early":
+    LAYOUT: gl.constexpr = blank(CFG).type.layout
+    if CFG.aux[AUX] == "along_n":
+        return gl.convert_layout(widen(early[CHUNK % CFG.tile.chunks]), LAYOUT)
+    elif CFG.aux[AUX] == "along_m":
+        return early[CHUNK // CFG.tile.chunks]
+    elif CFG.aux[AUX] == "early":
         return early[CHUNK]
-    elif V.aux[AUX] == "staged":
-        return chunk_in(outlet, CHUNK, V).load(LAYOUT)
+    elif CFG.aux[AUX] == "staged":
+        return chunk_in(outlet, CHUNK, CFG).load(LAYOUT)
     else:
-        return load_aux(outlet.output, AUX, block_of(region, CHUNK, LAYOUT, V))
+        return load_aux(outlet.output, AUX, block_of(region, CHUNK, LAYOUT, CFG))
 
 
 @gluon.jit
 def store_staged(
-    outlet: Outlet, values: gl.tensor, slot: gl.tensor, at: gl.tuple, V: gl.constexpr
+    outlet: Outlet, values: gl.tensor, slot: gl.tensor, at: gl.tuple, CFG: gl.constexpr
 ) -> None:
-    chunk_in(outlet, slot, V).store(values)
+    chunk_in(outlet, slot, CFG).store(values)
     fence_async_shared()
     gl.barrier()  # The whole chunk is in the slot.
     if ptx.warp_in_group() == 0:
-        ptx.tma_store(tensor_map_at(OUT_MAP), at, slot_address(outlet, slot, V))
+        ptx.tma_store(tensor_map_at(OUT_MAP), at, slot_address(outlet, slot, CFG))
 
 
 @gluon.jit
 def store_in_lines(
-    outlet: Outlet, values: gl.tensor, region: Region, CHUNK: gl.constexpr, V: gl.constexpr
+    outlet: Outlet, values: gl.tensor, region: Region, CHUNK: gl.constexpr, CFG: gl.constexpr
 ) -> None:
     """For an output that TMA cannot write. A slot turns the chunk, so that stores coalesce."""
-    LANES: gl.constexpr = min(32, V.out_cols)
-    ALONG_Q: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0])
-    ALONG_P: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
-    LAYOUT: gl.constexpr = ALONG_Q if V.store == "along_q" else ALONG_P
-    buffer = chunk_in(outlet, CHUNK % V.frame.slots, V)
+    LANES: gl.constexpr = min(32, CFG.out_cols)
+    ALONG_N: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0])
+    ALONG_M: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
+    LAYOUT: gl.constexpr = ALONG_N if CFG.store == "along_n" else ALONG_M
+    buffer = chunk_in(outlet, CHUNK % CFG.tile.slots, CFG)
     buffer.store(values)
-    store(outlet.output, block_of(region, CHUNK, LAYOUT, V), buffer.load(LAYOUT))
+    store(outlet.output, block_of(region, CHUNK, LAYOUT, CFG), buffer.load(LAYOUT))
 
 
 @gluon.jit
 def write_results(
-    sums: wgmma.Sums,
+    acc: wgmma.Acc,
     early: gl.tuple,
     live: gl.tuple,
     outlet: Outlet,
     slot: gl.tensor,
     region: Region,
     EPILOGUE: gl.constexpr,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tensor:
     """Finish the live chunks. Returns the next staging slot."""
-    AUX: gl.constexpr = V.all_aux
-    if V.by_tma and V.frame.slot_for_each and not V.stages_aux:
+    AUX: gl.constexpr = CFG.all_aux
+    if CFG.by_tma and CFG.tile.slot_for_each and not CFG.stages_aux:
         tma.store_wait(0)
         gl.barrier()  # The last tile has left the slots.
-    for i in gl.static_range(len(sums)):
+    for i in gl.static_range(len(acc)):
         if live[i]:
-            aux = [aux_of(outlet, early[j], region, j, i, V) for j in AUX]
-            values = finish(unzip(sums[i], V), aux, outlet.output, EPILOGUE)
-            if V.store == "direct":
-                store(outlet.output, block_of(region, i, values.type.layout, V), values)
-            elif not V.by_tma:
-                store_in_lines(outlet, values, region, i, V)
-            elif V.frame.slot_for_each:
-                store_staged(outlet, values, i, box_of(region, i, V), V)
+            aux = [aux_of(outlet, early[j], region, j, i, CFG) for j in AUX]
+            values = finish(unzip(acc[i], CFG), aux, outlet.output, EPILOGUE)
+            if CFG.store == "direct":
+                store(outlet.output, block_of(region, i, values.type.layout, CFG), values)
+            elif not CFG.by_tma:
+                store_in_lines(outlet, values, region, i, CFG)
+            elif CFG.tile.slot_for_each:
+                store_staged(outlet, values, i, box_of(region, i, CFG), CFG)
             else:
-                tma.store_wait(V.frame.slots - 1)
+                tma.store_wait(CFG.tile.slots - 1)
                 gl.barrier()  # The store that last used this slot has read it.
-                store_staged(outlet, values, slot, box_of(region, i, V), V)
-                slot = gl.where(slot + 1 == V.frame.slots, 0, slot + 1)
+                store_staged(outlet, values, slot, box_of(region, i, CFG), CFG)
+                slot = gl.where(slot + 1 == CFG.tile.slots, 0, slot + 1)
     return slot

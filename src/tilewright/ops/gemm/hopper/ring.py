@@ -21,8 +21,8 @@ TURN = gl.constexpr(2 * MAX_STAGES)  # one for each group: the other has issued 
 INBOX = gl.constexpr(2 * MAX_STAGES + 4)  # one for each group: the cluster's partials have landed
 STAGED = gl.constexpr(2 * MAX_STAGES + 8)  # for each of three groups: its staged aux has landed
 ENDED = gl.constexpr(2 * MAX_STAGES + 11)  # the kernel before has ended
-EARLY = gl.constexpr(2 * MAX_STAGES + 12)  # one for each stage: its resting weights have landed
-WRITTEN, READ = EARLY, gl.constexpr(EARLY + 4)  # in their place, one of each for each sheet
+EARLY = gl.constexpr(2 * MAX_STAGES + 12)  # one for each stage: its static weights have landed
+WRITTEN, READ = EARLY, gl.constexpr(EARLY + 4)  # in their place, one of each for each scale buffer
 BARRIERS = gl.constexpr(BARRIER_BYTES // 8)
 
 
@@ -33,22 +33,24 @@ class Shape(NamedTuple):
     stages: gl.tensor
     stage_bytes: gl.tensor
     stage_vectors: gl.tensor  # of 16 bytes. Worked out here, it would hold a uniform register.
-    p_bits: gl.tensor
-    q_bits: gl.tensor
+    m_bits: gl.tensor
+    n_bits: gl.tensor
     k_bits: gl.tensor
-    last_seats: gl.tensor  # how many of the CTAs along K have a part in the last step
+    last_ctas: gl.tensor  # how many of the CTAs along K have a part in the last step
     lead: gl.tensor  # steps that are still to be loaded when the next kernel may start
     prefetch_steps: gl.tensor  # of the weights, on their way while the kernel before ends
     prefetch_stride: gl.tensor
     burst: gl.tensor  # one less than the steps that are loaded at a time, which is a power of two
-    passing: gl.tensor  # 1 if L2 should give up the weights first, and keep code and activations
+    evict_first: (
+        gl.tensor
+    )  # 1 if L2 should give up the weights first, and keep code and activations
 
 
-class Seat(NamedTuple):
+class ClusterCoord(NamedTuple):
     """A CTA's place in its cluster. The CTAs with one `k` form a plane, and share loads."""
 
-    p: gl.tensor
-    q: gl.tensor
+    mma_m: gl.tensor
+    mma_n: gl.tensor
     k: gl.tensor
     plane: gl.tensor  # the rank of its first CTA
 
@@ -60,7 +62,7 @@ class Cursor(NamedTuple):
 
 @gluon.jit
 def worker_of(shape: Shape) -> gl.tensor:
-    return gl.program_id(0) >> shape.p_bits + shape.q_bits + shape.k_bits
+    return gl.program_id(0) >> shape.m_bits + shape.n_bits + shape.k_bits
 
 
 @gluon.jit
@@ -69,27 +71,30 @@ def with_width(shape: Shape, width: gl.tensor) -> Shape:
 
 
 @gluon.jit
-def seat_of(shape: Shape) -> Seat:
-    rank, plane_bits = ptx.special("%cluster_ctarank"), shape.p_bits + shape.q_bits
-    p, q = rank & ((1 << shape.p_bits) - 1), rank >> shape.p_bits & ((1 << shape.q_bits) - 1)
-    return Seat(p, q, rank >> plane_bits, rank >> plane_bits << plane_bits)
+def cluster_coord(shape: Shape) -> ClusterCoord:
+    rank, plane_bits = ptx.special("%cluster_ctarank"), shape.m_bits + shape.n_bits
+    mma_m, mma_n = (
+        rank & ((1 << shape.m_bits) - 1),
+        rank >> shape.m_bits & ((1 << shape.n_bits) - 1),
+    )
+    return ClusterCoord(mma_m, mma_n, rank >> plane_bits, rank >> plane_bits << plane_bits)
 
 
 @gluon.jit
-def stage_at(shape: Shape, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    return ptx.special("global_smem") + V.ring_offset + stage * shape.stage_bytes
+def stage_at(shape: Shape, stage: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    return ptx.special("global_smem") + CFG.ring_offset + stage * shape.stage_bytes
 
 
 @gluon.jit
-def operands_at(shape: Shape, stage: gl.tensor, V: gl.constexpr) -> gl.tensor:
+def operands_at(shape: Shape, stage: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """The stage's address as `wgmma` takes it: within this CTA, and in units of 16 bytes."""
-    first = (ptx.special("global_smem") & 0x3FFFF) + V.ring_offset >> 4
+    first = (ptx.special("global_smem") & 0x3FFFF) + CFG.ring_offset >> 4
     return first + stage * shape.stage_vectors
 
 
 @gluon.jit
-def barrier_at(number: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    return ptx.special("global_smem") + V.ring_offset + (number - BARRIERS) * 8
+def barrier_at(number: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    return ptx.special("global_smem") + CFG.ring_offset + (number - BARRIERS) * 8
 
 
 @gluon.jit
@@ -107,36 +112,40 @@ def skip(cursor: Cursor, steps: gl.tensor, shape: Shape) -> Cursor:
 
 
 @gluon.jit
-def set_up(shape: Shape, V: gl.constexpr) -> None:
+def set_up(shape: Shape, CFG: gl.constexpr) -> None:
     """A warp initializes one barrier at a time, so the four take turns."""
-    readers = (1 if V.frame.alternate else V.frame.groups) << shape.p_bits + shape.q_bits
-    WRITERS: gl.constexpr = 1 + 128 * V.gathered
+    readers = (1 if CFG.tile.pingpong else CFG.tile.warpgroups) << shape.m_bits + shape.n_bits
+    WRITERS: gl.constexpr = 1 + 128 * CFG.gathered
     warp, one = ptx.warp_in_group(), ptx.elected()
-    for first in gl.static_range(0, EARLY + STAGES * V.resting + 8 * V.frame.sheets, 4):
+    for first in gl.static_range(
+        0, EARLY + STAGES * CFG.static_weights + 8 * CFG.tile.smem_scales, 4
+    ):
         count = WRITERS if first < EMPTY else readers if first < TURN else 1
-        count = 4 if V.frame.sheets and first == READ else count  # the warps of a group
-        ptx.barrier_init(barrier_at(first + warp, V), count, one)
+        count = 4 if CFG.tile.smem_scales and first == READ else count  # the warps of a group
+        ptx.barrier_init(barrier_at(first + warp, CFG), count, one)
 
 
 @gluon.jit
 def join_cluster(shape: Shape) -> None:
     """No CTA may signal the barriers of another before they exist."""
-    if shape.p_bits + shape.q_bits + shape.k_bits > 0:
+    if shape.m_bits + shape.n_bits + shape.k_bits > 0:
         ptx.cluster_sync()
 
 
 @gluon.jit
-def show_to_wgmma(V: gl.constexpr) -> None:
+def show_to_wgmma(CFG: gl.constexpr) -> None:
     """Once a stage is full. Gathered rows come through the generic proxy, and `wgmma` does not."""
-    if V.gathered:
+    if CFG.gathered:
         inline_asm("fence.proxy.async.shared::cta;", "~{memory}")
 
 
 @gluon.jit
-def release(shape: Shape, stage: gl.tensor, really: gl.tensor, V: gl.constexpr) -> None:
+def release(shape: Shape, stage: gl.tensor, really: gl.tensor, CFG: gl.constexpr) -> None:
     """Tell each CTA of the plane that this group has read `stage`. One thread tells one CTA."""
     thread = ptx.thread_in_group()
     peer = (thread & 31) * 4 + (thread >> 5)  # spread over the group's four warps
-    tells = peer >> shape.p_bits + shape.q_bits == 0
-    first = ptx.in_cta(barrier_at(EMPTY, V), seat_of(shape).plane + gl.where(tells, peer, 0))
+    tells = peer >> shape.m_bits + shape.n_bits == 0
+    first = ptx.in_cta(
+        barrier_at(EMPTY, CFG), cluster_coord(shape).plane + gl.where(tells, peer, 0)
+    )
     ptx.barrier_arrive(first + stage * 8, tells & really)

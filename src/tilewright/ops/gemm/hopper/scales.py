@@ -18,8 +18,8 @@ from tilewright.ops.gemm.hopper import ring, wgmma
 from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Shape
 
-# How far apart the four lanes are: those that hold one row of P, or one row of Q.
-OF_P, OF_Q = gl.constexpr(1), gl.constexpr(4)
+# How far apart the four lanes are: those that hold one row of MMA-M, or one row of MMA-N.
+OF_M, OF_N = gl.constexpr(1), gl.constexpr(4)
 
 
 class Blocks(NamedTuple):
@@ -45,31 +45,31 @@ def prefetch(source: Source, shape: Shape) -> None:
     nbytes = source.layout.prefetched
     if nbytes > 0:
         first = source.pointer.to(gl.int64) + 15 & -16
-        ptx.prefetch_bytes(first + gl.program_id(0) * nbytes, nbytes, shape.passing)
+        ptx.prefetch_bytes(first + gl.program_id(0) * nbytes, nbytes, shape.evict_first)
 
 
 @gluon.jit
 def places(
-    source: Source, corner: Corner, rows: gl.tensor, SIDE: gl.constexpr, V: gl.constexpr
+    source: Source, corner: Corner, rows: gl.tensor, SIDE: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
     """Where the first scales of these rows lie. A row past the end gets those of the last."""
     layout = source.layout
-    if V.grouped == SIDE:
+    if CFG.grouped == SIDE:
         rows = sources(source.tokens, corner.span, rows)
-    elif V.gated == SIDE:  # In a stage, gate rows and up rows alternate in eights.
+    elif CFG.gated == SIDE:  # In a stage, gate rows and up rows alternate in eights.
         rows, up = (rows >> 4 << 3) + (rows & 7), rows >> 3 & 1
-        rows = 2 * rows + up if V.interleaved else rows + up * (layout.rows >> 1)
+        rows = 2 * rows + up if CFG.interleaved else rows + up * (layout.rows >> 1)
     lines = divide(gl.minimum(rows, layout.rows - 1), layout.block_rows)[0]
     first = source.pointer + corner.batch.to(gl.int64) * layout.strides.batch
     return first + lines.to(gl.int64) * layout.strides.row
 
 
 @gluon.jit
-def places_of_p(source: Source, corner: Corner, V: gl.constexpr) -> gl.tuple:
+def places_of_m(source: Source, corner: Corner, CFG: gl.constexpr) -> gl.tuple:
     """One tensor for each block of 64 rows."""
-    BLOCKS: gl.constexpr = V.frame.all_blocks
-    rows = corner.p + gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout))
-    return [places(source, corner, rows + 64 * block, "p", V) for block in BLOCKS]
+    BLOCKS: gl.constexpr = CFG.tile.all_blocks
+    rows = corner.mma_m + gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(CFG)[0].type.layout))
+    return [places(source, corner, rows + 64 * block, "m", CFG) for block in BLOCKS]
 
 
 class Four(NamedTuple):
@@ -88,7 +88,7 @@ def _block_of(
     layout: Blocks, shape: Shape, first: gl.tensor, UNITS: gl.constexpr, APART: gl.constexpr
 ) -> gl.tensor:
     own = first.to(gl.uint32) + (ptx.special("%laneid") // APART & 3)
-    unit = ((own // UNITS << shape.k_bits) + ring.seat_of(shape).k) * UNITS + own % UNITS
+    unit = ((own // UNITS << shape.k_bits) + ring.cluster_coord(shape).k) * UNITS + own % UNITS
     return gl.minimum(unit >> layout.unit_bits, layout.last).to(gl.int32)
 
 

@@ -1,8 +1,9 @@
 """The pipeline for large fp8 tiles with scales in blocks, which spare warps lay out beforehand.
 
-It multiplies as `fp8.py` does, but its groups neither load scales nor pass them round. A sheet in
+It multiplies as `fp8.py` does, but its groups neither load scales nor pass them round. A buffer in
 shared memory has eight steps. In each, a thread finds the four factors that it needs in one vector:
-P's scales times Q's. Each group has two sheets, and a warp of the loading group that fills them.
+MMA-M's scales times MMA-N's. Each group has two buffers, and a warp of the loading group that fills
+them.
 """
 
 from triton.experimental import gluon
@@ -16,8 +17,8 @@ from tilewright.ops.gemm.hopper.fp8 import Step, await_stage, leave_stage
 from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Shape
 from tilewright.ops.gemm.hopper.scales import Source, places
-from tilewright.ops.gemm.hopper.tiles import my_piece, my_share, origin
-from tilewright.planning.schedules import Piece
+from tilewright.ops.gemm.hopper.tiles import my_item, my_share, origin
+from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.v3_8 import inline_asm
 
 STEPS = gl.constexpr(8)
@@ -25,15 +26,17 @@ STEP_BYTES = gl.constexpr(64 * 16 + 16)  # The last 16 move each step to other b
 
 
 @gluon.jit
-def _at(count: gl.tensor, group: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    """Where the group's sheet number `count` starts."""
-    first = ring.barrier_at(0, V) - V.frame.sheet_bytes
+def _at(count: gl.tensor, group: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    """Where the group's buffer number `count` starts."""
+    first = ring.barrier_at(0, CFG) - CFG.tile.scale_bytes
     return first + (count & 1) * (STEPS * STEP_BYTES) + group * (32 * 16)
 
 
 @gluon.jit
-def _barrier(KIND: gl.constexpr, count: gl.tensor, group: gl.tensor, V: gl.constexpr) -> gl.tensor:
-    return ring.barrier_at(KIND + 2 * group + (count & 1), V)
+def _barrier(
+    KIND: gl.constexpr, count: gl.tensor, group: gl.tensor, CFG: gl.constexpr
+) -> gl.tensor:
+    return ring.barrier_at(KIND + 2 * group + (count & 1), CFG)
 
 
 @gluon.jit
@@ -44,56 +47,63 @@ def _along_k(source: Source, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _write(
-    sources: gl.tuple, corner: Corner, step: gl.tensor, into: gl.tensor, V: gl.constexpr
+    sources: gl.tuple, corner: Corner, step: gl.tensor, into: gl.tensor, CFG: gl.constexpr
 ) -> None:
     """A lane takes one step of a quarter of the group's rows, so that eight lanes read a sector."""
-    p, q = sources
-    ENDS: gl.constexpr = (0,) if V.frame.blocks == 2 else (0, V.widths[-1] - 1)
-    ROWS: gl.constexpr = (0, 8, 64, 72)[: 2 * V.frame.blocks]
+    mma_m, mma_n = sources
+    ENDS: gl.constexpr = (0,) if CFG.tile.blocks == 2 else (0, CFG.widths[-1] - 1)
+    ROWS: gl.constexpr = (0, 8, 64, 72)[: 2 * CFG.tile.blocks]
     FIRSTS: gl.constexpr = (0, 4, 16, 20)
     TEXT: gl.constexpr = "st.shared.v4.f32 [$0], {$1, $2, $3, $4};"
-    of_q = [gl.load(places(q, corner, corner.q + end, "q", V) + _along_k(q, step)) for end in ENDS]
-    start = p.pointer + corner.batch.to(gl.int64) * p.layout.strides.batch + _along_k(p, step)
+    of_n = [
+        gl.load(places(mma_n, corner, corner.mma_n + end, "n", CFG) + _along_k(mma_n, step))
+        for end in ENDS
+    ]
+    start = (
+        mma_m.pointer
+        + corner.batch.to(gl.int64) * mma_m.layout.strides.batch
+        + _along_k(mma_m, step)
+    )
     for top in range(0, 64, 32):
-        row = ptx.uniform(corner.p + top) + (ptx.special("%laneid") >> 3)
-        of_p: gl.tuple = ()
+        row = ptx.uniform(corner.mma_m + top) + (ptx.special("%laneid") >> 3)
+        of_m: gl.tuple = ()
         for i in gl.static_range(4):
-            rows = [gl.minimum(row + FIRSTS[i] + below, p.layout.rows - 1) for below in ROWS]
-            of_p += ([gl.load(start + one * p.layout.strides.row) for one in rows],)
+            rows = [gl.minimum(row + FIRSTS[i] + below, mma_m.layout.rows - 1) for below in ROWS]
+            of_m += ([gl.load(start + one * mma_m.layout.strides.row) for one in rows],)
         for i in gl.static_range(4):
             factors: gl.tuple = ()
-            for end in gl.static_range(len(of_q)):
-                scale = widen_scale(of_q[end], V.scale_formats[1])
-                factors += [widen_scale(one, V.scale_formats[0]) * scale for one in of_p[i]]
+            for end in gl.static_range(len(of_n)):
+                scale = widen_scale(of_n[end], CFG.scale_formats[1])
+                factors += [widen_scale(one, CFG.scale_formats[0]) * scale for one in of_m[i]]
             inline_asm(TEXT, "r,f,f,f,f", (into + top * 8 + i * 64,) + factors)
 
 
 @gluon.jit
-def fill(sources: gl.tuple, work: Work, shape: Shape, group: gl.tensor, V: gl.constexpr) -> None:
-    work, share = my_share(work, None, shape, V)
+def fill(sources: gl.tuple, work: Work, shape: Shape, group: gl.tensor, CFG: gl.constexpr) -> None:
+    work, share = my_share(work, None, shape, CFG)
     lane, count = ptx.special("%laneid"), 0
     ptx.wait_for_previous_kernel()
-    for index in range(share.pieces):
-        piece = my_piece(work, shape, share, index, V)
-        batch, p, q, span = origin(work, None, shape, 0, piece.tile, V)
-        corner = Corner(batch, p + group * V.frame.group_rows, q, span)
-        for first in range(piece.k_begin, piece.k_end, STEPS):
-            ptx.barrier_wait(_barrier(ring.READ, count, group, V), ~count >> 1 & 1)
-            into = _at(count, group, V) + (lane & 7) * STEP_BYTES + (lane >> 3) * 16
-            _write(sources, corner, first + (lane & 7), into, V)
+    for index in range(share.items):
+        item = my_item(work, shape, share, index, CFG)
+        batch, mma_m, mma_n, span = origin(work, None, shape, 0, item.tile, CFG)
+        corner = Corner(batch, mma_m + group * CFG.tile.group_rows, mma_n, span)
+        for first in range(item.k_begin, item.k_end, STEPS):
+            ptx.barrier_wait(_barrier(ring.READ, count, group, CFG), ~count >> 1 & 1)
+            into = _at(count, group, CFG) + (lane & 7) * STEP_BYTES + (lane >> 3) * 16
+            _write(sources, corner, first + (lane & 7), into, CFG)
             inline_asm("bar.warp.sync -1;")
-            ptx.barrier_arrive(_barrier(ring.WRITTEN, count, group, V), lane == 0)
+            ptx.barrier_arrive(_barrier(ring.WRITTEN, count, group, CFG), lane == 0)
             count += 1
 
 
 @gluon.jit
-def _factors_at(place: gl.tensor, late_border: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """Those of each block's rows. A single block has three chunks, in two of Q's blocks."""
-    LAYOUT: gl.constexpr = gl.SliceLayout(1, wgmma.zeros(V)[0].type.layout)
+def _factors_at(place: gl.tensor, late_border: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """Those of each block's rows. A single block has three chunks, in two of MMA-N's blocks."""
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, wgmma.zeros(CFG)[0].type.layout)
     ROWS: gl.constexpr = gl.zeros([64], gl.float32, LAYOUT).type
     TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
     first, last = inline_asm(TEXT, "=f,=f,=f,=f,r", [place], (ROWS, ROWS))
-    if V.frame.blocks == 2:
+    if CFG.tile.blocks == 2:
         return first, first, last, last
     else:
         return first, gl.where(late_border, first, last), last
@@ -101,30 +111,30 @@ def _factors_at(place: gl.tensor, late_border: gl.tensor, V: gl.constexpr) -> gl
 
 @gluon.jit
 def _step(
-    sums: wgmma.Sums,
-    parts: wgmma.Sums,
+    acc: wgmma.Acc,
+    parts: wgmma.Acc,
     place: gl.tensor,
     late_border: gl.tensor,
     shape: Shape,
     now: Step,
     top: gl.tensor,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tuple:
     """The new sums and parts, and the next step."""
-    BLOCKS: gl.constexpr = V.frame.blocks
-    CHUNKS: gl.constexpr = V.frame.chunks
-    await_stage(now, V)
-    factors = _factors_at(place, late_border, V)
+    BLOCKS: gl.constexpr = CFG.tile.blocks
+    CHUNKS: gl.constexpr = CFG.tile.chunks
+    await_stage(now, CFG)
+    factors = _factors_at(place, late_border, CFG)
     following = ring.advance(now.cursor, shape)
     added: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
-        parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, V)
+        parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, CFG)
         parts = wgmma.drain(parts)
         if block == BLOCKS - 1:
-            landed = leave_stage(shape, now, following, V)
+            landed = leave_stage(shape, now, following, CFG)
         for i in gl.static_range(CHUNKS):
-            added += (sums[block * CHUNKS + i] + parts[i] * factors[block * CHUNKS + i][:, None],)
-    return added, parts, Step(following, ring.operands_at(shape, following.stage, V), landed)
+            added += (acc[block * CHUNKS + i] + parts[i] * factors[block * CHUNKS + i][:, None],)
+    return added, parts, Step(following, ring.operands_at(shape, following.stage, CFG), landed)
 
 
 @gluon.jit
@@ -132,26 +142,26 @@ def multiply(
     sources: gl.tuple,
     shape: Shape,
     cursors: gl.tuple,
-    piece: Piece,
+    item: WorkItem,
     corner: Corner,
     group: gl.tensor,
-    V: gl.constexpr,
+    CFG: gl.constexpr,
 ) -> gl.tuple:
-    """`cursors` are the ring's, and the number of sheets that the group has used up."""
+    """`cursors` are the ring's, and the number of buffers that the group has used up."""
     cursor, count = cursors
-    sums, top = wgmma.zeros(V), group * V.frame.group_rows
-    now = Step(cursor, ring.operands_at(shape, cursor.stage, V), gl.to_tensor(False))
-    parts, steps = sums[: V.frame.chunks], piece.k_end - piece.k_begin
-    late_border = corner.q & 64 == 0
+    acc, top = wgmma.zeros(CFG), group * CFG.tile.group_rows
+    now = Step(cursor, ring.operands_at(shape, cursor.stage, CFG), gl.to_tensor(False))
+    parts, steps = acc[: CFG.tile.chunks], item.k_end - item.k_begin
+    late_border = corner.mma_n & 64 == 0
     gl.assume(steps > 0)
     for first in range(0, steps, STEPS):
-        ptx.barrier_wait(_barrier(ring.WRITTEN, count, group, V), count >> 1 & 1)
-        place = _at(count, group, V) + (ptx.thread_in_group() >> 2) * 16
+        ptx.barrier_wait(_barrier(ring.WRITTEN, count, group, CFG), count >> 1 & 1)
+        place = _at(count, group, CFG) + (ptx.thread_in_group() >> 2) * 16
         many = gl.minimum(steps - first, STEPS)
         gl.assume(many > 0)
         for _ in range(many):
-            sums, parts, now = _step(sums, parts, place, late_border, shape, now, top, V)
+            acc, parts, now = _step(acc, parts, place, late_border, shape, now, top, CFG)
             place += STEP_BYTES
-        ptx.barrier_arrive(_barrier(ring.READ, count, group, V), ptx.special("%laneid") == 0)
+        ptx.barrier_arrive(_barrier(ring.READ, count, group, CFG), ptx.special("%laneid") == 0)
         count += 1
-    return sums, (now.cursor, count)
+    return acc, (now.cursor, count)

@@ -8,7 +8,7 @@ from tilewright.device.arguments import WORKSPACE, pointer_to, strides_of
 from tilewright.device.epilogue import Result
 from tilewright.device.groups import Groups
 from tilewright.ops.gemm.plan.launches import Launch
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import VECTOR_BYTES, Matrix
 from tilewright.runtime.triton.compiler import Pointer, hinted
 
@@ -20,31 +20,31 @@ def size_of(size: int, contiguous: list[Matrix]) -> int:
     return hinted(size, VECTOR_BYTES // min(matrix.dtype.itemsize for matrix in contiguous))
 
 
-def result_of(product: Product) -> Result:
-    blocks = [product.out, *product.aux]
-    along_m = [x for x in (product.a, *blocks) if x.row_stride == 1 and not x.row_major]
-    along_n = [x for x in blocks if x.row_major] + [product.b] * (not product.b.row_major)
+def result_of(problem: GemmProblem) -> Result:
+    blocks = [problem.out, *problem.aux]
+    along_m = [x for x in (problem.a, *blocks) if x.row_stride == 1 and not x.row_major]
+    along_n = [x for x in blocks if x.row_major] + [problem.b] * (not problem.b.row_major)
     return Result(
-        size_of(product.m, along_m),
-        size_of(product.n, along_n),
-        strides_of(product.out),
-        tuple(strides_of(matrix, broadcast=None) for matrix in product.aux),
+        size_of(problem.m, along_m),
+        size_of(problem.n, along_n),
+        strides_of(problem.out),
+        tuple(strides_of(matrix, broadcast=None) for matrix in problem.aux),
     )
 
 
-def group_sizes(product: Product) -> tuple[Any, ...]:
+def group_sizes(problem: GemmProblem) -> tuple[Any, ...]:
     """The fields of `Groups` that follow its two tensors, or nothing without a grouping."""
-    how = product.grouping
-    return (None if how.sorted else product.batch, product.m // how.a_rows) if how else ()
+    how = problem.grouping
+    return (None if how.sorted else problem.batch, problem.m // how.a_rows) if how else ()
 
 
 def stand_ins(launch: Launch) -> tuple[Any, ...]:
     """For the output, the epilogue's tensors, its numbers, the workspace and the groups."""
-    product, workspace = launch.product, WORKSPACE if launch.counters else (None, None)
-    aux = tuple(pointer_to(matrix) for matrix in product.aux)
-    numbers, groups = (0.0,) * product.epilogue.numbers, None
-    if how := product.grouping:
+    problem, workspace = launch.problem, WORKSPACE if launch.counters else (None, None)
+    aux = tuple(pointer_to(matrix) for matrix in problem.aux)
+    numbers, groups = (0.0,) * problem.epilogue.numbers, None
+    if how := problem.grouping:
         table = Pointer(how.ids or torch.int32, aligned=how.sorted)
         tokens = Pointer(torch.int32) if how.scattered else None
-        groups = Groups(table, tokens, *group_sizes(product))
-    return pointer_to(product.out), aux, numbers, workspace, groups
+        groups = Groups(table, tokens, *group_sizes(problem))
+    return pointer_to(problem.out), aux, numbers, workspace, groups

@@ -14,20 +14,19 @@ import triton.language as tl
 from tilewright.device.arguments import Strides
 from tilewright.device.functions import device_function
 from tilewright.device.partition import Work
-from tilewright.ops.gemm.hopper import dense, fp8, mixed
-from tilewright.ops.gemm.hopper import smem_scales as sheets
+from tilewright.ops.gemm.hopper import dense, fp8, mixed, smem_scales
 from tilewright.ops.gemm.hopper.gather import Scattered
-from tilewright.ops.gemm.hopper.kernel import tilewright_hopper_product
+from tilewright.ops.gemm.hopper.kernel import tilewright_hopper_gemm
 from tilewright.ops.gemm.hopper.loader import Operands
 from tilewright.ops.gemm.hopper.ring import Shape
 from tilewright.ops.gemm.hopper.scales import Blocks
 from tilewright.ops.gemm.launch import arguments
 from tilewright.ops.gemm.launch.tensor_maps import MAP_TYPES, geometries, tensor_maps
-from tilewright.ops.gemm.plan.hopper.configs import Variant, in_words, unit_of, variant_of
-from tilewright.ops.gemm.plan.hopper.load_policy import pace_of, prefetched_scales
+from tilewright.ops.gemm.plan.hopper.configs import KernelConfig, in_words, kernel_config, unit_of
+from tilewright.ops.gemm.plan.hopper.load_policy import load_policy, prefetched_scales
 from tilewright.ops.gemm.plan.hopper.tilings import BARRIER_BYTES, Tiling
 from tilewright.ops.gemm.plan.launches import Launch
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, cdiv
 from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.triton.direct import Direct, direct
@@ -49,81 +48,81 @@ def _clusters(compiled: Any, ctas: int, smem_bytes: int, place: tuple[int, int])
     return count
 
 
-def _operands(product: Product, swap: bool) -> Operands:
-    rows = (product.m, product.n * product.epilogue.sums)
-    batched = tuple(int(matrix.batch_stride > 0) for matrix in (product.a, product.b))
-    order = -1 if swap else 1
+def _operands(problem: GemmProblem, swap_ab: bool) -> Operands:
+    rows = (problem.m, problem.n * problem.epilogue.num_accs)
+    batched = tuple(int(matrix.batch_stride > 0) for matrix in (problem.a, problem.b))
+    order = -1 if swap_ab else 1
     return Operands(*rows[::order], *batched[::order])
 
 
 def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]:
-    """The scales and zero points, P's first, each with its place among a call's tensors."""
-    product, ctas = launch.product, launch.partition.workers * tiling.cluster.size
-    found, operands = [], (1, 0) if tiling.swap else (0, 1)
-    for operand, rows in zip(operands, _operands(product, tiling.swap), strict=False):
-        if (coding := product.codings[operand]) is None:
+    """The scales and zero points, MMA-M's first, each with its place among a call's tensors."""
+    problem, ctas = launch.problem, launch.partition.workers * tiling.cluster.size
+    found, operands = [], (1, 0) if tiling.swap_ab else (0, 1)
+    for operand, rows in zip(operands, _operands(problem, tiling.swap_ab), strict=False):
+        if (quant := problem.quants[operand]) is None:
             continue
-        unit_bits = (coding.block_k // unit_of(product, coding, tiling.frame)).bit_length() - 1
-        along_k = (max(unit_bits, 0), cdiv(product.k, coding.block_k) - 1)
-        for place, matrix in enumerate((coding.scale, coding.zero), 2 * operand - 4):
+        unit_bits = (quant.block_k // unit_of(problem, quant, tiling.config)).bit_length() - 1
+        along_k = (max(unit_bits, 0), cdiv(problem.k, quant.block_k) - 1)
+        for place, matrix in enumerate((quant.scale, quant.zero), 2 * operand - 4):
             if matrix:  # Unmarked, the strides compile the same kernel for any number of rows.
-                early = prefetched_scales(product, matrix, ctas) if operand else 0
-                layout = Blocks(Strides(*matrix[1:4]), coding.block_rows, rows, *along_k, early)
+                early = prefetched_scales(problem, matrix, ctas) if operand else 0
+                layout = Blocks(Strides(*matrix[1:4]), quant.block_rows, rows, *along_k, early)
                 found.append((place, matrix, layout))
     return found
 
 
-def _shape(product: Product, tiling: Tiling, variant: Variant) -> Shape:
-    p_bits, q_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
-    pace = pace_of(product, tiling)
+def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
+    m_bits, n_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
+    policy = load_policy(problem, tiling)
     # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
-    crowded = product.dense and variant.sharing and variant.gated and variant.aux
+    crowded = problem.dense and cfg.sharing and cfg.gated and cfg.aux
     return Shape(
         hinted(tiling.width, 8),
         tiling.stages,
         tiling.stage_bytes,
         tiling.stage_bytes // 16,
-        p_bits,
-        q_bits,
+        m_bits,
+        n_bits,
         k_bits,
-        last_seats=(cdiv(product.k, tiling.frame.k) - 1) % tiling.cluster.k + 1,
-        lead=pace.lead,
-        prefetch_steps=pace.prefetches * pace.stride,
-        prefetch_stride=pace.stride,
-        burst=tl.constexpr(0) if crowded else pace.burst - 1,
-        passing=int(pace.passing),
+        last_ctas=(cdiv(problem.k, tiling.config.k) - 1) % tiling.cluster.k + 1,
+        lead=policy.lead,
+        prefetch_steps=policy.prefetches * policy.stride,
+        prefetch_stride=policy.stride,
+        burst=tl.constexpr(0) if crowded else policy.burst - 1,
+        evict_first=int(policy.evict_first),
     )
 
 
 class HopperKernel:
     def __init__(self, launch: Launch, device: int | None) -> None:
-        product, tiling = launch.product, cast(Tiling, launch.tiling)
-        variant = variant_of(product, tiling.frame, tiling.swap, launch.counters > 0)
-        self.geometries = geometries(in_words(product), tiling, variant)
+        problem, tiling = launch.problem, cast(Tiling, launch.tiling)
+        cfg = kernel_config(problem, tiling.config, tiling.swap_ab, launch.counters > 0)
+        self.geometries = geometries(in_words(problem), tiling, cfg)
         sources = _sources(launch, tiling)
-        self.aux_end = 3 + len(product.aux)
+        self.aux_end = 3 + len(problem.aux)
         self.scale_places = [source[0] for source in sources]
-        pipeline = dense if product.dense else mixed if variant.decoding else fp8
-        pipeline = sheets if tiling.frame.sheets else pipeline
-        self.group_sizes, self.scattered = arguments.group_sizes(product), None
-        if variant.gathered:
-            self.scattered = (product.a.row_stride * product.a.dtype.itemsize, in_words(product).k)
-        operands = _operands(product, tiling.swap)
+        pipeline = dense if problem.dense else mixed if cfg.dequant else fp8
+        pipeline = smem_scales if tiling.config.smem_scales else pipeline
+        self.group_sizes, self.scattered = arguments.group_sizes(problem), None
+        if cfg.gathered:
+            self.scattered = (problem.a.row_stride * problem.a.dtype.itemsize, in_words(problem).k)
+        operands = _operands(problem, tiling.swap_ab)
         self.grid = launch.partition.workers
         self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)
         self.kept = (
             operands,
             tuple(source[2] for source in sources),
-            arguments.result_of(product),
+            arguments.result_of(problem),
             Work(launch.grid, launch.partition),
-            _shape(in_words(product), tiling, variant),
+            _shape(in_words(problem), tiling, cfg),
             tl.constexpr(pipeline.multiply),
-            tl.constexpr(device_function(product.epilogue)),
-            tl.constexpr(variant),
+            tl.constexpr(device_function(problem.epilogue)),
+            tl.constexpr(cfg),
         )
         maps = (TensorMap(),) * sum(len(geometry.boxes) for _, geometry in self.geometries)
         self.compiled = compile_kernel(
-            tilewright_hopper_product,
+            tilewright_hopper_gemm,
             (
                 maps,
                 tuple(arguments.pointer_to(source[1]) for source in sources),
@@ -134,14 +133,14 @@ class HopperKernel:
             launch.target,
             device,
             num_warps=4,
-            maxnreg=tiling.frame.registers,
+            maxnreg=tiling.config.registers,
         )
-        room = variant.ring_offset - BARRIER_BYTES - tiling.frame.sheet_bytes
+        room = cfg.ring_offset - BARRIER_BYTES - tiling.config.scale_bytes
         if self.compiled.metadata.shared > room:
-            raise RuntimeError(f"the compiler took shared memory that the ring needs in {variant}")
-        staging_bytes = tiling.frame.groups * tiling.frame.slots * variant.slot_bytes
-        if variant.store != "direct" and self.compiled.metadata.shared >= 2 * staging_bytes:
-            raise RuntimeError(f"the staging may not come first in shared memory in {variant}")
+            raise RuntimeError(f"the compiler took shared memory that the ring needs in {cfg}")
+        staging_bytes = tiling.config.warpgroups * tiling.config.slots * cfg.slot_bytes
+        if cfg.store != "direct" and self.compiled.metadata.shared >= 2 * staging_bytes:
+            raise RuntimeError(f"the staging may not come first in shared memory in {cfg}")
         self.place = (launch.target.smem_bytes, device)
 
     @cached_property
@@ -167,7 +166,7 @@ class HopperKernel:
         workspace: tuple[int | None, int | None],
         stream: int,
     ) -> None:
-        """`addresses` are in the order that `Product` gives."""
+        """`addresses` are in the order that `GemmProblem` gives."""
         maps, scales, scattered, out, aux, groups = _addressed(self, addresses)
         self.loaded((maps, scales, scattered, out, aux, numbers, workspace, groups), stream)
 

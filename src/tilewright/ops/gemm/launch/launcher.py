@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.ops.gemm.plan.hopper.gemv import Matvec
+from tilewright.ops.gemm.plan.hopper.gemv import Gemv
 from tilewright.ops.gemm.plan.launches import Launch
 from tilewright.runtime.counters import counters_for
 from tilewright.runtime.devices import veto_hopper
@@ -22,11 +22,11 @@ class StalePlanError(RuntimeError):
 
 def kernel_for(launch: Launch, device: int | None) -> Callable[..., None]:
     """Without a device it is only compiled. This is where Triton is first imported."""
-    if isinstance(launch.tiling, Matvec):
-        from tilewright.ops.gemm.launch.gemv import MatvecKernel
+    if isinstance(launch.tiling, Gemv):
+        from tilewright.ops.gemm.launch.gemv import GemvKernel
 
-        return MatvecKernel(launch, device)
-    if launch.tiling.pipeline == "hopper":
+        return GemvKernel(launch, device)
+    if launch.tiling.family == "hopper":
         from tilewright.ops.gemm.launch.hopper import HopperKernel
 
         return HopperKernel(launch, device)
@@ -68,7 +68,7 @@ class Launcher:
         try:
             self.kernel = kernel_for(launch, self.index)
         except Exception as error:
-            if launch.tiling.pipeline != "hopper":
+            if launch.tiling.family != "hopper":
                 raise
             veto_hopper(f"it did not compile ({_root_of(error)}); please report that")
             raise StalePlanError from error
@@ -88,7 +88,7 @@ class Launcher:
         workspace: Any,
         stream: int | None = None,
     ) -> None:
-        """`tensors` are in the order that `Product` gives.
+        """`tensors` are in the order that `GemmProblem` gives.
 
         A caller that `on_stream` has called gives its `stream`, and addresses for all tensors.
         """
@@ -107,14 +107,14 @@ class Launcher:
         workspace: Tensor | None,
         stream: int,
     ) -> None:
-        meeting = self._meeting(workspace, stream) if self.counters else NO_WORKSPACE
+        fixup = self._fixup(workspace, stream) if self.counters else NO_WORKSPACE
         if self.index is None:
-            self.launch(tensors, numbers, meeting, stream)
+            self.launch(tensors, numbers, fixup, stream)
         else:
-            at = _addresses(meeting) if self.counters else NO_WORKSPACE
+            at = _addresses(fixup) if self.counters else NO_WORKSPACE
             self.launch(_addresses(tensors), numbers, at, stream)
 
-    def _meeting(self, workspace: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
+    def _fixup(self, workspace: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
         if workspace is None:
             partials = scratch(self.workspace_bytes // 4, self.index)
         else:

@@ -11,13 +11,13 @@ from tilewright.device.functions import device_function
 from tilewright.device.groups import Groups
 from tilewright.device.partition import Work
 from tilewright.ops.gemm.launch import arguments
-from tilewright.ops.gemm.plan.dequant import decodings
+from tilewright.ops.gemm.plan.dequant import dequants
 from tilewright.ops.gemm.plan.launches import Launch
 from tilewright.ops.gemm.plan.portable import Tiling
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.portable import dense, quantized
-from tilewright.ops.gemm.portable.kernel import tilewright_portable_product
-from tilewright.planning.matrix import Coding, Matrix
+from tilewright.ops.gemm.portable.kernel import tilewright_portable_gemm
+from tilewright.planning.matrix import Matrix, QuantLayout
 from tilewright.planning.targets import Target
 from tilewright.runtime.triton.compiler import hinted
 from tilewright.runtime.triton.program import Program
@@ -25,58 +25,58 @@ from tilewright.runtime.triton.program import Program
 TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 
 
-def _precision(product: Product, target: Target) -> str:
+def _precision(problem: GemmProblem, target: Target) -> str:
     """NVIDIA's tensor cores take float32 as three bfloat16 parts, which hold all its 24 bits."""
-    if product.tf32 and (target.backend != "hip" or target.arch == "gfx942"):
+    if problem.tf32 and (target.backend != "hip" or target.arch == "gfx942"):
         return "tf32"
-    return "bf16x6" if product.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
+    return "bf16x6" if problem.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
 
 
-def _dense_operands(product: Product, target: Target) -> dense.Operands:
-    k = arguments.size_of(product.k, [x for x in (product.a, product.b) if x.row_major])
-    constants = map(tl.constexpr, (_precision(product, target), product.interleaved))
-    return dense.Operands(k, strides_of(product.a), strides_of(product.b), *constants)
+def _dense_operands(problem: GemmProblem, target: Target) -> dense.Operands:
+    k = arguments.size_of(problem.k, [x for x in (problem.a, problem.b) if x.row_major])
+    constants = map(tl.constexpr, (_precision(problem, target), problem.interleaved))
+    return dense.Operands(k, strides_of(problem.a), strides_of(problem.b), *constants)
 
 
-def _matrices(matrix: Matrix, coding: Coding | None) -> tuple[Matrix | None, ...]:
-    return (matrix, coding.scale, coding.zero) if coding else (matrix, None, None)
+def _matrices(matrix: Matrix, quant: QuantLayout | None) -> tuple[Matrix | None, ...]:
+    return (matrix, quant.scale, quant.zero) if quant else (matrix, None, None)
 
 
-def _quantized_operands(product: Product, step: int, target: Target) -> quantized.Operands:
-    hows, operands = decodings(product, step, target), []
-    for matrix, coding, how in zip((product.a, product.b), product.codings, hows, strict=True):
-        data, scale, zero = (x and strides_of(x) for x in _matrices(matrix, coding))
-        block = (coding.block_rows, coding.block_k) if coding else (1, 1)
+def _quantized_operands(problem: GemmProblem, step: int, target: Target) -> quantized.Operands:
+    hows, operands = dequants(problem, step, target), []
+    for matrix, quant, how in zip((problem.a, problem.b), problem.quants, hows, strict=True):
+        data, scale, zero = (x and strides_of(x) for x in _matrices(matrix, quant))
+        block = (quant.block_rows, quant.block_k) if quant else (1, 1)
         operands.append(quantized.Operand(cast(Any, data), scale, zero, *block, tl.constexpr(how)))
-    integer = product.dtype == torch.int8
-    dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[product.dtype]
+    integer = problem.dtype == torch.int8
+    dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[problem.dtype]
     constants = map(
-        tl.constexpr, (dtype, _precision(product, target), integer, product.interleaved)
+        tl.constexpr, (dtype, _precision(problem, target), integer, problem.interleaved)
     )
-    return quantized.Operands(hinted(product.k, 32), operands[0], operands[1], *constants)
+    return quantized.Operands(hinted(problem.k, 32), operands[0], operands[1], *constants)
 
 
 class PortableKernel:
     def __init__(self, launch: Launch, device: int | None) -> None:
-        product, tiling, target = launch.product, cast(Tiling, launch.tiling), launch.target
-        self.dense, self.aux_end = product.dense, 3 + len(product.aux)
-        self.group_sizes = arguments.group_sizes(product)
-        pointers: tuple[Any, ...] = (pointer_to(product.a), pointer_to(product.b))
+        problem, tiling, target = launch.problem, cast(Tiling, launch.tiling), launch.target
+        self.dense, self.aux_end = problem.dense, 3 + len(problem.aux)
+        self.group_sizes = arguments.group_sizes(problem)
+        pointers: tuple[Any, ...] = (pointer_to(problem.a), pointer_to(problem.b))
         if self.dense:
-            pipeline, operands = dense.multiply, cast(Any, _dense_operands(product, target))
+            pipeline, operands = dense.multiply, cast(Any, _dense_operands(problem, target))
         else:
             pipeline, operands = (
                 quantized.multiply,
-                _quantized_operands(product, tiling.shape.k, target),
+                _quantized_operands(problem, tiling.shape.k, target),
             )
-            pairs = zip((product.a, product.b), product.codings, strict=True)
+            pairs = zip((problem.a, problem.b), problem.quants, strict=True)
             pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
-        parts = (*tiling.shape, tiling.sums, pipeline, device_function(product.epilogue))
+        parts = (*tiling.shape, tiling.num_accs, pipeline, device_function(problem.epilogue))
         work = Work(launch.grid, launch.partition)
         self.program = Program(
-            tilewright_portable_product,
+            tilewright_portable_gemm,
             (pointers, *arguments.stand_ins(launch)),
-            (operands, arguments.result_of(product), work, *map(tl.constexpr, parts)),
+            (operands, arguments.result_of(problem), work, *map(tl.constexpr, parts)),
             launch.partition.workers,
             target,
             device,
@@ -92,7 +92,7 @@ class PortableKernel:
         workspace: tuple[Any, Any],
         stream: int,
     ) -> None:
-        """`tensors`, or on a GPU their addresses, are in the order that `Product` gives."""
+        """`tensors`, or on a GPU their addresses, are in the order that `GemmProblem` gives."""
         a, b, out, end, groups = tensors[0], tensors[1], tensors[2], self.aux_end, None
         if not self.dense:
             a, b = (a, tensors[-4], tensors[-3]), (b, tensors[-2], tensors[-1])

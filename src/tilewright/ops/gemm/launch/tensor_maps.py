@@ -6,9 +6,9 @@ from typing import Any
 
 import triton
 
-from tilewright.ops.gemm.plan.hopper.configs import Variant
+from tilewright.ops.gemm.plan.hopper.configs import KernelConfig
 from tilewright.ops.gemm.plan.hopper.tilings import Tiling
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix
 
 MAP_TYPES = ("nvTmaDesc", "i32", "i64")  # Triton adds a size and a stride, which go unused here
@@ -36,34 +36,32 @@ def tensor_maps(address: int, geometry: Geometry) -> tuple[tuple[Any, int, int],
     )
 
 
-def _batch(product: Product, matrix: Matrix) -> tuple[int, int]:
-    return (product.batch, matrix.batch_stride) if matrix.batch_stride else (1, matrix.line_stride)
+def _batch(problem: GemmProblem, matrix: Matrix) -> tuple[int, int]:
+    return (problem.batch, matrix.batch_stride) if matrix.batch_stride else (1, matrix.line_stride)
 
 
-def _operand(product: Product, tiling: Tiling, variant: Variant, side: str) -> Geometry:
+def _operand(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig, side: str) -> Geometry:
     """Each of the CTAs that share an operand loads a part of each slab's lines.
 
     The second box is that of the last slice, which the operand's end may cut short.
     """
-    frame, gated = tiling.frame, variant.gated == side
-    matrix, size = (product.b, product.n) if variant.b_side == side else (product.a, product.m)
+    config, gated = tiling.config, cfg.gated == side
+    matrix, size = (problem.b, problem.n) if cfg.b_side == side else (problem.a, problem.m)
     rows, slices = (
-        (frame.rows, tiling.cluster.q) if side == "p" else (tiling.width, tiling.cluster.p)
+        (config.rows, tiling.cluster.mma_n) if side == "m" else (tiling.width, tiling.cluster.mma_m)
     )
-    line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
+    line, (batch, batch_stride) = matrix.line_stride, _batch(problem, matrix)
     if not matrix.row_major:
-        boxes = ((1, frame.k // slices, 64),) * 2
-        return Geometry((batch, product.k, size), (batch_stride, line, 1), boxes)
-    k, words = product.k * frame.row_bytes(side) // (2 * frame.k), frame.line_bytes(side) // 2
-    if variant.grouped == side and product.grouping:
-        return Geometry(
-            (1, product.grouping.a_rows, k), (line, line, 1), ((1, variant.strip, 64),) * 2
-        )
+        boxes = ((1, config.k // slices, 64),) * 2
+        return Geometry((batch, problem.k, size), (batch_stride, line, 1), boxes)
+    k, words = problem.k * config.row_bytes(side) // (2 * config.k), config.line_bytes(side) // 2
+    if cfg.grouped == side and problem.grouping:
+        return Geometry((1, problem.grouping.a_rows, k), (line, line, 1), ((1, cfg.strip, 64),) * 2)
     whole = rows // slices
     lines = whole, size * (1 + gated) % whole or whole
     if gated:
-        to_up, line = (line, 2 * line) if product.interleaved else (size * line, line)
-        first = 0 if variant.grouped else 1
+        to_up, line = (line, 2 * line) if problem.interleaved else (size * line, line)
+        first = 0 if cfg.grouped else 1
         sizes, strides = (batch, size // 8, 2, 8, k), (batch_stride, 8 * line, to_up, line, 1)
         gated_boxes = tuple((1, count // 16, 2, 8, words)[first:] for count in lines)
         return Geometry(sizes[first:], strides[first:], gated_boxes)
@@ -71,29 +69,29 @@ def _operand(product: Product, tiling: Tiling, variant: Variant, side: str) -> G
     return Geometry(sizes3, strides3, tuple((1, count, words) for count in lines))
 
 
-def _chunks(product: Product, matrix: Matrix, variant: Variant) -> Geometry:
-    """Q has two dimensions, an end and a window before it: see `regions.box_of`."""
-    p, q = (product.n, product.m) if variant.swap else (product.m, product.n)
-    line, (batch, batch_stride) = matrix.line_stride, _batch(product, matrix)
-    rows, window = variant.out_rows, variant.out_cols
-    if variant.grouped == "p":
-        sizes, strides = (p + 1, rows, q // 8 + 1, window), (line, line, 8, 1)
+def _chunks(problem: GemmProblem, matrix: Matrix, cfg: KernelConfig) -> Geometry:
+    """MMA-N has two dimensions, an end and a window before it: see `regions.box_of`."""
+    mma_m, mma_n = (problem.n, problem.m) if cfg.swap_ab else (problem.m, problem.n)
+    line, (batch, batch_stride) = matrix.line_stride, _batch(problem, matrix)
+    rows, window = cfg.out_rows, cfg.out_cols
+    if cfg.grouped == "m":
+        sizes, strides = (mma_m + 1, rows, mma_n // 8 + 1, window), (line, line, 8, 1)
         return Geometry(sizes, strides, ((1, rows, 1, window),), (rows * line + window) * 2)
-    if variant.store == "along_q":
-        sizes, strides = (batch, p, q // 8 + 1, window), (batch_stride, line, 8, 1)
+    if cfg.store == "along_n":
+        sizes, strides = (batch, mma_m, mma_n // 8 + 1, window), (batch_stride, line, 8, 1)
         return Geometry(sizes, strides, ((1, rows, 1, window),), window * 2)
-    sizes, strides = (batch, q + 1, window, p), (batch_stride, line, line, 1)
+    sizes, strides = (batch, mma_n + 1, window, mma_m), (batch_stride, line, line, 1)
     return Geometry(sizes, strides, ((1, 1, window, rows),), window * line * 2)
 
 
-def geometries(product: Product, tiling: Tiling, variant: Variant) -> list[tuple[int, Geometry]]:
+def geometries(
+    problem: GemmProblem, tiling: Tiling, cfg: KernelConfig
+) -> list[tuple[int, Geometry]]:
     """In the kernel's order, each with the place of its tensor in `(a, b, out, *aux)`."""
-    found = [
-        (int(variant.b_side == side), _operand(product, tiling, variant, side)) for side in "pq"
-    ]
-    if variant.by_tma:
-        found.append((2, _chunks(product, product.out, variant)))
-    if variant.stages_aux:
-        index = variant.aux.index("staged")
-        found.append((3 + index, _chunks(product, product.aux[index], variant)))
+    found = [(int(cfg.b_side == side), _operand(problem, tiling, cfg, side)) for side in "mn"]
+    if cfg.by_tma:
+        found.append((2, _chunks(problem, problem.out, cfg)))
+    if cfg.stages_aux:
+        index = cfg.aux.index("staged")
+        found.append((3 + index, _chunks(problem, problem.aux[index], cfg)))
     return found

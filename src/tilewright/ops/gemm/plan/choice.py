@@ -6,7 +6,7 @@ from functools import lru_cache
 from tilewright.ops.gemm.plan import grouped, portable
 from tilewright.ops.gemm.plan.hopper import choice as hopper
 from tilewright.ops.gemm.plan.launches import Launch, Option, Pins, launch_of, plan_of
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import MAX_COUNT, round_up
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import DataParallel, StreamK
@@ -17,9 +17,9 @@ COPY_START_US = 2.5
 FEW_ROWS = 512
 
 
-def _copies(before: Product, after: Product) -> dict[str, int]:
+def _copies(before: GemmProblem, after: GemmProblem) -> dict[str, int]:
     """The elements of each operand that is copied first."""
-    rows = {"a": before.m, "b": before.n * before.epilogue.sums}
+    rows = {"a": before.m, "b": before.n * before.epilogue.num_accs}
     return {
         name: (before.batch if old.batch_stride else 1) * rows[name] * before.k
         for name, old, new in (("a", before.a, after.a), ("b", before.b, after.b))
@@ -27,39 +27,39 @@ def _copies(before: Product, after: Product) -> dict[str, int]:
     }
 
 
-def _hopper_options(product: Product, target: Target, pins: Pins, every: bool) -> list[Option]:
-    copied = hopper.with_copies(product)
+def _hopper_options(problem: GemmProblem, target: Target, pins: Pins, every: bool) -> list[Option]:
+    copied = hopper.with_copies(problem)
     # Read and written, at about half the bandwidth, since its loads are not aligned.
     us = sum(
-        COPY_START_US + 8 * size / target.bytes_per_us for size in _copies(product, copied).values()
+        COPY_START_US + 8 * size / target.bytes_per_us for size in _copies(problem, copied).values()
     )
     # An empty product launches nothing, and is planned like the smallest real one.
     real = copied._replace(batch=copied.batch or 1, m=copied.m or 1, n=copied.n or 1)
     found = hopper.options(real, target, pins, every)
-    return [option._replace(us=option.us + us, product=copied) for option in found]
+    return [option._replace(us=option.us + us, problem=copied) for option in found]
 
 
 def options(
-    product: Product, target: Target, pins: Pins, every: bool = False
+    problem: GemmProblem, target: Target, pins: Pins, every: bool = False
 ) -> tuple[list[Option], str]:
     """The best under each schedule, or `every` one. With why the Hopper family has none."""
-    veto = hopper.veto(product, target)
-    if pins.invariant and product.m == 1 and (coding := product.codings[0]):
+    veto = hopper.veto(problem, target)
+    if pins.invariant and problem.m == 1 and (quant := problem.quants[0]):
         # One row of codes is aligned where several would not be, and must go the way that they do.
-        packed = product.a._replace(row_stride=product.k * coding.format.bits // 8)
-        veto = veto or hopper.veto(product._replace(a=packed), target)
+        packed = problem.a._replace(row_stride=problem.k * quant.format.bits // 8)
+        veto = veto or hopper.veto(problem._replace(a=packed), target)
     if veto and pins.pipeline == "hopper":
         raise ValueError(f"pipeline='hopper' cannot run: {veto}; use 'portable' or None")
     found: list[Option] = []
     rules = []
     if not veto and pins.pipeline != "portable":
-        found += _hopper_options(product, target, pins, every)
+        found += _hopper_options(problem, target, pins, every)
         rules.append(f"for 'hopper', {hopper.TILES}")
     if pins.invariant:
-        tile = portable.invariant_tile(product)
-        found = found or portable.options(product, target, DataParallel(), tile)
-    elif pins.pipeline != "hopper" and not (found and found[0].product == product):
-        found += portable.options(product, target, pins.schedule, pins.tile, every)
+        tile = portable.invariant_tile(problem)
+        found = found or portable.options(problem, target, DataParallel(), tile)
+    elif pins.pipeline != "hopper" and not (found and found[0].problem == problem):
+        found += portable.options(problem, target, pins.schedule, pins.tile, every)
         rules.append(f"for 'portable', {portable.TILES}")
     if not found:
         raise ValueError(
@@ -68,35 +68,40 @@ def options(
     return found, veto
 
 
-def _ranked(product: Product, target: Target, pins: Pins, every: bool) -> tuple[list[Option], str]:
+def _ranked(
+    problem: GemmProblem, target: Target, pins: Pins, every: bool
+) -> tuple[list[Option], str]:
     """The options, best first."""
-    if product.grouping:
-        found, veto = grouped.options(product, target, pins.invariant)
+    if problem.grouping:
+        found, veto = grouped.options(problem, target, pins.invariant)
     else:
-        found, veto = options(product, target, pins, every)
+        found, veto = options(problem, target, pins, every)
     return sorted(found, key=lambda x: (not (pins.pick and x.identity == pins.pick), x.us)), veto
 
 
 @lru_cache(maxsize=4096)
-def _best(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
-    (best, *_), veto = _ranked(product, target, pins, every=bool(pins.pick))
+def _best(problem: GemmProblem, target: Target, pins: Pins) -> tuple[Option, str]:
+    (best, *_), veto = _ranked(problem, target, pins, every=bool(pins.pick))
     return best, veto
 
 
-def _best_nearby(product: Product, target: Target, pins: Pins) -> tuple[Option, str]:
+def _best_nearby(problem: GemmProblem, target: Target, pins: Pins) -> tuple[Option, str]:
     """What is best with up to 3% more rows. A search takes milliseconds, and now serves many."""
-    how = product.grouping
-    if product.m > FEW_ROWS and not pins.pick and (how is None or how.sorted):
-        m = round_up(product.m, 1 << product.m.bit_length() - 6)
-        nearby = product._replace(m=m, grouping=how and how._replace(a_rows=m))
+    how = problem.grouping
+    if problem.m > FEW_ROWS and not pins.pick and (how is None or how.sorted):
+        m = round_up(problem.m, 1 << problem.m.bit_length() - 6)
+        nearby = problem._replace(m=m, grouping=how and how._replace(a_rows=m))
         best, veto = _best(nearby, target, pins)
-        if best.product == nearby:
-            return best._replace(product=product), veto
-    return _best(product, target, pins)
+        if best.problem == nearby:
+            return best._replace(problem=problem), veto
+    return _best(problem, target, pins)
 
 
 def choose(
-    product: Product, target: Target, pins: Pins, at_hand: Callable[[Launch], bool] | None = None
+    problem: GemmProblem,
+    target: Target,
+    pins: Pins,
+    at_hand: Callable[[Launch], bool] | None = None,
 ) -> tuple[Launch, Plan]:
     """A server, which cannot wait, says which launches are `at_hand`. It gets one, if any is."""
 
@@ -104,20 +109,23 @@ def choose(
         # A caller's Stream-K numbers its tiles as ck_tile does.
         return launch_of(option, target, row_major=isinstance(pins.schedule, StreamK))
 
-    best, veto = (_best_nearby if at_hand else _best.__wrapped__)(product, target, pins)
+    best, veto = (_best_nearby if at_hand else _best.__wrapped__)(problem, target, pins)
     if at_hand and not at_hand(launched(best)):
-        others, _ = _ranked(product, target, pins, every=True)
+        others, _ = _ranked(problem, target, pins, every=True)
         best = next((option for option in others if at_hand(launched(option))), best)
     launch = launched(best)
     grid, parts = launch.grid, launch.partition
     shared_steps = (grid.tiles - parts.whole_tiles) * grid.steps
-    if max(*product[:4], product.n * product.epilogue.sums, grid.tiles, shared_steps) > MAX_COUNT:
-        sizes = "x".join(map(str, product[:4]))
+    if (
+        max(*problem[:4], problem.n * problem.epilogue.num_accs, grid.tiles, shared_steps)
+        > MAX_COUNT
+    ):
+        sizes = "x".join(map(str, problem[:4]))
         raise ValueError(
             f"the product is {sizes}: its sizes, tiles and steps must be at most {MAX_COUNT}"
         )
     notes = [f"the Hopper family is not used: {veto}"] if veto and target.arch == 90 else []
-    notes += [f"{name} is copied first, for TMA" for name in _copies(product, best.product)]
+    notes += [f"{name} is copied first, for TMA" for name in _copies(problem, best.problem)]
     if pins.pick:
         notes.append("tuned" if best.identity == pins.pick else "its tuned plan is not open to it")
     return launch, plan_of(launch, best.schedule, "; ".join(notes))

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import gcd
 
 from tilewright.formats.numbers import FORMATS, Format
-from tilewright.ops.gemm.plan.problem import Product
-from tilewright.planning.matrix import Coding
+from tilewright.ops.gemm.plan.problem import GemmProblem
+from tilewright.planning.matrix import QuantLayout
 from tilewright.planning.targets import Target
 
 PROMOTE_EVERY = 128  # terms, at most, before Hopper's short fp8 sums move to float32
@@ -15,7 +15,7 @@ SCALE_FORMATS = {format.storage: format for format in FORMATS.values() if format
 
 
 @dataclass(frozen=True)
-class Decoding:
+class Dequant:
     """`scales` says what is scaled: each "element", each "step"'s sum, or the whole "sum"."""
 
     format: Format | None = None
@@ -31,50 +31,48 @@ def has_fp8(target: Target) -> bool:
     return target.arch >= 89 if isinstance(target.arch, int) else target.arch in AMD_FP8
 
 
-def _scales(coding: Coding | None, k: int, step: int) -> str:
-    if coding is None:
+def _scales(quant: QuantLayout | None, k: int, step: int) -> str:
+    if quant is None:
         return ""
     # Codes less a byte-sized zero point are small integers, which every dtype holds exactly.
-    if coding.zero is not None and coding.zero.dtype != coding.format.storage:
+    if quant.zero is not None and quant.zero.dtype != quant.format.storage:
         return "element"
-    whole = 0 < k <= coding.block_k  # With no K there may be no scale to read.
-    return "sum" if whole else "element" if coding.block_k % step else "step"
+    whole = 0 < k <= quant.block_k  # With no K there may be no scale to read.
+    return "sum" if whole else "element" if quant.block_k % step else "step"
 
 
-def _eight_bit(codings: tuple[Coding | None, Coding | None], target: Target) -> list[str]:
+def _eight_bit(quants: tuple[QuantLayout | None, QuantLayout | None], target: Target) -> list[str]:
     """An operand of 8 bits goes as it is, and one of 4 bits becomes the other's kind."""
-    known = [coding for coding in codings if coding]
-    wide = [coding for coding in known if coding.format.bits == 8]
-    if len(known) < 2 or not wide or any(coding.zero for coding in wide):
+    known = [quant for quant in quants if quant]
+    wide = [quant for quant in known if quant.format.bits == 8]
+    if len(known) < 2 or not wide or any(quant.zero for quant in wide):
         return ["", ""]
-    names = {coding.format.name for coding in known}
-    if names <= {"int8", "int4"} and not any(coding.zero for coding in known):
+    names = {quant.format.name for quant in known}
+    if names <= {"int8", "int4"} and not any(quant.zero for quant in known):
         return ["int8", "int8"]
-    if "int8" in names or not has_fp8(target) or any(coding.zero for coding in known):
+    if "int8" in names or not has_fp8(target) or any(quant.zero for quant in known):
         return ["", ""]
-    return [coding.format.name if coding in wide else "fp8" for coding in known]
+    return [quant.format.name if quant in wide else "fp8" for quant in known]
 
 
-def step_for(product: Product, longest: int) -> int:
+def step_for(problem: GemmProblem, longest: int) -> int:
     """The longest K step that lies within the operands' blocks, if that is not too short."""
     step = min(longest, PROMOTE_EVERY)
-    for coding in product.codings:
-        if coding and coding.block_k < product.k and gcd(step, coding.block_k) >= SHORTEST_STEP:
-            step = gcd(step, coding.block_k)
+    for quant in problem.quants:
+        if quant and quant.block_k < problem.k and gcd(step, quant.block_k) >= SHORTEST_STEP:
+            step = gcd(step, quant.block_k)
     return step
 
 
-def decodings(product: Product, step: int, target: Target) -> tuple[Decoding, ...]:
-    scales = [_scales(coding, product.k, step) for coding in product.codings]
-    eight_bit = _eight_bit(product.codings, target)
+def dequants(problem: GemmProblem, step: int, target: Target) -> tuple[Dequant, ...]:
+    scales = [_scales(quant, problem.k, step) for quant in problem.quants]
+    eight_bit = _eight_bit(problem.quants, target)
     if "element" in scales or not SHORTEST_STEP <= step <= PROMOTE_EVERY:
         eight_bit = ["", ""]
     fnuz = target.arch == "gfx942" and eight_bit[0] in ("fp8", "bf8")
     return tuple(
-        Decoding(
-            x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled, fnuz
-        )
+        Dequant(x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled, fnuz)
         if x
-        else Decoding()
-        for x, how, eight in zip(product.codings, scales, eight_bit, strict=True)
+        else Dequant()
+        for x, how, eight in zip(problem.quants, scales, eight_bit, strict=True)
     )

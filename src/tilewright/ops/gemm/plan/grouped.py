@@ -11,12 +11,12 @@ import numpy as np
 from tilewright.ops.gemm.plan import portable
 from tilewright.ops.gemm.plan.hopper import candidates as tables
 from tilewright.ops.gemm.plan.hopper import choice as hopper
-from tilewright.ops.gemm.plan.hopper import gemv_choice as matvec_choice
+from tilewright.ops.gemm.plan.hopper import gemv_choice
 from tilewright.ops.gemm.plan.hopper.cost import Job, estimate, job_of
-from tilewright.ops.gemm.plan.hopper.gemv import Matvec
-from tilewright.ops.gemm.plan.hopper.tilings import Cluster, Frame, Tiling
+from tilewright.ops.gemm.plan.hopper.gemv import Gemv
+from tilewright.ops.gemm.plan.hopper.tilings import Cluster, TileConfig, Tiling
 from tilewright.ops.gemm.plan.launches import Option
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array
 from tilewright.planning.matrix import round_up
 from tilewright.planning.schedules import DataParallel
@@ -28,41 +28,41 @@ TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weight
 HALVED = 0.03  # of all the time, that such a block also spares
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
 DOUBLED = 0.01  # more time for the first product with two CTAs to an SM, which end unevenly
-ALTERNATING = 0.04  # likewise for groups in turn, whose smaller tiles gather more
-WIDEST = 0.15  # likewise for the frame that gathers up to 256 rows
+PINGPONG = 0.04  # likewise for groups in turn, whose smaller tiles gather more
+WIDEST = 0.15  # likewise for the tile config that gathers up to 256 rows
 EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
 
 
-def _expected_tiles(product: Product, height: int) -> float:
-    if not (product.grouping and product.grouping.sorted):
-        return product.m
-    mean = product.m / product.batch
+def _expected_tiles(problem: GemmProblem, height: int) -> float:
+    if not (problem.grouping and problem.grouping.sorted):
+        return problem.m
+    mean = problem.m / problem.batch
     counts = np.arange(1, mean + 8 * mean**0.5 + 8)
     poisson = np.exp(np.cumsum(np.log(mean / counts)) - mean)
-    return max(product.batch * float(poisson @ np.ceil(counts / height)), 1)
+    return max(problem.batch * float(poisson @ np.ceil(counts / height)), 1)
 
 
-def _average(product: Product, height: int) -> Product:
-    tiles = _expected_tiles(product, height)
-    a, out = (x._replace(batch_stride=x.row_stride * height) for x in (product.a, product.out))
-    rows = min(round(product.m / tiles), height)
-    return product._replace(batch=round(tiles), m=rows, a=a, out=out, grouping=None)
+def _average(problem: GemmProblem, height: int) -> GemmProblem:
+    tiles = _expected_tiles(problem, height)
+    a, out = (x._replace(batch_stride=x.row_stride * height) for x in (problem.a, problem.out))
+    rows = min(round(problem.m / tiles), height)
+    return problem._replace(batch=round(tiles), m=rows, a=a, out=out, grouping=None)
 
 
-def _veto(product: Product, target: Target) -> str:
-    if hopper.with_copies(product) != product or not product.a.row_major:
+def _veto(problem: GemmProblem, target: Target) -> str:
+    if hopper.with_copies(problem) != problem or not problem.a.row_major:
         return "it needs aligned rows along K"
-    if product.k * product.a.dtype.itemsize % 16 or product.a.row_stride >= 2**29:
+    if problem.k * problem.a.dtype.itemsize % 16 or problem.a.row_stride >= 2**29:
         return "it gathers whole vectors of 16 bytes, from rows that are less than 2^29 apart"
-    if product.codings[0] and not product.codings[1]:
+    if problem.quants[0] and not problem.quants[1]:
         return "it decodes only the weights"
-    return hopper.veto(product, target)
+    return hopper.veto(problem, target)
 
 
-def _narrows(frame: Frame) -> bool:
+def _narrows(config: TileConfig) -> bool:
     """The kernel rounds an expert's rows up: to 8 for a width, to 32 for a wide tile's loads."""
-    widest = frame.widths[-1]
-    return frame.widths.step == 8 and (widest <= 32 or widest % 32 == 0)
+    widest = config.widths[-1]
+    return config.widths.step == 8 and (widest <= 32 or widest % 32 == 0)
 
 
 def _serves(tiling: Tiling) -> bool:
@@ -70,10 +70,10 @@ def _serves(tiling: Tiling) -> bool:
 
     The largest tiles are short of those. Two of them may also share one expert's weights.
     """
-    frame, cluster = tiling.frame, tiling.cluster
-    if frame.pairs_up:
-        return tiling.width in (160, 192) and cluster in (Cluster(), Cluster(q=2))
-    return tiling.width == frame.widths[-1] and cluster.size == cluster.k
+    config, cluster = tiling.config, tiling.cluster
+    if config.pairs_up:
+        return tiling.width in (160, 192) and cluster in (Cluster(), Cluster(mma_n=2))
+    return tiling.width == config.widths[-1] and cluster.size == cluster.k
 
 
 @lru_cache(maxsize=256)
@@ -83,66 +83,68 @@ def _by_height(
     """Only with a `single` row in each is the number of tiles known, so clusters may split K."""
     found: dict[int, list[Tiling]] = {}
     if single:
-        thin = [frame for frame, swap in kernels if swap and frame.widths[-1] <= 64]
+        thin = [config for config, swap_ab in kernels if swap_ab and config.widths[-1] <= 64]
         kernels = tuple(dict.fromkeys((replace(f, widths=range(8, 9, 8)), True) for f in thin))
-    kernels = tuple((frame, swap) for frame, swap in kernels if not swap or _narrows(frame))
+    kernels = tuple(
+        (config, swap_ab) for config, swap_ab in kernels if not swap_ab or _narrows(config)
+    )
     for tiling in tables.candidates(kernels, layouts, "any" if single else "whole", None).tilings:
         if _serves(tiling):
-            found.setdefault(tiling.tile(layouts.sums).m, []).append(tiling)
+            found.setdefault(tiling.tile(layouts.num_accs).m, []).append(tiling)
     return {height: tables.tabulate(tilings) for height, tilings in found.items()}
 
 
 def _as_first_us(job: Job, us: Array) -> Array:
     """What the first product takes, which gathers its rows and has the second one behind it."""
     t = job.tilings
-    us = us * (1 + ALTERNATING * t.alternate + DOUBLED * job.doubled * (1 - t.promotes))
+    us = us * (1 + PINGPONG * t.pingpong + DOUBLED * job.doubled * (1 - t.promotes))
     return us * (1 + WIDEST * (t.widest > 192)) - EARLY_START_US * (t.resident > 1)
 
 
-def hopper_options(product: Product, target: Target, invariant: bool) -> list[Option]:
-    kernels = tables.GROUPED_KERNELS if product.dense else tables.quantized_kernels(product)[0]
-    kernels = (tables.invariant_kernel(product),) if invariant else kernels
-    single = not (product.grouping and product.grouping.sorted)
-    experts, found = _expected_tiles(product, product.m), []
-    for height, table in _by_height(kernels, tables.Layouts.of(product), single).items():
-        average, t = _average(product, height), table.columns
-        t = t._replace(width=np.where(t.swap, round_up(average.m // t.along_q + 1, 8), t.width))
+def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> list[Option]:
+    kernels = tables.GROUPED_KERNELS if problem.dense else tables.quantized_kernels(problem)[0]
+    kernels = (tables.invariant_kernel(problem),) if invariant else kernels
+    single = not (problem.grouping and problem.grouping.sorted)
+    experts, found = _expected_tiles(problem, problem.m), []
+    for height, table in _by_height(kernels, tables.Layouts.of(problem), single).items():
+        average, t = _average(problem, height), table.columns
+        t = t._replace(width=np.where(t.swap_ab, round_up(average.m // t.along_n + 1, 8), t.width))
         job = job_of(average, t, PERSISTENT, target)
         # The tiles of one expert find its weights in L2.
-        once = job_of(average._replace(batch=experts, m=product.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
+        once = job_of(average._replace(batch=experts, m=problem.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]
         scattering = 1 + SHORT_READS * (t.k == 64) / t.stages
         times = estimate(job._replace(memory_us=once.memory_us * scattering)).total
-        halved = t.promotes * t.swap * (t.blocks - 1)
-        times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.seats
-        times *= 1 + PAIRED * (t.along_q > 1) - HALVED * halved
-        if product.grouping and product.grouping.gathers:
+        halved = t.promotes * t.swap_ab * (t.blocks - 1)
+        times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.max_workers
+        times *= 1 + PAIRED * (t.along_n > 1) - HALVED * halved
+        if problem.grouping and problem.grouping.gathers:
             times = _as_first_us(job, times)
         found += [
-            Option(us, product, tiling, PERSISTENT)
+            Option(us, problem, tiling, PERSISTENT)
             for us, tiling in zip(times, table.tilings, strict=True)
             if np.isfinite(us)
         ]
     return found
 
 
-def portable_options(product: Product, target: Target, invariant: bool) -> list[Option]:
+def portable_options(problem: GemmProblem, target: Target, invariant: bool) -> list[Option]:
     found = []
     for tile in (
-        [portable.invariant_tile(product)] if invariant else portable.default_tiles(product)
+        [portable.invariant_tile(problem)] if invariant else portable.default_tiles(problem)
     ):
-        found += portable.options(_average(product, tile.m), target, DataParallel(), tile)
-    return [option._replace(product=product) for option in found]
+        found += portable.options(_average(problem, tile.m), target, DataParallel(), tile)
+    return [option._replace(problem=problem) for option in found]
 
 
-def as_matvec(product: Product, target: Target) -> Matvec | None:
-    return None if _veto(product, target) else matvec_choice.tiling_of(product, target)
+def as_gemv(problem: GemmProblem, target: Target) -> Gemv | None:
+    return None if _veto(problem, target) else gemv_choice.tiling_of(problem, target)
 
 
-def options(product: Product, target: Target, invariant: bool) -> tuple[list[Option], str]:
+def options(problem: GemmProblem, target: Target, invariant: bool) -> tuple[list[Option], str]:
     """With the reason why the Hopper family cannot run it, if there is one."""
-    if tiling := as_matvec(product, target):
-        us = matvec_choice.estimate_us(product, tiling, target)
-        return [Option(us, product, tiling, DataParallel())], ""
-    veto = _veto(product, target)
-    found = [] if veto else hopper_options(product, target, invariant)
-    return found or portable_options(product, target, invariant), veto
+    if tiling := as_gemv(problem, target):
+        us = gemv_choice.estimate_us(problem, tiling, target)
+        return [Option(us, problem, tiling, DataParallel())], ""
+    veto = _veto(problem, target)
+    found = [] if veto else hopper_options(problem, target, invariant)
+    return found or portable_options(problem, target, invariant), veto

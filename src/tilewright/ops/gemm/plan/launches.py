@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from math import sqrt
 from typing import NamedTuple, Protocol, overload
 
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Tile, cdiv
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import (
     DataParallel,
     Grid,
     Partition,
-    Piece,
     Schedule,
     SplitK,
+    WorkItem,
     partition,
 )
 from tilewright.planning.targets import Target
@@ -23,7 +23,7 @@ class AnyTiling(Protocol):
     """What a plan needs to know of either family's tiling."""
 
     @property
-    def pipeline(self) -> str: ...
+    def family(self) -> str: ...
     @property
     def label(self) -> str: ...
     @property
@@ -42,7 +42,7 @@ class AnyTiling(Protocol):
     def one_tile_each(self) -> bool:
         """Whether a worker cannot go on to a second tile."""
 
-    def tile(self, sums: int) -> Tile: ...
+    def tile(self, num_accs: int) -> Tile: ...
     def max_workers(self, target: Target) -> int: ...
 
 
@@ -54,14 +54,14 @@ class Pins(NamedTuple):
     pipeline: str | None = None
     invariant: bool = False  # whether a row's bits must not depend on the other rows
     pick: str | None = None  # an `Option.identity`, which is taken if it is open to this product
-    resting: bool = False  # as in `Product`
+    static_weights: bool = False  # as in `GemmProblem`
 
 
 class Option(NamedTuple):
     """One way to run a product, and how long it should take."""
 
     us: float
-    product: Product  # with the layouts that its operands have after any copies
+    problem: GemmProblem  # with the layouts that its operands have after any copies
     tiling: AnyTiling
     schedule: Schedule
 
@@ -69,7 +69,7 @@ class Option(NamedTuple):
     def identity(self) -> str:
         """What tells it from the product's other options. Tuning files hold it."""
         tiling = self.tiling
-        words = (tiling.pipeline, tiling.tile(self.product.epilogue.sums), tiling.label)
+        words = (tiling.family, tiling.tile(self.problem.epilogue.num_accs), tiling.label)
         return "_".join(map(str, (*words, f"smem{tiling.smem_bytes}", _named(self.schedule))))
 
 
@@ -81,7 +81,7 @@ def _named(schedule: Schedule) -> str:
 class Launch(NamedTuple):
     """All that the runtime needs."""
 
-    product: Product
+    problem: GemmProblem
     tiling: AnyTiling
     grid: Grid
     partition: Partition
@@ -96,8 +96,8 @@ class Launch(NamedTuple):
         return 2 * self.counters * self.tiling.partial_floats * 4  # two slots each, of float32
 
 
-class WorkList(Sequence[list[Piece]]):
-    """Each worker's pieces, worked out when asked for: a grid can have millions of workers."""
+class WorkList(Sequence[list[WorkItem]]):
+    """Each worker's work items, worked out when asked for: a grid can have millions of workers."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
@@ -106,46 +106,46 @@ class WorkList(Sequence[list[Piece]]):
         return self._launch.partition.workers
 
     @overload
-    def __getitem__(self, worker: int) -> list[Piece]: ...
+    def __getitem__(self, worker: int) -> list[WorkItem]: ...
     @overload
-    def __getitem__(self, worker: slice) -> list[list[Piece]]: ...
-    def __getitem__(self, worker: int | slice) -> list[Piece] | list[list[Piece]]:
+    def __getitem__(self, worker: slice) -> list[list[WorkItem]]: ...
+    def __getitem__(self, worker: int | slice) -> list[WorkItem] | list[list[WorkItem]]:
         chosen = range(len(self))[worker]
         if isinstance(chosen, range):
             return [self[one] for one in chosen]
-        return self._launch.partition.pieces(self._launch.grid, chosen)
+        return self._launch.partition.items(self._launch.grid, chosen)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
 
 def launch_of(option: Option, target: Target, *, row_major: bool = False) -> Launch:
-    _, product, tiling, schedule = option
-    sums = product.epilogue.sums
-    tile, max_workers = tiling.tile(sums), tiling.max_workers(target)
-    tiles_m, tiles_n = cdiv(product.m, tile.m), cdiv(product.n, tile.n)
+    _, problem, tiling, schedule = option
+    num_accs = problem.epilogue.num_accs
+    tile, max_workers = tiling.tile(num_accs), tiling.max_workers(target)
+    tiles_m, tiles_n = cdiv(problem.m, tile.m), cdiv(problem.n, tile.n)
     # A square wave reads the fewest rows of the operands. The bands are then evened out.
-    square = max(round(sqrt(max_workers * tile.n * sums / tile.m)), 1)
+    square = max(round(sqrt(max_workers * tile.n * num_accs / tile.m)), 1)
     band = 1 if row_major or not tiles_m else cdiv(tiles_m, cdiv(tiles_m, square))
-    grid = Grid(product.batch, tiles_m, tiles_n, cdiv(product.k, tile.k), band)
-    if how := product.grouping:  # These are the most tile rows that any routing makes.
-        most = min(product.m // tile.m + product.batch, product.m)
-        grid = grid._replace(batch=1, tiles_m=most if how.sorted else product.m // how.summed)
+    grid = Grid(problem.batch, tiles_m, tiles_n, cdiv(problem.k, tile.k), band)
+    if how := problem.grouping:  # These are the most tile rows that any routing makes.
+        most = min(problem.m // tile.m + problem.batch, problem.m)
+        grid = grid._replace(batch=1, tiles_m=most if how.sorted else problem.m // how.summed)
         grid = grid._replace(band=square)
     parts = partition(DataParallel() if tiling.one_tile_each else schedule, grid, max_workers)
-    return Launch(product, tiling, grid, parts, target)
+    return Launch(problem, tiling, grid, parts, target)
 
 
 def plan_of(launch: Launch, schedule: Schedule, note: str) -> Plan:
-    product, tiling, _, parts, target = launch
-    tile = tiling.tile(product.epilogue.sums)
+    problem, tiling, _, parts, target = launch
+    tile = tiling.tile(problem.epilogue.num_accs)
     way = f"splitk{parts.team_size}" if isinstance(schedule, SplitK) else "streamk"
-    kinds = (coding.format.name if coding else str(product.dtype) for coding in product.codings)
+    kinds = (quant.format.name if quant else str(problem.dtype) for quant in problem.quants)
     dtype = "_".join(dict.fromkeys(kinds)).replace("torch.", "")
-    words = (tiling.pipeline, dtype, tile, way if parts.sharers else "dataparallel", tiling.label)
+    words = (tiling.family, dtype, tile, way if parts.sharers else "dataparallel", tiling.label)
     return Plan(
         name="_".join(map(str, words)),
-        pipeline=tiling.pipeline,
+        pipeline=tiling.family,
         schedule=schedule,
         tile=tile,
         grid=parts.workers,

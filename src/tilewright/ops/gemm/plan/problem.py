@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.formats.numbers import Format
-from tilewright.planning.matrix import Coding, Matrix
+from tilewright.planning.matrix import Matrix, QuantLayout
 from tilewright.pointwise.expression import Epilogue
 
 
@@ -13,14 +13,14 @@ class Grouping(NamedTuple):
     """Each row of `a` and `out` meets one matrix of `b`'s batch, and only the device knows which.
 
     With `ids`, row `r` is a tile of its own, and meets matrix `ids[r]`. Otherwise the rows are
-    sorted, and a table lists the tiles: see `kernels/groups.py`.
+    sorted, and a table lists the tiles: see `device/groups.py`.
     """
 
     ids: torch.dtype | None
     a_rows: int  # fewer than the product's where rows are gathered, several from each of these
     gathers: bool
     settled: bool  # whether the ids or the table are older than the kernel just before
-    # Only `planning/hopper/matvec.py` takes these two.
+    # Only `hopper/gemv.py` takes these two.
     summed: int = 1  # rows in a run that are rounded, and then added up into one row of `out`
     quantizes: tuple[Format, int] | None = None  # a plain `a`, to this format in blocks so long
 
@@ -34,7 +34,7 @@ class Grouping(NamedTuple):
         return self.sorted and self.gathers
 
 
-class Product(NamedTuple):
+class GemmProblem(NamedTuple):
     """`out[batch, m, n] = epilogue(a[batch, m, k] @ b[batch, n, k].T, *aux)`.
 
     With a gate, `b` has `2 * n` rows, the gate's first. A kernel takes `a`, `b`, `out` and `aux`,
@@ -52,22 +52,22 @@ class Product(NamedTuple):
     aux: tuple[Matrix, ...] = ()  # all the tensors that the epilogue reads
     epilogue: Epilogue = Epilogue()
     tf32: bool = False
-    codings: tuple[Coding | None, Coding | None] = (None, None)
+    quants: tuple[QuantLayout | None, QuantLayout | None] = (None, None)
     value_dtype: torch.dtype | None = None  # that quantized operands are decoded to
     grouping: Grouping | None = None
     interleaved: bool = False  # whether gate rows and up rows alternate instead
-    resting: bool = False  # whether `b` may be read while the kernel before still runs
+    static_weights: bool = False  # whether `b` may be read while the kernel before still runs
 
     @property
     def dtype(self) -> torch.dtype:
         return self.value_dtype or self.a.dtype
 
     @property
-    def gains_by_resting(self) -> bool:
+    def gains_by_static_weights(self) -> bool:
         """Where memory is the only limit. Scales would queue behind quantized weights."""
         return self.dense and self.m <= 16
 
     @property
     def dense(self) -> bool:
         """Whether both operands are plain floats."""
-        return not any(self.codings) and self.dtype.is_floating_point
+        return not any(self.quants) and self.dtype.is_floating_point

@@ -8,39 +8,39 @@ from tilewright.ops.gemm.plan.hopper.cost import among_others_us, job_of
 from tilewright.ops.gemm.plan.hopper.ranking import DOUBT
 from tilewright.ops.gemm.plan.hopper.tilings import Tiling
 from tilewright.ops.gemm.plan.launches import Option, Pins
-from tilewright.ops.gemm.plan.problem import Product
-from tilewright.planning.matrix import Coding, Matrix
+from tilewright.ops.gemm.plan.problem import GemmProblem
+from tilewright.planning.matrix import Matrix, QuantLayout
 from tilewright.planning.targets import Target
 
 
-def _operand(matrix: Matrix, coding: Coding | None) -> str:
-    kind = f"{coding.format.name}[{coding.block_rows}x{coding.block_k}]" if coding else matrix.dtype
-    marks = {"+zero": coding and coding.zero, ".T": not matrix.row_major}
+def _operand(matrix: Matrix, quant: QuantLayout | None) -> str:
+    kind = f"{quant.format.name}[{quant.block_rows}x{quant.block_k}]" if quant else matrix.dtype
+    marks = {"+zero": quant and quant.zero, ".T": not matrix.row_major}
     return str(kind).removeprefix("torch.") + "".join(mark for mark, on in marks.items() if on)
 
 
-def key_of(product: Product) -> str:
+def key_of(problem: GemmProblem) -> str:
     """Tuning files hold it. Products that differ only in a bias or an activation share one."""
-    sizes = (product.batch, product.m, product.n * product.epilogue.sums, product.k)
-    a, b = map(_operand, (product.a, product.b), product.codings)
+    sizes = (problem.batch, problem.m, problem.n * problem.epilogue.num_accs, problem.k)
+    a, b = map(_operand, (problem.a, problem.b), problem.quants)
     marks = {
-        " gate": product.epilogue.gate,
-        " residual": any(x.row_stride and x.col_stride for x in product.aux),
-        " tf32": product.tf32,
+        " gate": problem.epilogue.gate,
+        " residual": any(x.row_stride and x.col_stride for x in problem.aux),
+        " tf32": problem.tf32,
     }
     words = "".join(mark for mark, on in marks.items() if on)
-    return f"{'x'.join(map(str, sizes[product.batch == 1 :]))} {a} by {b}{words}"
+    return f"{'x'.join(map(str, sizes[problem.batch == 1 :]))} {a} by {b}{words}"
 
 
-def shortlist(product: Product, target: Target, best: int, of_each: int = 2) -> list[Option]:
+def shortlist(problem: GemmProblem, target: Target, best: int, of_each: int = 2) -> list[Option]:
     """The `best` by the cost model, its own pick first, and a few of each kernel and cluster."""
-    ranked = sorted(options(product, target, Pins(), every=True)[0], key=lambda option: option.us)
+    ranked = sorted(options(problem, target, Pins(), every=True)[0], key=lambda option: option.us)
     seen: Counter[object] = Counter()
     chosen = ranked[:best]
     for rank, option in enumerate(ranked):
         t = option.tiling
         if isinstance(t, Tiling) and option.us < DOUBT * ranked[0].us:
-            kinds = [(t.frame, t.swap, t.resident, option.schedule), t.cluster]
+            kinds = [(t.config, t.swap_ab, t.resident, option.schedule), t.cluster]
             seen.update(kinds)
             if rank >= best and any(seen[kind] <= of_each for kind in kinds):
                 chosen.append(option)
@@ -52,4 +52,4 @@ def handicap_us(option: Option, target: Target) -> float:
     if not isinstance(option.tiling, Tiling):
         return 0
     columns = tabulate([option.tiling]).columns
-    return among_others_us(job_of(option.product, columns, option.schedule, target)).item()
+    return among_others_us(job_of(option.problem, columns, option.schedule, target)).item()

@@ -11,23 +11,27 @@ Array = NDArray[Any]
 
 
 class Waves(NamedTuple):
-    rounds: Array  # tiles' worth of K steps that the busiest seat does
-    busy: Array  # seats at work in the first round
+    rounds: Array  # tiles' worth of K steps that the busiest SMs do
+    busy: Array  # workers at work in the first round
     sharers: Array  # workers that meet in a shared tile, or 0 if none is shared
 
 
-def waves(schedule: Schedule, tiles: Array, steps: Array, seats: Array) -> Waves:
-    """A seat is the hardware that one worker needs to run at full speed."""
-    whole = Waves(np.ceil(tiles / seats), np.minimum(tiles, seats), np.zeros_like(tiles))
+def waves(schedule: Schedule, tiles: Array, steps: Array, max_workers: Array) -> Waves:
+    """`max_workers` can run at once, each at full speed."""
+    whole = Waves(
+        np.ceil(tiles / max_workers), np.minimum(tiles, max_workers), np.zeros_like(tiles)
+    )
     if isinstance(schedule, DataParallel):
         return whole
     if isinstance(schedule, SplitK):
         sharers = np.minimum(schedule.splits, steps)
         workers, shares = tiles * sharers, sharers > 1
     else:
-        workers = seats if schedule.workers is None else np.full_like(seats, schedule.workers)
+        workers = (
+            max_workers if schedule.workers is None else np.full_like(max_workers, schedule.workers)
+        )
         sharers = np.ceil(workers / tiles) + (workers % tiles > 0) * (workers > tiles)
         sharers, shares = np.maximum(sharers, 2), (tiles % workers > 0) & (tiles * steps >= workers)
-    rounds = np.ceil(workers / seats) * np.ceil(tiles * steps / workers) / steps
-    shared = Waves(rounds, np.minimum(workers, seats), sharers)
+    rounds = np.ceil(workers / max_workers) * np.ceil(tiles * steps / workers) / steps
+    shared = Waves(rounds, np.minimum(workers, max_workers), sharers)
     return Waves(*(np.where(shares, *either) for either in zip(shared, whole, strict=True)))

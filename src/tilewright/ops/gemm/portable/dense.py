@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewright.device.arguments import Strides
 from tilewright.device.epilogue import Block
-from tilewright.planning.schedules import Piece
+from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.interpreter import bound, dot
 
 
@@ -36,14 +36,14 @@ def multiply(
     operands: Operands,
     block: Block,
     a_rows: tl.tensor,
-    piece: Piece,
+    item: WorkItem,
     TILE_K: tl.constexpr,
-    SUMS: tl.constexpr,
+    NUM_ACCS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """The piece's sums over the block: one, or with a gate those of `b`'s two halves."""
+    """The work item's sums over the block: one, or with a gate those of `b`'s two halves."""
     a, b = operands.a, operands.b
     batch, ks = block.batch.to(tl.int64), tl.arange(0, TILE_K)
-    first_ks = (piece.k_begin * TILE_K + ks).to(tl.int64)
+    first_ks = (item.k_begin * TILE_K + ks).to(tl.int64)
     rows, cols = block.row + block.rows, block.col + block.cols
     b_rows, to_up = gate_rows(cols, block.col_end, operands.interleaved)
     a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + first_ks[None, :] * a.col
@@ -51,14 +51,14 @@ def multiply(
     in_rows, in_cols = rows < block.row_end, cols < block.col_end
     first = tl.zeros([block.rows.shape[0], block.cols.shape[1]], tl.float32)
     second = first
-    for step in range(bound(piece.k_begin), bound(piece.k_end)):
+    for step in range(bound(item.k_begin), bound(item.k_end)):
         in_k = ks < operands.k - step * TILE_K
         a_tile = tl.load(a_at, in_rows & in_k[None, :], 0.0)
         in_b = in_k[:, None] & in_cols
         first = dot(a_tile, tl.load(b_at, in_b, 0.0), first, operands.precision)
-        if SUMS == 2:
+        if NUM_ACCS == 2:
             up = tl.load(b_at + tl.cast(to_up, tl.int64) * b.row, in_b, 0.0)
             second = dot(a_tile, up, second, operands.precision)
         a_at += tl.cast(a.col, tl.int64) * TILE_K
         b_at += tl.cast(b.col, tl.int64) * TILE_K
-    return (first, second)[:SUMS]
+    return (first, second)[:NUM_ACCS]

@@ -1,34 +1,34 @@
-"""The portable matrix product: partitioner, pipeline, hand-over, epilogue."""
+"""The portable matrix product: partitioner, pipeline, fix-up, epilogue."""
 
 import triton
 import triton.language as tl
 
 from tilewright.device.epilogue import Block, Output, Result, finish, load_aux, store
-from tilewright.device.fixup import Meeting, hand_over
+from tilewright.device.fixup import Fixup, fix_up
 from tilewright.device.groups import counted, sources, tile_of
-from tilewright.device.partition import Work, locate, piece_of, share_of
+from tilewright.device.partition import Work, item_of, locate, share_of
 from tilewright.device.pdl import await_inputs
 from tilewright.runtime.triton.interpreter import bound
 
 
 @triton.jit
-def save_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
-    for i in tl.static_range(len(sums)):
-        tl.store(slot + i * offsets.numel + offsets, sums[i].to(tl.float32, bitcast=True))
+def save_partial(acc: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
+    for i in tl.static_range(len(acc)):
+        tl.store(slot + i * offsets.numel + offsets, acc[i].to(tl.float32, bitcast=True))
 
 
 @triton.jit
-def add_partial(sums: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl.tensor, ...]:
+def add_partial(acc: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl.tensor, ...]:
     added: tl.tuple = ()
-    for i in tl.static_range(len(sums)):
+    for i in tl.static_range(len(acc)):
         # Another SM wrote this, so the load must bypass L1.
         saved = tl.load(slot + i * offsets.numel + offsets, cache_modifier=".cg")
-        added += (sums[i] + saved.to(sums[i].dtype, bitcast=True),)
+        added += (acc[i] + saved.to(acc[i].dtype, bitcast=True),)
     return added
 
 
 @triton.jit
-def tilewright_portable_product(
+def tilewright_portable_gemm(
     operands: tl.tuple,
     out: tl.tensor,
     aux: tl.tuple,
@@ -41,8 +41,8 @@ def tilewright_portable_product(
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-    SUMS: tl.constexpr,
-    PIPELINE: tl.constexpr,
+    NUM_ACCS: tl.constexpr,
+    MAINLOOP: tl.constexpr,
     EPILOGUE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -54,30 +54,30 @@ def tilewright_portable_product(
     output = Output(out, aux, numbers, result)
     rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
     share = share_of(work, tl.program_id(0), SHARING)
-    for index in range(bound(share.pieces)):
-        piece = piece_of(work, share, index, SHARING)
+    for index in range(bound(share.items)):
+        item = item_of(work, share, index, SHARING)
         if groups is None:
-            batch, row, col = locate(work.grid, piece.tile)
+            batch, row, col = locate(work.grid, item.tile)
             block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
             a_rows = block.row + rows
         else:
-            span, col = tile_of(groups, work.grid, piece.tile)
+            span, col = tile_of(groups, work.grid, item.tile)
             block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
             a_rows = sources(groups.tokens, span, block.row + rows)
-        sums = PIPELINE(operands, layouts, block, a_rows, piece, TILE_K, SUMS)
+        acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS)
         complete = True
         if SHARING:
-            meeting = Meeting(workspace[0], workspace[1], 0, 1, SUMS * TILE_M * TILE_N)
+            fixup = Fixup(workspace[0], workspace[1], 0, 1, NUM_ACCS * TILE_M * TILE_N)
             offsets = rows * TILE_N + cols
-            sums, complete = hand_over(
-                sums, meeting, work, share, piece, offsets, save_partial, add_partial
+            acc, complete = fix_up(
+                acc, fixup, work, share, item, offsets, save_partial, add_partial
             )
         if complete:
             tensors: tl.tuple = ()
             for i in tl.static_range(len(aux)):
                 tensors += (load_aux(output, i, block),)
             if out.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
-                values = sums[0]
+                values = acc[0]
             else:
-                values = finish([total.to(tl.float32) for total in sums], tensors, output, EPILOGUE)
+                values = finish([total.to(tl.float32) for total in acc], tensors, output, EPILOGUE)
             store(output, block, values)

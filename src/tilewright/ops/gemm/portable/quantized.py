@@ -13,12 +13,12 @@ from tilewright.device.arguments import Strides
 from tilewright.device.codes import decode, halved_fnuz, widen_scale
 from tilewright.device.epilogue import Block
 from tilewright.ops.gemm.portable.dense import gate_rows
-from tilewright.planning.schedules import Piece
+from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
 
 
 class Operand(NamedTuple):
-    """The layouts of an operand `[batch, rows, k]`. `how` is its `planning.decoding.Decoding`."""
+    """The layouts of an operand `[batch, rows, k]`. `how` is its `plan.dequant.Dequant`."""
 
     data: Strides
     scale: Strides | None
@@ -180,9 +180,9 @@ def multiply(
     operands: Operands,
     block: Block,
     rows: tl.tensor,
-    piece: Piece,
+    item: WorkItem,
     TILE_K: tl.constexpr,
-    SUMS: tl.constexpr,
+    NUM_ACCS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """`pointers` holds the data, the scales and the zero points of each operand."""
     batch = block.batch.to(tl.int64)
@@ -192,17 +192,17 @@ def multiply(
     ups = cols + to_up
     first = tl.zeros([rows.shape[0], cols.shape[0]], tl.int32 if operands.integer else tl.float32)
     second = first
-    for step in range(bound(piece.k_begin), bound(piece.k_end)):
+    for step in range(bound(item.k_begin), bound(item.k_end)):
         k = tl.cast(step * TILE_K, tl.int32)
         left = load_step(pointers[0], operands.a, operands, batch, rows, in_rows, k, TILE_K)
         right = load_step(pointers[1], operands.b, operands, batch, cols, in_cols, k, TILE_K)
         first = add_step(first, left, right, operands)
-        if SUMS == 2:
+        if NUM_ACCS == 2:
             up = load_step(pointers[1], operands.b, operands, batch, ups, in_cols, k, TILE_K)
             second = add_step(second, left, up, operands)
     if not operands.integer:
         of_rows = whole_scale(pointers[0], operands.a, batch, rows, in_rows)
         first *= of_rows * whole_scale(pointers[1], operands.b, batch, cols, in_cols).T
-        if SUMS == 2:
+        if NUM_ACCS == 2:
             second *= of_rows * whole_scale(pointers[1], operands.b, batch, ups, in_cols).T
-    return (first, second)[:SUMS]
+    return (first, second)[:NUM_ACCS]

@@ -7,18 +7,18 @@ import torch
 
 from tilewright.formats.numbers import Format
 from tilewright.ops.gemm.plan.dequant import SCALE_FORMATS
-from tilewright.ops.gemm.plan.hopper.tilings import Frame, width_unit
-from tilewright.ops.gemm.plan.problem import Product
-from tilewright.planning.matrix import VECTOR_BYTES, Coding, Matrix, round_up
+from tilewright.ops.gemm.plan.hopper.tilings import TileConfig, width_unit
+from tilewright.ops.gemm.plan.problem import GemmProblem
+from tilewright.planning.matrix import VECTOR_BYTES, Matrix, QuantLayout, round_up
 
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
-DECODED = ("fp8", "bf8", "int8", "int4", "mxfp4")  # the formats that `kernels.hopper.decode` knows
+DECODED = ("fp8", "bf8", "int8", "int4", "mxfp4")  # the formats that `hopper/dequant.py` knows
 
 
 @dataclass(frozen=True)
-class Decoding:
-    """How the codes of P become 16-bit values in registers.
+class Dequant:
+    """How the codes of MMA-M become 16-bit values in registers.
 
     A scale is applied to the "sum", to each "unit"'s sum, or to each value: as "one term" or
     "two terms" of the values' own type, or in "float32". Each way rounds once.
@@ -39,29 +39,29 @@ class Decoding:
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelConfig:
     """`aux` says how each tensor that the epilogue reads is fetched.
 
-    "along_p" and "along_q" are vectors, and "early" is a small tile: these wait in registers.
+    "along_m" and "along_n" are vectors, and "early" is a small tile: these wait in registers.
     One "staged" tile comes by TMA into the output's slots. A "late" one is loaded on demand.
     """
 
-    frame: Frame
-    swap: bool
-    types: str  # of P and Q, as `wgmma` names them
-    p_along_k: bool  # whether the operand is contiguous along K, rather than along its rows
-    q_along_k: bool
+    tile: TileConfig
+    swap_ab: bool
+    types: str  # of MMA-M and MMA-N, as `wgmma` names them
+    m_along_k: bool  # whether the operand is contiguous along K, rather than along its rows
+    n_along_k: bool
     gated: str  # the side whose rows alternate between gate and up, or ""
-    store: str  # "direct", or staged for an output that is contiguous "along_p" or "along_q"
+    store: str  # "direct", or staged for an output that is contiguous "along_m" or "along_n"
     by_tma: bool  # whether TMA empties the slots, rather than the threads
     aux: tuple[str, ...]
-    scales: tuple[str, ...]  # for fp8, what those of P and Q scale: see `scale_use`
+    scales: tuple[str, ...]  # for fp8, what those of MMA-M and MMA-N scale: see `scale_use`
     scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
-    decoding: Decoding | None
+    dequant: Dequant | None
     grouped: str  # the side whose rows are an expert's, or ""
     gathered: bool  # whether threads gather those rows, rather than TMA loading them
     settled: bool  # as in `Grouping`, and true without one
-    resting: bool  # as in `Product`
+    static_weights: bool  # as in `GemmProblem`
     strip: int  # how many of those rows TMA loads at a time
     interleaved: bool
     sharing: bool  # whether workers hand partial tiles over
@@ -69,22 +69,22 @@ class Variant:
     role_registers: tuple[int, ...]  # likewise
 
     @property
-    def gathering(self) -> bool:
-        return self.frame.gathers and not self.sharing
+    def splits_k(self) -> bool:
+        return self.tile.cluster_split_k and not self.sharing
 
     @property
     def widths(self) -> range:
-        widths = self.frame.widths
-        step = max(widths.step, width_unit(self.q_along_k, self.gated))
+        widths = self.tile.widths
+        step = max(widths.step, width_unit(self.n_along_k, self.gated))
         return range(round_up(widths.start, step), widths.stop, step)
 
     @property
-    def widest(self) -> "Variant":
-        last = self.frame.widths[-1]
-        return replace(self, frame=replace(self.frame, widths=range(last, last + 1, 8)))
+    def widest(self) -> "KernelConfig":
+        last = self.tile.widths[-1]
+        return replace(self, tile=replace(self.tile, widths=range(last, last + 1, 8)))
 
     def along_k(self, side: str) -> bool:
-        return self.p_along_k if side == "p" else self.q_along_k
+        return self.m_along_k if side == "m" else self.n_along_k
 
     @property
     def scales_steps(self) -> bool:
@@ -92,19 +92,21 @@ class Variant:
 
     @property
     def chunk_scales(self) -> tuple[int, ...]:
-        """The numbers of Q's scales in a step, if a chunk has one, or one for gate and up each."""
-        return tuple(range(self.frame.chunks * (1 + (self.gated == "q"))))
+        """The numbers of MMA-N's scales in a step: one for a chunk, or for its gate and up each."""
+        return tuple(range(self.tile.chunks * (1 + (self.gated == "n"))))
 
     @property
     def spans_steps(self) -> bool:
         """Whether decoded values stay in flight past a step's end. `ptxas` lets one group do so."""
         return (
-            self.frame.groups == 1 and self.decoding is not None and self.decoding.scaling != "unit"
+            self.tile.warpgroups == 1
+            and self.dequant is not None
+            and self.dequant.scaling != "unit"
         )
 
     def lines(self, side: str) -> int:
         """The most rows that a tile has."""
-        return self.frame.rows if side == "p" else self.frame.widths[-1]
+        return self.tile.rows if side == "m" else self.tile.widths[-1]
 
     @property
     def gathered_lines(self) -> tuple[int, ...]:
@@ -113,20 +115,20 @@ class Variant:
 
     @property
     def a_side(self) -> str:
-        return "q" if self.swap else "p"
+        return "n" if self.swap_ab else "m"
 
     @property
     def b_side(self) -> str:
-        return "p" if self.swap else "q"
+        return "m" if self.swap_ab else "n"
 
     @property
     def out_rows(self) -> int:
-        """The results of one chunk, along P."""
-        return 32 if self.gated == "p" else 64
+        """The results of one chunk, along MMA-M."""
+        return 32 if self.gated == "m" else 64
 
     @property
     def out_cols(self) -> int:
-        return self.frame.chunk // (2 if self.gated == "q" else 1)
+        return self.tile.chunk // (2 if self.gated == "n" else 1)
 
     @property
     def slot_bytes(self) -> int:
@@ -146,121 +148,126 @@ def addressable(matrix: Matrix) -> bool:
     return matrix.alignment_bytes >= VECTOR_BYTES and matrix.line_stride > 0
 
 
-def writable(product: Product) -> bool:
+def writable(problem: GemmProblem) -> bool:
     """Whether TMA can write the output. It would spill past a line that ends inside a vector."""
-    line = product.n if product.out.row_major else product.m
-    return addressable(product.out) and product.out.dtype.itemsize == 2 and line % 8 == 0
+    line = problem.n if problem.out.row_major else problem.m
+    return addressable(problem.out) and problem.out.dtype.itemsize == 2 and line % 8 == 0
 
 
-def stageable_aux(product: Product) -> int | None:
+def stageable_aux(problem: GemmProblem) -> int | None:
     """The first of the epilogue's tensors that is laid out like the output, such as a residual."""
-    out = product.out
-    for index, matrix in enumerate(product.aux if writable(product) else ()):
+    out = problem.out
+    for index, matrix in enumerate(problem.aux if writable(problem) else ()):
         alike = (matrix.dtype, matrix.row_major) == (out.dtype, out.row_major)
-        if alike and addressable(matrix) and (matrix.batch_stride or product.batch == 1):
+        if alike and addressable(matrix) and (matrix.batch_stride or problem.batch == 1):
             return index
     return None
 
 
-def scale_use(product: Product, coding: Coding) -> str:
+def scale_use(problem: GemmProblem, quant: QuantLayout) -> str:
     """A scale serves the whole "sum", or one step of a "row", or of a "chunk" of rows."""
-    if coding.block_k >= product.k:
+    if quant.block_k >= problem.k:
         return "sum"
-    halves = product.epilogue.gate and not product.interleaved and coding is product.codings[1]
-    up_rows = product.n if halves else 0
-    return "row" if coding.block_rows % 64 or up_rows % 32 else "chunk"
+    halves = problem.epilogue.gate and not problem.interleaved and quant is problem.quants[1]
+    up_rows = problem.n if halves else 0
+    return "row" if quant.block_rows % 64 or up_rows % 32 else "chunk"
 
 
-def code_bits(product: Product) -> int:
+def code_bits(problem: GemmProblem) -> int:
     """Of the quantized operand, if the other is plain."""
-    coded = [coding for coding in product.codings if coding]
+    coded = [quant for quant in problem.quants if quant]
     return coded[0].format.bits if len(coded) == 1 else 0
 
 
-def unit_of(product: Product, coding: Coding, frame: Frame) -> int:
-    step = min(frame.k * 2 // frame.itemsize, 128)
-    return min(step, coding.block_k) if coding.block_k < product.k else step
+def unit_of(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> int:
+    step = min(config.k * 2 // config.itemsize, 128)
+    return min(step, quant.block_k) if quant.block_k < problem.k else step
 
 
-def scales_units(product: Product, coding: Coding, widest: Any, k: Any) -> Any:
-    """Whether a unit has fewer sums than pairs of values, in one frame or in arrays of them.
+def scales_units(problem: GemmProblem, quant: QuantLayout, widest: Any, k: Any) -> Any:
+    """Whether a unit has fewer sums than pairs of values, in one tile config or in arrays of them.
 
     A code less any other zero point than an unsigned byte might be rounded once more.
     """
-    unit = min(coding.block_k, 128) if coding.block_k < product.k else 128
-    whole = coding.zero is None or coding.zero.dtype == torch.uint8
+    unit = min(quant.block_k, 128) if quant.block_k < problem.k else 128
+    whole = quant.zero is None or quant.zero.dtype == torch.uint8
     return whole & (2 * widest <= unit) & (unit < k)
 
 
-def _decoding(product: Product, coding: Coding, frame: Frame) -> Decoding:
-    bfloat16, scale = product.dtype == torch.bfloat16, coding.scale.dtype
-    unit, run = unit_of(product, coding, frame), min(frame.k // 2, 64 // frame.blocks)
-    if coding.block_k >= product.k and not coding.zero:
+def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> Dequant:
+    bfloat16, scale = problem.dtype == torch.bfloat16, quant.scale.dtype
+    unit, run = unit_of(problem, quant, config), min(config.k // 2, 64 // config.blocks)
+    if quant.block_k >= problem.k and not quant.zero:
         scaling = "sum"
-    elif scales_units(product, coding, frame.widths[-1], frame.k):
+    elif scales_units(problem, quant, config.widths[-1], config.k):
         scaling, run = "unit", unit
-    elif scale == product.dtype or (bfloat16 and scale.itemsize == 1):
+    elif scale == problem.dtype or (bfloat16 and scale.itemsize == 1):
         scaling = "one term"
     else:
         scaling = "two terms" if bfloat16 else "float32"  # A second float16 would underflow.
-    values = (PTX_TYPES[product.dtype], scaling, bool(coding.zero))
-    return Decoding(coding.format, coding.shuffled, *values, frame.k // unit, run)
+    values = (PTX_TYPES[problem.dtype], scaling, bool(quant.zero))
+    return Dequant(quant.format, quant.shuffled, *values, config.k // unit, run)
 
 
-def in_words(product: Product) -> Product:
-    """The product as TMA sees it, with each pair of bytes as one element. K is that of Q."""
+def in_words(problem: GemmProblem) -> GemmProblem:
+    """The product as TMA sees it, with each pair of bytes as one element. K is that of MMA-N."""
     a, b = (
         Matrix(torch.float16, x.batch_stride // 2, x.row_stride // 2, 1, x.offset_bytes)
         if x.dtype.itemsize == 1
         else x
-        for x in (product.a, product.b)
+        for x in (problem.a, problem.b)
     )
-    return product._replace(k=product.k // (1 + all(product.codings)), a=a, b=b)
+    return problem._replace(k=problem.k // (1 + all(problem.quants)), a=a, b=b)
 
 
-def _grouping(product: Product, frame: Frame, swap: bool) -> tuple[str, bool, bool, int]:
-    if (how := product.grouping) is None:
+def _grouping(
+    problem: GemmProblem, config: TileConfig, swap_ab: bool
+) -> tuple[str, bool, bool, int]:
+    if (how := problem.grouping) is None:
         return "", False, True, 0
-    strip = 1 if not how.sorted else 8 if swap and frame.widths[-1] <= 32 else 32
-    return "q" if swap else "p", how.scattered, how.settled, strip
+    strip = 1 if not how.sorted else 8 if swap_ab and config.widths[-1] <= 32 else 32
+    return "n" if swap_ab else "m", how.scattered, how.settled, strip
 
 
-def variant_of(product: Product, frame: Frame, swap: bool, sharing: bool) -> Variant:
-    p, q = (product.b, product.a) if swap else (product.a, product.b)
-    gated = "" if product.epilogue.gate is None else "p" if swap else "q"
+def kernel_config(
+    problem: GemmProblem, config: TileConfig, swap_ab: bool, sharing: bool
+) -> KernelConfig:
+    mma_m, mma_n = (problem.b, problem.a) if swap_ab else (problem.a, problem.b)
+    gated = "" if problem.epilogue.gate is None else "m" if swap_ab else "n"
     store = "direct"
-    if frame.slots and product.out.dtype.itemsize == 2:
-        store = "along_q" if product.out.row_major != swap else "along_p"
-    by_tma = store != "direct" and writable(product)
-    staged = stageable_aux(product) if frame.slot_for_each else None
+    if config.slots and problem.out.dtype.itemsize == 2:
+        store = "along_n" if problem.out.row_major != swap_ab else "along_m"
+    by_tma = store != "direct" and writable(problem)
+    staged = stageable_aux(problem) if config.slot_for_each else None
 
     def fetch(index: int, matrix: Matrix) -> str:
-        along_p, along_q = (matrix.row_stride, matrix.col_stride)[:: -1 if swap else 1]
-        if not along_q or not along_p:
-            return "along_q" if along_q else "along_p"
-        return "staged" if index == staged else "early" if frame.sum_registers <= 32 else "late"
+        along_m, along_n = (matrix.row_stride, matrix.col_stride)[:: -1 if swap_ab else 1]
+        if not along_n or not along_m:
+            return "along_n" if along_n else "along_m"
+        return "staged" if index == staged else "early" if config.acc_registers <= 32 else "late"
 
-    aux = tuple(fetch(*numbered) for numbered in enumerate(product.aux))
+    aux = tuple(fetch(*numbered) for numbered in enumerate(problem.aux))
     types = ".".join(
-        (PTX_TYPES | FP8_TYPES)[matrix.dtype] for matrix in (q if frame.code_bits else p, q)
+        (PTX_TYPES | FP8_TYPES)[matrix.dtype]
+        for matrix in (mma_n if config.code_bits else mma_m, mma_n)
     )
-    layouts = (types, p.row_major, q.row_major)
-    codings = [coding for coding in product.codings[:: -1 if swap else 1] if coding]
+    layouts = (types, mma_m.row_major, mma_n.row_major)
+    quants = [quant for quant in problem.quants[:: -1 if swap_ab else 1] if quant]
     scales = (
-        tuple(scale_use(product, coding) for coding in codings),
-        tuple(SCALE_FORMATS.get(coding.scale.dtype) for coding in codings),
+        tuple(scale_use(problem, quant) for quant in quants),
+        tuple(SCALE_FORMATS.get(quant.scale.dtype) for quant in quants),
     )
-    decoding = _decoding(product, codings[0], frame) if frame.code_bits else None
-    grouped, gathered, settled, strip = _grouping(product, frame, swap)
-    return Variant(
-        *(frame, swap, *layouts, gated, store, by_tma, aux, *scales, decoding),
+    dequant = _dequant(problem, quants[0], config) if config.code_bits else None
+    grouped, gathered, settled, strip = _grouping(problem, config, swap_ab)
+    return KernelConfig(
+        *(config, swap_ab, *layouts, gated, store, by_tma, aux, *scales, dequant),
         grouped=grouped,
         gathered=gathered,
         settled=settled,
-        resting=product.resting,
+        static_weights=problem.static_weights,
         strip=strip,
-        interleaved=product.interleaved,
+        interleaved=problem.interleaved,
         sharing=sharing,
-        ring_offset=frame.ring_offset,
-        role_registers=frame.role_registers(gathered),
+        ring_offset=config.ring_offset,
+        role_registers=config.role_registers(gathered),
     )

@@ -7,15 +7,15 @@ import numpy as np
 from tilewright.ops.gemm.plan.hopper.candidates import Columns
 from tilewright.ops.gemm.plan.hopper.configs import code_bits, in_words, scales_units, writable
 from tilewright.ops.gemm.plan.hopper.constants import FITTED, Constants
-from tilewright.ops.gemm.plan.hopper.tilings import seats_for
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.hopper.tilings import max_clusters
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array, Waves, waves
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
 
 
 class Side(NamedTuple):
-    """P or Q of a product under each tiling."""
+    """MMA-M or MMA-N of a product under each tiling."""
 
     size: Array
     rows: Array  # that one CTA multiplies
@@ -35,14 +35,14 @@ class Job(NamedTuple):
     """All that the model knows of a product under each tiling."""
 
     tilings: Columns
-    p: Side
-    q: Side
+    mma_m: Side
+    mma_n: Side
     waves: Waves
     tiles: Array
-    seats: Array
+    max_workers: Array
     batch: Array
     k: Array
-    sums: Array
+    num_accs: Array
     instructions: Array
     step_scales: Array
     scales_values: Array  # whether each decoded value is scaled, rather than sums
@@ -52,7 +52,7 @@ class Job(NamedTuple):
     @property
     def doubled(self) -> Array:
         """Whether SMs hold two of this kernel's CTAs."""
-        return (self.tilings.per_sm > 1) & (self.tiles > self.seats)
+        return (self.tilings.per_sm > 1) & (self.tiles > self.max_workers)
 
 
 class Times(NamedTuple):
@@ -65,50 +65,50 @@ class Times(NamedTuple):
     memory: Array
     finish: Array
     start: Array
-    meeting: Array
+    fixup: Array
 
 
-def _fills(product: Product) -> list[float]:
-    return [code_bits(product) / 16 or 1 if coding else 1 for coding in product.codings]
+def _fills(problem: GemmProblem) -> list[float]:
+    return [code_bits(problem) / 16 or 1 if quant else 1 for quant in problem.quants]
 
 
-def _side(product: Product, is_b: Array, rows: Array, along: Array, across: Array) -> Side:
-    size = np.where(is_b, product.n * product.epilogue.sums, product.m)
-    alignment = np.where(is_b, product.b.alignment_bytes, product.a.alignment_bytes)
+def _side(problem: GemmProblem, is_b: Array, rows: Array, along: Array, across: Array) -> Side:
+    size = np.where(is_b, problem.n * problem.epilogue.num_accs, problem.m)
+    alignment = np.where(is_b, problem.b.alignment_bytes, problem.a.alignment_bytes)
     odd = (alignment < 32, (alignment >= 32) & (alignment < 128))
-    fill = np.where(is_b, *_fills(product)[::-1])
+    fill = np.where(is_b, *_fills(problem)[::-1])
     tiles = np.ceil(size / (rows * along))
     return Side(size, np.minimum(rows, size), tiles, across, is_b, *odd, fill)
 
 
-def job_of(product: Product, t: Columns, schedule: Schedule, target: Target) -> Job:
-    step_scales = sum(x.block_k < product.k for x in product.codings if x)
-    coded = product.codings[1] or product.codings[0]
-    scales_values = step_scales * ~scales_units(product, coded, t.widest, t.k) if coded else 0
-    product = in_words(product)
-    batch, m, n, k = product[:4]
-    if not writable(product):
+def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target) -> Job:
+    step_scales = sum(x.block_k < problem.k for x in problem.quants if x)
+    coded = problem.quants[1] or problem.quants[0]
+    scales_values = step_scales * ~scales_units(problem, coded, t.widest, t.k) if coded else 0
+    problem = in_words(problem)
+    batch, m, n, k = problem[:4]
+    if not writable(problem):
         t = t._replace(direct=np.ones_like(t.direct))
-    p = _side(product, t.swap > 0, t.rows, t.along_p, t.along_q)
-    q = _side(product, t.swap == 0, t.width, t.along_q, t.along_p)
-    tiles = batch * p.tiles * q.tiles
-    seats = seats_for(t.along_p * t.along_q * t.along_k, target.sms)
-    load = waves(schedule, tiles, np.ceil(k / (t.k * t.along_k)), seats)
-    sums, odd_output = product.epilogue.sums, product.out.alignment_bytes < 32
+    mma_m = _side(problem, t.swap_ab > 0, t.rows, t.along_m, t.along_n)
+    mma_n = _side(problem, t.swap_ab == 0, t.width, t.along_n, t.along_m)
+    tiles = batch * mma_m.tiles * mma_n.tiles
+    max_workers = max_clusters(t.along_m * t.along_n * t.along_k, target.sms)
+    load = waves(schedule, tiles, np.ceil(k / (t.k * t.along_k)), max_workers)
+    num_accs, odd_output = problem.epilogue.num_accs, problem.out.alignment_bytes < 32
     a_count, b_count = (
         fill * (batch if x.batch_stride else 1)
-        for x, fill in zip((product.a, product.b), _fills(product), strict=True)
+        for x, fill in zip((problem.a, problem.b), _fills(problem), strict=True)
     )
     results = (
         batch
         * m
         * n
-        * sum(bool(x.row_stride and x.col_stride) for x in (product.out, *product.aux))
+        * sum(bool(x.row_stride and x.col_stride) for x in (problem.out, *problem.aux))
     )
-    memory_us = 2 * (k * (a_count * m + b_count * n * sums) + results) / target.bytes_per_us
+    memory_us = 2 * (k * (a_count * m + b_count * n * num_accs) + results) / target.bytes_per_us
     scales = (step_scales, scales_values)
-    scalars = (batch, k, sums, product.epilogue.instructions, *scales, odd_output, memory_us)
-    return Job(t, p, q, load, tiles, seats, *map(np.array, scalars))
+    scalars = (batch, k, num_accs, problem.epilogue.instructions, *scales, odd_output, memory_us)
+    return Job(t, mma_m, mma_n, load, tiles, max_workers, *map(np.array, scalars))
 
 
 def _slowest(*times: Array | float) -> Array:
@@ -118,15 +118,15 @@ def _slowest(*times: Array | float) -> Array:
 
 def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     """One tile's K steps on one SM, and the tensor cores' part in that."""
-    t, sides = job.tilings, (job.p, job.q)
+    t, sides = job.tilings, (job.mma_m, job.mma_n)
     tensor = c.tensor * np.ceil(t.rows / 64) * np.maximum(t.width, c.narrowest + t.width / 2)
     landing = sum(x.rows * x.weight(c.landing_odd_sector, c.landing_odd_line) for x in sides)
     asking = sum(
         x.rows / x.sharers * x.weight(c.asking_odd_sector, c.asking_odd_line) for x in sides
     )
     # Clusters that want the same lines at the same time queue at the same few slices of L2.
-    readers = np.minimum(np.maximum(job.p.tiles, job.q.tiles), job.waves.busy)
-    queueing = c.queueing * readers * job.p.weight(c.queueing_odd_sector, 0)
+    readers = np.minimum(np.maximum(job.mma_m.tiles, job.mma_n.tiles), job.waves.busy)
+    queueing = c.queueing * readers * job.mma_m.weight(c.queueing_odd_sector, 0)
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
     # With fp8, a group's products and additions take turns. Only another group fills the gaps.
@@ -136,18 +136,18 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     )
     gaps = c.promotion_tensor + c.promotion_tensor_scales * job.step_scales
     gaps = gaps + c.promotion_one_block * (t.blocks == 1)
-    gaps = gaps + c.promotion_shared * (t.groups - 1) * 64 / t.width
+    gaps = gaps + c.promotion_shared * (t.warpgroups - 1) * 64 / t.width
     tensor = tensor * (1 + t.promotes * (gaps + c.promotion_tensor_jump * t.jumps))
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
-    each = c.decoding + c.decoding_scales * job.scales_values + c.decoding_column * t.width
-    each = each + c.decoding_jump * t.jumps
-    decoding = decodes * (each + c.decoding_groups * (t.groups > 1)) * t.rows / 64
-    alone = t.blocks * each * c.decoding_alone + c.decoding_step * 64 / t.k
+    each = c.dequant + c.dequant_scales * job.scales_values + c.dequant_column * t.width
+    each = each + c.dequant_jump * t.jumps
+    dequant = decodes * (each + c.dequant_groups * (t.warpgroups > 1)) * t.rows / 64
+    alone = t.blocks * each * c.dequant_alone + c.dequant_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)
     # CTAs that share loads also wait for each other's decoding.
-    coupled = decodes * (t.along_p * t.along_q > 1)
-    busy = _slowest(tensor, decoding) * (1 + c.decoding_cluster * coupled)
+    coupled = decodes * (t.along_m * t.along_n > 1)
+    busy = _slowest(tensor, dequant) * (1 + c.dequant_cluster * coupled)
     slab = _slowest(in_turn, busy, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
@@ -158,30 +158,30 @@ def _l2_us(job: Job, c: Constants) -> Array:
     """All the loads, as L2 sees them. Those of B cost more, since they are the ones that miss."""
     lines = sum(
         x.size * other.tiles * x.weight(c.l2_odd_sector, c.l2_odd_line) * (1 + c.l2_b * x.is_b)
-        for x, other in ((job.p, job.q), (job.q, job.p))
+        for x, other in ((job.mma_m, job.mma_n), (job.mma_n, job.mma_m))
     )
     return c.l2 * lines * job.batch * job.k / 8192
 
 
 def _memory_us(job: Job, c: Constants) -> Array:
     """Memory is fastest when all the SMs ask for it until the end."""
-    idle = 1 - job.tiles / (job.waves.rounds * job.seats)
+    idle = 1 - job.tiles / (job.waves.rounds * job.max_workers)
     return (c.memory + c.memory_idle * idle) * job.memory_us
 
 
 def _finish_us(job: Job, c: Constants) -> Array:
     """One tile's epilogue, with the other SMs writing theirs at the same time."""
-    t, width = job.tilings, job.q.rows / job.sums
-    side_by_side = np.where(t.alternate, 1, 1 + c.crowded_groups * (t.groups - 1))
-    each = c.result + c.instruction * job.instructions + c.direct_swapped * t.direct * t.swap
-    chunks = np.ceil(job.q.rows / t.chunk) * (1 - t.direct)
+    t, width = job.tilings, job.mma_n.rows / job.num_accs
+    side_by_side = np.where(t.pingpong, 1, 1 + c.crowded_groups * (t.warpgroups - 1))
+    each = c.result + c.instruction * job.instructions + c.direct_swapped * t.direct * t.swap_ab
+    chunks = np.ceil(job.mma_n.rows / t.chunk) * (1 - t.direct)
     issuing = t.blocks * (c.chunk * chunks + width * each * side_by_side)
-    all_chunks = t.blocks * np.ceil(job.q.rows / t.chunk)  # which a cluster deals out along K
+    all_chunks = t.blocks * np.ceil(job.mma_n.rows / t.chunk)  # which a cluster deals out along K
     issuing = issuing * np.ceil(all_chunks / t.along_k) / all_chunks
-    odd = job.odd_output | ((t.swap == 0) & (t.width / job.sums % 16 > 0))
-    short = np.where(t.swap, 64, t.chunk) / job.sums < 64  # less than a cache line at a time
+    odd = job.odd_output | ((t.swap_ab == 0) & (t.width / job.num_accs % 16 > 0))
+    short = np.where(t.swap_ab, 64, t.chunk) / job.num_accs < 64  # less than a cache line at a time
     weight = 1 + c.write_odd * odd + c.write_short * short + c.write_direct * t.direct
-    results = job.batch * job.p.size * job.q.size / job.sums / np.ceil(job.waves.rounds)
+    results = job.batch * job.mma_m.size * job.mma_n.size / job.num_accs / np.ceil(job.waves.rounds)
     issuing = issuing * (1 + t.promotes * c.promotion_finish)
     return _slowest(c.finish + issuing, c.write * weight * results / 2**21)
 
@@ -189,23 +189,23 @@ def _finish_us(job: Job, c: Constants) -> Array:
 def _start_us(job: Job, c: Constants) -> Array:
     """A kernel starts early, and hides its set-up, if it fits beside one like itself."""
     t = job.tilings
-    beside = np.where(2 * job.tiles <= job.seats, c.late_beside, 1)
+    beside = np.where(2 * job.tiles <= job.max_workers, c.late_beside, 1)
     late = np.where(t.resident > 1, c.late_doubled * job.doubled, beside)
-    clustered = t.along_p * t.along_q * t.along_k > 1
-    set_up = c.late + c.late_group * t.groups + c.late_cluster * clustered
+    clustered = t.along_m * t.along_n * t.along_k > 1
+    set_up = c.late + c.late_group * t.warpgroups + c.late_cluster * clustered
     # Quantized kernels have more code to fetch, and their scales.
-    more = t.promotes * c.promotion_late + (t.code_bits > 0) * c.decoding_late
-    return c.start + late * set_up + more * (t.resident == 1) * t.groups
+    more = t.promotes * c.promotion_late + (t.code_bits > 0) * c.dequant_late
+    return c.start + late * set_up + more * (t.resident == 1) * t.warpgroups
 
 
-def _meeting_us(job: Job, c: Constants) -> Array:
+def _fixup_us(job: Job, c: Constants) -> Array:
     """Adding up partial sums, in a cluster or through the workspace."""
     t, sharers = job.tilings, job.waves.sharers
-    sent = t.blocks * job.q.rows * (1 - 1 / t.along_k)
-    in_cluster = (1 + job.doubled) * (c.gather_sum * sent + c.gather_cta * t.along_k)
+    sent = t.blocks * job.mma_n.rows * (1 - 1 / t.along_k)
+    in_cluster = (1 + job.doubled) * (c.cluster_sum * sent + c.cluster_cta * t.along_k)
     in_cluster += (np.ceil(job.waves.rounds / t.resident) - 1) * c.relaunch
-    sums = np.maximum(t.rows * job.q.rows / 1024, c.meeting_least)
-    in_workspace = c.meeting + (c.meeting_sum + c.meeting_sharer * sharers) * sums
+    num_accs = np.maximum(t.rows * job.mma_n.rows / 1024, c.fixup_least)
+    in_workspace = c.fixup + (c.fixup_sum + c.fixup_sharer * sharers) * num_accs
     return (t.along_k > 1) * in_cluster + (sharers > 0) * in_workspace
 
 
@@ -214,20 +214,22 @@ def estimate(job: Job, c: Constants = FITTED) -> Times:
     rounds = rounds + c.uneven * doubled * (2 * np.ceil(rounds / 2) - rounds)
     (tile, tensor), l2, finish = _main_loop_us(job, c), _l2_us(job, c), _finish_us(job, c)
     loops, between = _slowest(rounds * tile, l2), (np.ceil(rounds) - 1) * finish
-    in_turn = _slowest(loops, c.alternating * between) + c.alternating_exposed * between
+    in_turn = _slowest(loops, c.pingpong * between) + c.pingpong_exposed * between
     in_step = loops + np.where(doubled, c.exposed_doubled, c.exposed) * between
-    busy, memory = np.where(t.alternate, in_turn, in_step), _memory_us(job, c)
+    busy, memory = np.where(t.pingpong, in_turn, in_step), _memory_us(job, c)
     body = (busy**c.overlap + memory**c.overlap) ** (1 / c.overlap)
     # Where two CTAs fit an SM, some SMs get two although others have none.
-    clumping = c.clumping * ((t.resident > 1) & ~doubled) * tensor * job.waves.busy / job.seats
+    clumping = (
+        c.clumping * ((t.resident > 1) & ~doubled) * tensor * job.waves.busy / job.max_workers
+    )
     # Workers that share tiles drift apart along K, and no longer meet in L2.
     drift = c.drift * (job.waves.sharers > 0) * l2 * np.minimum(2 / rounds, 1)
     power = c.l2_power * l2  # near the power limit, traffic costs clock speed
-    start, meeting = _start_us(job, c), _meeting_us(job, c)
-    total = start + body + clumping + drift + power + finish + meeting
+    start, fixup = _start_us(job, c), _fixup_us(job, c)
+    total = start + body + clumping + drift + power + finish + fixup
     # Each CTA along K needs a step of its own.
     total = np.where(job.k > t.k * (t.along_k - 1), total, np.inf)
-    return Times(total, rounds * tile, rounds * tensor, l2, memory, finish, start, meeting)
+    return Times(total, rounds * tile, rounds * tensor, l2, memory, finish, start, fixup)
 
 
 def among_others_us(job: Job) -> Array:
@@ -237,30 +239,30 @@ def among_others_us(job: Job) -> Array:
     SMs get two each, and those finish late. Short steps lose up to a microsecond, as does a single
     wave of narrow tiles. All were timed in Llama's and Qwen's layers, in bfloat16 and int4.
     """
-    t, rows = job.tilings, np.where(job.p.is_b, job.q.size, job.p.size)
+    t, rows = job.tilings, np.where(job.mma_m.is_b, job.mma_n.size, job.mma_m.size)
     clumps = ((t.resident > 1) & ~job.doubled) * 0.3 * np.maximum(job.memory_us - 5, 0)
     short_steps = np.log2(256 / t.k) * np.minimum(0.05 * job.memory_us, 1)
-    narrow = job.q.is_b & (t.width < 64) & (job.waves.rounds == 1)
+    narrow = job.mma_n.is_b & (t.width < 64) & (job.waves.rounds == 1)
     lost = clumps + short_steps + narrow * np.minimum(0.1 * job.memory_us, 0.8)
     return (rows <= 16) * (1 - t.promotes) * lost
 
 
-def sheets_gain_us(times: Times) -> Array:
+def smem_scales_gain_us(times: Times) -> Array:
     """Over the same tiling without them, which is the one that the model knows."""
     return 0.1 * times.tensor
 
 
-def resting_us(job: Job, times: Times) -> Array:
-    """Resting weights keep memory busy between kernels, so little counts but idle SMs.
+def static_weights_us(job: Job, times: Times) -> Array:
+    """Static weights keep memory busy between kernels, so little counts but idle SMs.
 
-    They want long steps, and all of an SM's shared memory to wait in. As P they are quicker to use
-    up, and as Q they fill several waves more evenly. Timed in Llama's and Qwen's layers.
+    They want long steps, and all of an SM's shared memory to wait in. As MMA-M they are quicker to
+    use up, and as MMA-N they fill several waves more evenly. Timed in Llama's and Qwen's layers.
     """
     t, rounds = job.tilings, np.ceil(job.waves.rounds)
-    as_p = job.p.is_b & (t.width < job.q.size + 8)
-    as_q = job.q.is_b & (t.width >= 32) & (rounds > 1)
-    alone = (t.resident == 1) & (t.along_p * t.along_q == 1) & ((t.along_k == 1) | (rounds == 1))
-    suits = (t.k == 256) & alone & (as_p | as_q) & np.isfinite(times.total)
+    as_m = job.mma_m.is_b & (t.width < job.mma_n.size + 8)
+    as_n = job.mma_n.is_b & (t.width >= 32) & (rounds > 1)
+    alone = (t.resident == 1) & (t.along_m * t.along_n == 1) & ((t.along_k == 1) | (rounds == 1))
+    suits = (t.k == 256) & alone & (as_m | as_n) & np.isfinite(times.total)
     ctas = job.tiles * t.along_k / rounds
-    idle = 1 - ctas / job.seats.max(initial=1)
+    idle = 1 - ctas / job.max_workers.max(initial=1)
     return np.where(suits, job.memory_us * (1 + 0.15 * idle), times.total + job.memory_us)

@@ -8,7 +8,7 @@ from tilewright.formats.numbers import FORMATS, Format
 from tilewright.ops.gemm.plan.dequant import SCALE_FORMATS
 from tilewright.ops.gemm.plan.hopper.configs import scale_use
 from tilewright.ops.gemm.plan.hopper.tilings import SM_REGISTERS
-from tilewright.ops.gemm.plan.problem import Grouping, Product
+from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
 from tilewright.planning.matrix import VECTOR_BYTES, Tile, power_of_two
 from tilewright.planning.targets import Target
 
@@ -18,7 +18,7 @@ INPUT_BLOCK = 128  # the one length in which the kernel quantizes `a`
 
 
 @dataclass(frozen=True)
-class Matvec:
+class Gemv:
     """A program's loads in one step. All are powers of two."""
 
     slots: int
@@ -27,7 +27,7 @@ class Matvec:
     vector: int  # its elements
     registers: int  # of a thread, at most
 
-    pipeline: ClassVar = "hopper"
+    family: ClassVar = "hopper"
     label: ClassVar = "matvec"
     parts: ClassVar = 1
     partial_floats: ClassVar = 0
@@ -56,7 +56,7 @@ class Matvec:
     def smem_bytes(self) -> int:
         return self.threads * self.rows * 4
 
-    def tile(self, sums: int) -> Tile:
+    def tile(self, num_accs: int) -> Tile:
         return Tile(1, self.rows, self.k)
 
     def max_workers(self, target: Target) -> int:
@@ -64,11 +64,11 @@ class Matvec:
 
 
 @dataclass(frozen=True)
-class Variant:
+class KernelConfig:
     """What the kernel is compiled for, beside its epilogue and the types of its arguments."""
 
-    tiling: Matvec
-    all_sums: tuple[int, ...]
+    tiling: Gemv
+    all_accs: tuple[int, ...]
     all_aux: tuple[int, ...]
     settled: bool
     interleaved: bool
@@ -77,61 +77,61 @@ class Variant:
     scaled_rows: int  # 1 if the rows share their scales
 
 
-def _scales_rows(product: Product) -> bool:
+def _scales_rows(problem: GemmProblem) -> bool:
     """Whether a program's rows may differ in their scales."""
-    coding = product.codings[1]
-    return coding is not None and scale_use(product, coding) != "chunk"
+    quant = problem.quants[1]
+    return quant is not None and scale_use(problem, quant) != "chunk"
 
 
-def variant_of(product: Product, tiling: Matvec) -> Variant:
-    how, coding = cast(Grouping, product.grouping), product.codings[1]
-    return Variant(
+def kernel_config(problem: GemmProblem, tiling: Gemv) -> KernelConfig:
+    how, quant = cast(Grouping, problem.grouping), problem.quants[1]
+    return KernelConfig(
         tiling,
-        all_sums=tuple(range(product.epilogue.sums)),
-        all_aux=tuple(range(len(product.aux))),
+        all_accs=tuple(range(problem.epilogue.num_accs)),
+        all_aux=tuple(range(len(problem.aux))),
         settled=how.settled,
-        interleaved=product.interleaved,
+        interleaved=problem.interleaved,
         input_format=how.quantizes[0] if how.quantizes else None,
-        scale_format=SCALE_FORMATS.get(coding.scale.dtype) if coding else None,
-        scaled_rows=tiling.rows if _scales_rows(product) else 1,
+        scale_format=SCALE_FORMATS.get(quant.scale.dtype) if quant else None,
+        scaled_rows=tiling.rows if _scales_rows(problem) else 1,
     )
 
 
-def suits(product: Product) -> bool:
+def suits(problem: GemmProblem) -> bool:
     """Given that the Hopper family can run it. Of the formats, the card itself decodes fp8."""
-    how, (of_a, of_b), fp8 = cast(Grouping, product.grouping), product.codings, FORMATS["fp8"]
+    how, (of_a, of_b), fp8 = cast(Grouping, problem.grouping), problem.quants, FORMATS["fp8"]
     return (
         not (how.sorted or of_a)
         and how.summed <= MAX_SLOTS
         and how.quantizes in (None, (fp8, INPUT_BLOCK))
         and (of_b is None or of_b.format == fp8)
-        and product.b.row_major
-        and product.k * product.b.dtype.itemsize % VECTOR_BYTES == 0
+        and problem.b.row_major
+        and problem.k * problem.b.dtype.itemsize % VECTOR_BYTES == 0
     )
 
 
-def _loads(product: Product, settled: bool, one_step: bool) -> tuple[int, ...]:
+def _loads(problem: GemmProblem, settled: bool, one_step: bool) -> tuple[int, ...]:
     """Of a thread. With fp8, four would leave too much to do, and a loop has no room for 16."""
-    if product.dense:
+    if problem.dense:
         return 4, 8
-    return (8, 16) if one_step and settled and not _scales_rows(product) else (8,)
+    return (8, 16) if one_step and settled and not _scales_rows(problem) else (8,)
 
 
-def _registers(product: Product, settled: bool, one_step: bool, loads: int) -> int:
+def _registers(problem: GemmProblem, settled: bool, one_step: bool, loads: int) -> int:
     """The fewest that seldom spill."""
     registers = 32 + (6 if settled else 4) * loads
-    if product.dense:
+    if problem.dense:
         return registers - 8 if one_step and loads == 4 else registers
-    return min(registers + (32 if _scales_rows(product) else 16), 128)
+    return min(registers + (32 if _scales_rows(problem) else 16), 128)
 
 
-def tilings(product: Product) -> Iterator[Matvec]:
-    how = cast(Grouping, product.grouping)
-    slots, vector = power_of_two(how.summed), VECTOR_BYTES // product.b.dtype.itemsize
+def tilings(problem: GemmProblem) -> Iterator[Gemv]:
+    how = cast(Grouping, problem.grouping)
+    slots, vector = power_of_two(how.summed), VECTOR_BYTES // problem.b.dtype.itemsize
     least = max(INPUT_BLOCK // VECTOR_BYTES, 32 // slots)  # for a block of `a`, and for a warp
-    most = max(min(power_of_two(product.k // vector), MAX_THREADS // slots), least)
+    most = max(min(power_of_two(problem.k // vector), MAX_THREADS // slots), least)
     for bits in range(least.bit_length() - 1, most.bit_length()):
-        one_step = vector << bits >= product.k
-        for loads in _loads(product, how.settled, one_step):
-            registers = _registers(product, how.settled, one_step, loads)
-            yield Matvec(slots, loads // product.epilogue.sums, 1 << bits, vector, registers)
+        one_step = vector << bits >= problem.k
+        for loads in _loads(problem, how.settled, one_step):
+            registers = _registers(problem, how.settled, one_step, loads)
+            yield Gemv(slots, loads // problem.epilogue.num_accs, 1 << bits, vector, registers)

@@ -1,9 +1,9 @@
-"""The cost model for matvecs, which picks their tiling or leaves a product to tiles."""
+"""The cost model for GEMVs, which picks their tiling or leaves a product to tiles."""
 
 from typing import cast
 
-from tilewright.ops.gemm.plan.hopper.gemv import Matvec, suits, tilings
-from tilewright.ops.gemm.plan.problem import Grouping, Product
+from tilewright.ops.gemm.plan.hopper.gemv import Gemv, suits, tilings
+from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
 from tilewright.planning.matrix import cdiv
 from tilewright.planning.targets import Target
 
@@ -21,37 +21,39 @@ SNUG = 0.97  # of the time, where four loads take whole rows of the first produc
 SPARE_US = 3.8  # beyond `memory_us`, which tiles and their launches would also take
 
 
-def memory_us(product: Product, target: Target) -> float:
-    weights = product.m * product.n * product.epilogue.sums * product.k
-    return weights * product.b.dtype.itemsize / target.bytes_per_us
+def memory_us(problem: GemmProblem, target: Target) -> float:
+    weights = problem.m * problem.n * problem.epilogue.num_accs * problem.k
+    return weights * problem.b.dtype.itemsize / target.bytes_per_us
 
 
-def estimate_us(product: Product, tiling: Matvec, target: Target) -> float:
+def estimate_us(problem: GemmProblem, tiling: Gemv, target: Target) -> float:
     """A wave of programs is held up by memory, by its instructions, or by its steps' latency."""
-    how = cast(Grouping, product.grouping)
-    programs = product.m // how.summed * cdiv(product.n, tiling.rows)
-    steps, loads = cdiv(product.k, tiling.k), tiling.rows * product.epilogue.sums
+    how = cast(Grouping, problem.grouping)
+    programs = problem.m // how.summed * cdiv(problem.n, tiling.rows)
+    steps, loads = cdiv(problem.k, tiling.k), tiling.rows * problem.epilogue.num_accs
     instructions = steps * (STEP_INSTRUCTIONS + loads * LOAD_INSTRUCTIONS[tiling.vector])
     issuing = tiling.threads * instructions / INSTRUCTIONS_PER_US
-    reading = memory_us(product, target) / programs * (STREAMING + SHORT_READS / tiling.vectors)
+    reading = memory_us(problem, target) / programs * (STREAMING + SHORT_READS / tiling.vectors)
     alone = START_US + steps * STEP_US + UNHIDDEN * issuing
 
     def wave(count: int) -> float:
         limits = (count * reading, cdiv(count, target.sms) * issuing, alone)
         return sum(us**NORM for us in limits) ** (1 / NORM)
 
-    seats = min(tiling.max_workers(target), programs)
-    whole, rest = divmod(programs, seats)
-    last = IN_STEP * wave(rest) + (1 - IN_STEP) * rest / seats * wave(seats) if rest else 0
-    snug = loads == 4 and tiling.k == product.k and not how.settled
-    total = (whole + END) * wave(seats) + last + LARGE_US * (loads > 4)
+    max_workers = min(tiling.max_workers(target), programs)
+    whole, rest = divmod(programs, max_workers)
+    last = (
+        IN_STEP * wave(rest) + (1 - IN_STEP) * rest / max_workers * wave(max_workers) if rest else 0
+    )
+    snug = loads == 4 and tiling.k == problem.k and not how.settled
+    total = (whole + END) * wave(max_workers) + last + LARGE_US * (loads > 4)
     return total * (SNUG if snug else 1)
 
 
-def tiling_of(product: Product, target: Target) -> Matvec | None:
+def tiling_of(problem: GemmProblem, target: Target) -> Gemv | None:
     """For a product that the Hopper family can run. None where it takes tiles."""
-    if not suits(product):
+    if not suits(problem):
         return None
-    best = min(tilings(product), key=lambda tiling: estimate_us(product, tiling, target))
-    limit = memory_us(product, target) + SPARE_US
-    return best if estimate_us(product, best, target) <= limit else None
+    best = min(tilings(problem), key=lambda tiling: estimate_us(problem, tiling, target))
+    limit = memory_us(problem, target) + SPARE_US
+    return best if estimate_us(problem, best, target) <= limit else None

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.ops.gemm.plan.hopper.configs import code_bits
 from tilewright.ops.gemm.plan.hopper.cost import Job, Times
-from tilewright.ops.gemm.plan.problem import Product
+from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array
 
 WEIGHTS = Path(__file__).with_suffix(".json")
@@ -22,20 +22,20 @@ FAVOURITES = 24
 DOUBT = 1.3  # The formula is seldom further off, and no correction is larger.
 
 
-def knows(product: Product) -> bool:
+def knows(problem: GemmProblem) -> bool:
     """Whether it is of a kind that `tools/sweep.py` times."""
-    layers = product.batch == 1 and product.a.row_major and product.b.row_major
-    int4 = not product.codings[0] and code_bits(product) == 4
-    return layers and (product.dense or all(product.codings) or int4)
+    layers = problem.batch == 1 and problem.a.row_major and problem.b.row_major
+    int4 = not problem.quants[0] and code_bits(problem) == 4
+    return layers and (problem.dense or all(problem.quants) or int4)
 
 
 def _favourites(job: Job, us: Array) -> Array:
     """The best few, and the best of each kernel and of each cluster."""
     near = np.flatnonzero(us < DOUBT * us.min(initial=np.inf))
     order, t = near[np.argsort(us[near], kind="stable")], job.tilings
-    kernel = (t.swap, t.groups, t.blocks, t.alternate, t.k, t.widest, t.resident, t.per_sm)
+    kernel = (t.swap_ab, t.warpgroups, t.blocks, t.pingpong, t.k, t.widest, t.resident, t.per_sm)
     chosen = [order[:FAVOURITES]]
-    for kind in (kernel, (t.along_p, t.along_q, t.along_k)):
+    for kind in (kernel, (t.along_m, t.along_n, t.along_k)):
         digits = [column[order].astype(int) for column in kind]
         names = np.ravel_multi_index(digits, [digit.max(initial=0) + 1 for digit in digits])
         chosen.append(order[np.unique(names, return_index=True)[1]])
@@ -54,25 +54,41 @@ def _only(rows: Array, record: Any) -> Any:
 
 def features(job: Job, times: Times) -> Array:
     """What the network is told about each tiling."""
-    t, p, q, waves = job.tilings, job.p, job.q, job.waves
-    cluster = (t.along_p, t.along_q, t.along_k, t.along_p * t.along_q * t.along_k)
+    t, mma_m, mma_n, waves = job.tilings, job.mma_m, job.mma_n, job.waves
+    cluster = (t.along_m, t.along_n, t.along_k, t.along_m * t.along_n * t.along_k)
     sizes = (
         *(times.total, t.rows, t.width, t.k, *cluster, t.stages, waves.rounds),
-        *(p.tiles, q.tiles, p.size, q.size, job.k, 1 + job.instructions),
+        *(mma_m.tiles, mma_n.tiles, mma_m.size, mma_n.size, job.k, 1 + job.instructions),
     )
     fractions = (
         *(part / times.total for part in times[1:]),
-        job.tiles / (waves.rounds * job.seats),
-        waves.busy / job.seats,
-        _filled(p.size, t.rows * t.along_p),
-        _filled(q.size, t.width * t.along_q),
+        job.tiles / (waves.rounds * job.max_workers),
+        waves.busy / job.max_workers,
+        _filled(mma_m.size, t.rows * t.along_m),
+        _filled(mma_n.size, t.width * t.along_n),
         _filled(job.k, t.k * t.along_k),
         _filled(t.width, t.chunk),
     )
     kinds = (
-        *(t.swap, t.groups, t.blocks, t.alternate, t.direct, t.promotes, t.code_bits > 0, t.jumps),
-        *(t.resident, job.doubled, waves.sharers > 0, p.odd_sector, p.odd_line, job.odd_output),
-        *(job.sums, job.step_scales > 0, job.scales_values > 0),
+        *(
+            t.swap_ab,
+            t.warpgroups,
+            t.blocks,
+            t.pingpong,
+            t.direct,
+            t.promotes,
+            t.code_bits > 0,
+            t.jumps,
+        ),
+        *(
+            t.resident,
+            job.doubled,
+            waves.sharers > 0,
+            mma_m.odd_sector,
+            mma_m.odd_line,
+            job.odd_output,
+        ),
+        *(job.num_accs, job.step_scales > 0, job.scales_values > 0),
         *(_filled(t.width, np.array(unit)) < 1 for unit in (16, 32)),
     )
     table = np.empty((len(times.total), len(sizes + fractions + kinds)))

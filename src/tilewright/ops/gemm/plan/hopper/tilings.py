@@ -1,7 +1,7 @@
 """The ways in which the Hopper kernel can tile a product.
 
-A `Frame` is compiled. A `Tiling` adds what only the launch decides: the width, the cluster and the
-number of stages. So a few kernels serve thousands of tilings.
+A `TileConfig` is compiled. A `Tiling` adds what only the launch decides: the width, the cluster and
+the number of stages. So a few kernels serve thousands of tilings.
 """
 
 from dataclasses import dataclass
@@ -13,32 +13,34 @@ from tilewright.planning.targets import Target
 MAX_STAGES = 16
 BARRIER_BYTES = 512
 SCRATCH_BYTES = 1536  # what the compiler may take beside the staging buffers
-SHEET_BYTES = 17 * 1024  # for all of `kernels/hopper/sheets.py`
+SCALE_BYTES = 17 * 1024  # for all of `hopper/smem_scales.py`
 SM_SMEM_BYTES = 233472  # of which each resident CTA costs 1,024 more than it asks for
 SM_REGISTERS = 65536
 
 
 @dataclass(frozen=True)
-class Frame:
+class TileConfig:
     """How the warpgroups hold a CTA's sums."""
 
-    groups: int  # warpgroups that multiply
+    warpgroups: int  # that multiply
     blocks: int  # of 64 rows, in each
     widths: range
     k: int  # in 16-bit words
     chunk: int  # columns that the epilogue takes at a time
     slots: int  # staging buffers of each group; with none, results go straight from registers
     resident: int = 1  # CTAs whose registers fit one SM
-    alternate: bool = False  # whether the groups take tiles in turn, rather than rows of one tile
-    gathers: bool = False  # whether a cluster may split K
+    pingpong: bool = False  # whether the groups take tiles in turn, rather than rows of one tile
+    cluster_split_k: bool = False  # whether a cluster may split K
     itemsize: int = 2  # of the operands' elements, as the tensor cores take them
-    code_bits: int = 0  # of P's elements, if they are decoded in registers
-    few_rows: int = 0  # all that P has. `wgmma` reads on into Q, for sums that are never stored.
-    sheets: bool = False  # whether fp8's scales come through shared memory
+    code_bits: int = 0  # of MMA-M's elements, if they are decoded in registers
+    few_rows: int = (
+        0  # all that MMA-M has. `wgmma` reads on into MMA-N, for sums that are never stored.
+    )
+    smem_scales: bool = False  # whether fp8's scales come through shared memory
 
     @property
     def rows(self) -> int:
-        return self.few_rows or 64 * self.blocks * (1 if self.alternate else self.groups)
+        return self.few_rows or 64 * self.blocks * (1 if self.pingpong else self.warpgroups)
 
     @property
     def chunks(self) -> int:
@@ -61,10 +63,10 @@ class Frame:
     @property
     def group_rows(self) -> int:
         """How far below one group's rows the next one's start."""
-        return 0 if self.alternate else 64 * self.blocks
+        return 0 if self.pingpong else 64 * self.blocks
 
     @property
-    def sum_registers(self) -> int:
+    def acc_registers(self) -> int:
         return self.blocks * self.chunks * self.chunk // 2
 
     @property
@@ -73,28 +75,30 @@ class Frame:
 
         `ptxas` would serialize two loops that keep decoded values in flight, as one group's do.
         """
-        exposed = self.itemsize == 1 or (self.code_bits > 0 and self.k == 128 and self.groups > 1)
+        exposed = self.itemsize == 1 or (
+            self.code_bits > 0 and self.k == 128 and self.warpgroups > 1
+        )
         return exposed and len(self.widths) > 1 and self.widths[-1] >= 128
 
     @property
     def pairs_up(self) -> bool:
         """Whether two CTAs may split an expert's rows, and share its weights."""
-        return self.groups > 1 and self.itemsize == 2 and not self.code_bits
+        return self.warpgroups > 1 and self.itemsize == 2 and not self.code_bits
 
     def row_bytes(self, side: str) -> int:
-        """Of "p" or "q", in a stage."""
-        return self.k * ((side == "p" and self.code_bits) or 16) // 8
+        """Of "m" or "n", in a stage."""
+        return self.k * ((side == "m" and self.code_bits) or 16) // 8
 
     def line_bytes(self, side: str) -> int:
         return min(self.row_bytes(side), 128)
 
     @property
-    def p_bytes(self) -> int:
-        return self.rows * self.row_bytes("p")
+    def m_bytes(self) -> int:
+        return self.rows * self.row_bytes("m")
 
     @property
     def threads(self) -> int:
-        return 128 * (self.groups + 1)
+        return 128 * (self.warpgroups + 1)
 
     @property
     def registers(self) -> int:
@@ -104,85 +108,89 @@ class Frame:
     def role_registers(self, gathered: bool) -> tuple[int, ...]:
         """Of each warpgroup after the first, once the loading one has given up what it can."""
         loader = 40 if self.registers % 16 else 32
-        if gathered and self.groups == self.blocks == 1:
+        if gathered and self.warpgroups == self.blocks == 1:
             loader = 56  # It would spill with fewer, and thin tiles have them to spare.
-        each = ((self.groups + 1) * self.registers - loader) // self.groups // 8 * 8
-        return (min(each, 256),) * (self.groups - 1) + (loader,)
+        each = ((self.warpgroups + 1) * self.registers - loader) // self.warpgroups // 8 * 8
+        return (min(each, 256),) * (self.warpgroups - 1) + (loader,)
 
     @property
     def roles(self) -> tuple[int, ...]:
         """The numbers of all its warpgroups. The last one loads."""
-        return tuple(range(self.groups + 1))
+        return tuple(range(self.warpgroups + 1))
 
     @property
-    def sheet_bytes(self) -> int:
-        return self.sheets * SHEET_BYTES
+    def scale_bytes(self) -> int:
+        return self.smem_scales * SCALE_BYTES
 
     @property
     def ring_offset(self) -> int:
-        staging_bytes = self.groups * self.slots * 64 * self.chunk * 2
-        return staging_bytes + SCRATCH_BYTES + self.sheet_bytes + BARRIER_BYTES
+        staging_bytes = self.warpgroups * self.slots * 64 * self.chunk * 2
+        return staging_bytes + SCRATCH_BYTES + self.scale_bytes + BARRIER_BYTES
 
 
 class Cluster(NamedTuple):
-    """CTAs along each side. Those along P and Q share loads, and those along K split the sum."""
+    """CTAs along each side. Those along K split the sum, and the others share loads."""
 
-    p: int = 1
-    q: int = 1
+    mma_m: int = 1
+    mma_n: int = 1
     k: int = 1
 
     @property
     def size(self) -> int:
-        return self.p * self.q * self.k
+        return self.mma_m * self.mma_n * self.k
 
 
 @dataclass(frozen=True)
 class Tiling:
-    frame: Frame
-    swap: bool  # whether P is the product's N
+    config: TileConfig
+    swap_ab: bool  # whether MMA-M is the product's N
     width: int
     cluster: Cluster
     resident: int  # CTAs that the shared memory of an SM is divided among
 
-    pipeline: ClassVar = "hopper"
+    family: ClassVar = "hopper"
 
-    def tile(self, sums: int) -> Tile:
-        """A worker's tile. With a gate, each column of the result takes two `sums`."""
-        p, q = self.frame.rows * self.cluster.p, self.width * self.cluster.q
-        m, n = (q, p) if self.swap else (p, q)
-        return Tile(m, n // sums, self.frame.k * 2 // self.frame.itemsize * self.cluster.k)
+    def tile(self, num_accs: int) -> Tile:
+        """A worker's tile. With a gate, each column of the result takes two `num_accs`."""
+        mma_m, mma_n = self.config.rows * self.cluster.mma_m, self.width * self.cluster.mma_n
+        m, n = (mma_n, mma_m) if self.swap_ab else (mma_m, mma_n)
+        return Tile(m, n // num_accs, self.config.k * 2 // self.config.itemsize * self.cluster.k)
 
     @property
     def per_sm(self) -> int:
         """CTAs of one launch. With few rows one keeps memory busy, and the next kernel has room."""
-        return 1 if self.frame.few_rows else self.resident
+        return 1 if self.config.few_rows else self.resident
 
     def max_workers(self, target: Target) -> int:
-        return int(seats_for(self.cluster.size, target.sms)) * self.per_sm
+        return int(max_clusters(self.cluster.size, target.sms)) * self.per_sm
 
     @property
     def label(self) -> str:
-        frame, cluster = self.frame, "x".join(map(str, self.cluster))
-        way = "_swapped" * self.swap + "_pingpong" * frame.alternate + "_sheets" * frame.sheets
-        return f"groups{frame.groups}{way}_cluster{cluster}_stages{self.stages}"
+        config, cluster = self.config, "x".join(map(str, self.cluster))
+        way = (
+            "_swapped" * self.swap_ab
+            + "_pingpong" * config.pingpong
+            + "_sheets" * config.smem_scales
+        )
+        return f"groups{config.warpgroups}{way}_cluster{cluster}_stages{self.stages}"
 
     @property
     def jumps(self) -> bool:
         """Whether its main loop serves several widths."""
-        widths = self.frame.widths
-        return len(widths) > 1 and not (self.frame.favours_widest and self.width == widths[-1])
+        widths = self.config.widths
+        return len(widths) > 1 and not (self.config.favours_widest and self.width == widths[-1])
 
     @property
     def threads(self) -> int:
-        return self.frame.threads
+        return self.config.threads
 
     @property
     def parts(self) -> int:
-        return self.cluster.size * self.frame.groups
+        return self.cluster.size * self.config.warpgroups
 
     @property
     def partial_floats(self) -> int:
-        return 128 * self.frame.sum_registers
+        return 128 * self.config.acc_registers
 
     @property
     def one_tile_each(self) -> bool:
@@ -190,13 +198,13 @@ class Tiling:
 
     @property
     def stage_bytes(self) -> int:
-        return self.frame.p_bytes + self.width * self.frame.row_bytes("q")
+        return self.config.m_bytes + self.width * self.config.row_bytes("n")
 
     @property
     def inbox_bytes(self) -> int:
-        frame, splits = self.frame, self.cluster.k
-        chunks = (frame.blocks - 1) * frame.chunks + cdiv(self.width, frame.chunk)
-        return cdiv(chunks, splits) * (splits - 1) * frame.groups * 64 * frame.chunk * 4
+        config, splits = self.config, self.cluster.k
+        chunks = (config.blocks - 1) * config.chunks + cdiv(self.width, config.chunk)
+        return cdiv(chunks, splits) * (splits - 1) * config.warpgroups * 64 * config.chunk * 4
 
     @property
     def smem_bytes(self) -> int:
@@ -205,11 +213,11 @@ class Tiling:
 
     @property
     def stages(self) -> int:
-        free_bytes = self.smem_bytes - self.frame.ring_offset - self.inbox_bytes
+        free_bytes = self.smem_bytes - self.config.ring_offset - self.inbox_bytes
         return min(free_bytes // self.stage_bytes, MAX_STAGES)
 
 
-def seats_for(cluster_size: Any, sms: int) -> Any:
+def max_clusters(cluster_size: Any, sms: int) -> Any:
     """How many clusters run at once with an SM for each CTA. It takes arrays too.
 
     A cluster lies within one GPC. Those come in pairs of SMs, and larger clusters leave some over.
@@ -218,18 +226,18 @@ def seats_for(cluster_size: Any, sms: int) -> Any:
 
 
 def width_unit(along_k: bool, gated: str) -> int:
-    return 64 if not along_k else 16 if gated == "q" else 8
+    return 64 if not along_k else 16 if gated == "n" else 8
 
 
-def fits(tiling: Tiling, q_along_k: bool, gated: str) -> bool:
+def fits(tiling: Tiling, n_along_k: bool, gated: str) -> bool:
     """Whether the ring has room, and each slice of a shared operand is whole swizzle atoms."""
-    frame, cluster = tiling.frame, tiling.cluster
-    unit = width_unit(q_along_k, gated) * (cluster.p if q_along_k else 1)
+    config, cluster = tiling.config, tiling.cluster
+    unit = width_unit(n_along_k, gated) * (cluster.mma_m if n_along_k else 1)
     return (
         tiling.width % unit == 0
-        and frame.rows % (cluster.q * (16 if gated == "p" else 8)) == 0
-        and (cluster.k == 1 or frame.gathers)
-        and not (frame.few_rows and cluster.size > cluster.k)
-        and tiling.resident <= frame.resident
+        and config.rows % (cluster.mma_n * (16 if gated == "m" else 8)) == 0
+        and (cluster.k == 1 or config.cluster_split_k)
+        and not (config.few_rows and cluster.size > cluster.k)
+        and tiling.resident <= config.resident
         and tiling.stages >= 2
     )
