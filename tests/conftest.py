@@ -21,8 +21,10 @@ if HAS_TRITON:  # Triton reads that variable as each kernel is defined.
     patch_once_a_launch()
 
 import tilewright as tw  # noqa: E402
+from tilewright.core.op import Op  # noqa: E402
 from tilewright.ops.gemm import reference  # noqa: E402
 from tilewright.ops.gemm.launch.launcher import Launcher  # noqa: E402
+from tilewright.ops.moe.act_order import ActOrder  # noqa: E402
 from tilewright.runtime.devices import target_of  # noqa: E402
 
 torch.set_num_threads(1)
@@ -68,7 +70,7 @@ class Backend:
 @pytest.fixture
 def ran(monkeypatch):
     """What has run so far: "reference", "portable" or "hopper" for each product."""
-    log, launch, evaluate = [], Launcher.__call__, reference.product
+    log, launch, evaluate = [], Launcher.__call__, reference.gemm
 
     def spy_on_launch(self, *args):
         log.append(FAMILIES[type(self.kernel).__name__])
@@ -79,8 +81,16 @@ def ran(monkeypatch):
         return evaluate(*args)
 
     monkeypatch.setattr(Launcher, "__call__", spy_on_launch)
-    monkeypatch.setattr(reference, "product", spy_on_reference)
+    monkeypatch.setattr(reference, "gemm", spy_on_reference)
     return log
+
+
+def plan_anew(monkeypatch, target_of=None):
+    """Until the test ends, no call gets a plan that was kept, and none is kept."""
+    for op in (*Op.__subclasses__(), ActOrder):
+        monkeypatch.setattr(op, "of", op)
+    if target_of:
+        monkeypatch.setattr("tilewright.core.op.target_of", target_of)
 
 
 @pytest.fixture

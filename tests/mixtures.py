@@ -1,15 +1,13 @@
 """Arguments for `fused_moe`, and its meaning as a loop in float64."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 import torch
 from codes import values_of
+from conftest import plan_anew
 
 import tilewright as tw
-from tilewright.ops.moe import api as experts
-from tilewright.ops.moe import op as prepared
-from tilewright.ops.moe import plan as planned
+from tilewright.runtime.devices import target_of
 
 
 def by_token(
@@ -54,12 +52,8 @@ class Mixture:
     @staticmethod
     def on(backend, monkeypatch):
         """`fused_moe` takes no pipeline, so for the portable one the target loses the other."""
-        if backend.name == "portable":
-            target_of = planned.target_of
-            monkeypatch.setattr(
-                planned, "target_of", lambda d: replace(target_of(d), hopper_veto="no")
-            )
-        monkeypatch.setattr(experts, "prepare", lru_cache(prepared.Prepared))
+        portable = backend.name == "portable"
+        plan_anew(monkeypatch, portable and (lambda d: replace(target_of(d), hopper_veto="no")))
         return Mixture(backend)
 
     def arguments(self, tokens, count, top_k, hidden, inner, gated=True):

@@ -7,10 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
+import offline_norm
 import torch
 import torch.nn.functional as F
 
 import tilewright as tw
+from tilewright.core.op import op_of
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.launch.launcher import kernel_for
 from tilewright.ops.gemm.plan import portable
@@ -19,10 +21,6 @@ from tilewright.ops.gemm.plan.hopper import gemv_choice
 from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates, with_smem_scales
 from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.ops.moe import api as experts
-from tilewright.ops.moe.checks import Tensors, request_of
-from tilewright.ops.moe.plan import Layer
-from tilewright.ops.route.plan import Routing
 from tilewright.planning.matrix import Matrix, QuantLayout, Tile
 from tilewright.planning.schedules import DataParallel, SplitK
 from tilewright.planning.targets import TARGETS
@@ -119,13 +117,17 @@ def compile_portable(target, tile, kind, dtype, shares, tf32=False):
     return tiling and compile_launch(launch_of(Option(0, problem, tiling, schedule), target))
 
 
+def compiled_op(function, *args, target, **options):
+    op = op_of(function, *args, target=target, **options)
+    op.compile()
+    return op
+
+
 def compile_format(target, format):
     """Quantizing, and the product with a plain and with a quantized input."""
-    from tilewright.ops.quantize.launch import job_of, program_for
-
     x, target = torch.ones(1, 200, 256, dtype=torch.bfloat16), TARGETS[target]
     weight = tw.quantize(x[0], format, block=(1, 128))
-    program_for(job_of(x, weight.parts, None), None, target, None)
+    compiled_op(tw.quantize, x, format, block=(1, 128), target=target)
     inputs = (x, tw.quantize(x, "int8" if format == "int8" else "fp8", block=(1, 128)))
     plans = (tw.plan(tw.linear, t, weight, target=target.name, pipeline="portable") for t in inputs)
     return [compile_launch(plan.work._launch) for plan in plans]
@@ -133,43 +135,41 @@ def compile_format(target, format):
 
 def compile_experts(target, tokens, format, gemvs=False):
     """Routing and every kernel of `fused_moe`. It gives the two products."""
-    from tilewright.ops.moe.launch import Router
-    from tilewright.ops.moe.op import Prepared
-
     x, ids = torch.ones(tokens, 1024, dtype=torch.bfloat16), torch.zeros(tokens, 4).int()
     weights = [x.new_ones(8, *shape) for shape in ((1024, 1024), (1024, 512))]
     if format:
         block = (128 if format == "fp8" else 1, 128)
         weights = [tw.prepack(tw.quantize(w, format, block=block)) for w in weights]
-    options = experts.Options(input_dtype="fp8" if format == "fp8" else None)
-    tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), options)
-    request = request_of(tensors, recipe, (None, None))
+    options = {"input_dtype": "fp8" if format == "fp8" else None, "target": TARGETS[target]}
     tiling_of = gemv_choice.tiling_of if gemvs else lambda *problem: None
     with mock.patch.object(gemv_choice, "tiling_of", tiling_of):
-        call, logits = Prepared(request, TARGETS[target]), Matrix(torch.float32, 0, 256, 1)
-    Router(logits, logits, tokens, Routing(256, 8, True, True, 8, 4), call.target, x.device)
-    for name in ("counter", "sorter") * call.sorts + ("combiner",):
-        assert getattr(call.mover, name).compiled
-    return [compile_launch(launch) for launch, _ in call.chosen]
+        op = compiled_op(tw.fused_moe, x, *weights, ids.float(), ids, **options)
+    logits, groups = torch.ones(tokens, 256), {"scoring": "sigmoid", "groups": 8, "top_groups": 4}
+    compiled_op(tw.route, logits, 8, bias=logits[0], **groups, target=op.target)
+    return [compile_launch(launch) for launch, _ in op.layer.chosen]
+
+
+def mover_of(target, hidden, format=None, **options):
+    """With the quantizers. Its GEMMs are not compiled."""
+    x, ids = torch.ones(16, hidden, dtype=torch.bfloat16), torch.zeros(16, 8).int()
+    weights = [x.new_ones(64, *shape) for shape in ((32, hidden), (hidden, 16))]
+    weights = [tw.quantize(w, format, block=(1, -1)) if format else w for w in weights]
+    with mock.patch("tilewright.ops.moe.op.Launcher"):
+        given = (x, *weights, ids.float(), ids)
+        return compiled_op(tw.fused_moe, *given, input_dtype=format, **options, target=target).mover
 
 
 def compile_movers():
     """The machine code of the small kernels that read whole rows, for an H100."""
-    from tilewright.ops.moe.launch import Mover
-    from tilewright.ops.norm.launch import Normalizer
-    from tilewright.ops.quantize.launch import job_of, program_for
-
     x, target = torch.ones(1, 16, 4096, dtype=torch.bfloat16), TARGETS["h100"]
-    rows = Matrix(x.dtype, 4096, 4096, 1)
-    weights, ids = (Matrix(dtype, 0, 8, 1) for dtype in (torch.float32, torch.int32))
-    layer = Layer(16, 8, 64, 4096, 0, rows, weights, ids, None, None, rows, True, ((64, 64),) * 2)
-    mover, parts = Mover(layer, target, x.device), tw.quantize(x, "fp8", block=(1, -1)).parts
+    mover = mover_of(target, 4096, weight_on_input=True)
+    quantize = compiled_op(tw.quantize, x, "fp8", block=(1, -1), target=replace(target, sms=1))
     programs = {
-        "combine": mover.combiner,
-        "spread": mover.spreader,
-        "quantize": program_for(job_of(x, parts, None), None, replace(target, sms=1), None),
-        "norm": Normalizer((3, 1, 4096), 8, [rows] * 4 + [None], target, None).program,
-        "norm to fp8": Normalizer((3, 1, 4096), 1, [rows] * 5, target, None, (1, 128)).program,
+        "combine": mover.combine,
+        "spread": mover.spread,
+        "quantize": quantize.kernel.program,
+        "norm": offline_norm.program_of("h100", 8, total=False),
+        "norm to fp8": offline_norm.program_of("h100", 1, block=(1, 128)),
     }
     return {name: dump_of(program.compiled, "-sass") for name, program in programs.items()}
 
@@ -188,14 +188,5 @@ def count_kernels(target, n, k):
 
 def compile_smoothing(target):
     """The kernels that multiply each pair's input by its factors, and that quantize it too."""
-    from tilewright.ops.moe.launch import Mover
-    from tilewright.ops.quantize.launch import job_of, program_for
-
-    x, target = torch.ones(16, 8, 256, dtype=torch.bfloat16), TARGETS[target]
-    rows = Matrix(x.dtype, 256, 256, 1)
-    weights, ids = (Matrix(dtype, 0, 8, 1) for dtype in (torch.float32, torch.int32))
-    layer = Layer(16, 8, 64, 256, 0, rows, weights, ids, rows, None, rows, False, ())
-    mover, parts = Mover(layer, target, x.device), tw.quantize(x, "int8", block=(1, -1)).parts
-    factors = mover.factors(None, None, None, None)[1]
-    assert mover.spreader.compiled
-    assert program_for(job_of(x, parts, None), factors, target, None).compiled
+    for format in (None, "int8"):
+        mover_of(TARGETS[target], 256, format, input_smooth=torch.ones(64, 256).bfloat16())

@@ -8,8 +8,7 @@ import torch
 from offline import CARDS, dump_of
 
 import tilewright as tw
-from tilewright.ops.attention.op import Prepared
-from tilewright.ops.attention.plan.launches import launches_of
+from tilewright.core.op import op_of
 from tilewright.planning.targets import TARGETS
 
 
@@ -60,17 +59,15 @@ def arguments_of(shape):
     return given
 
 
-def _launcher(op, shape, target):
-    from tilewright.ops.attention.launch import CacheLauncher
-
-    with mock.patch.object(Prepared, "plan", lambda self, _: self.problem):
-        problem = tw.plan(op, **arguments_of(shape), target=target)
-    return CacheLauncher(problem, launches_of(problem, TARGETS[target]), TARGETS[target], None)
+def _kernels(function, shape, target):
+    op = op_of(function, **arguments_of(shape), target=TARGETS[target])
+    op.compile()
+    return op.kernels
 
 
 def compile_call(op, shape, target):
     """All its kernels are compiled, and the last is described."""
-    kernel = _launcher(op, shape, target).kernels[-1]
+    kernel = _kernels(op, shape, target)[-1]
     compiled, plan = kernel.program.compiled, tw.plan(op, **arguments_of(shape), target=target)
     code = compiled.asm.get("amdgcn") or dump_of(compiled, "-res-usage", "-sass")
     rings = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", compiled.asm["ttgir"])
@@ -94,5 +91,5 @@ def count_kernels():
         for batch in (1, 2, 7, 16, 33, 200):
             for queries in (1, 300, 1024):
                 for keys in (1024, 1040, 8000):
-                    _launcher(tw.attention_with_kvcache, Shape(batch, queries, keys), "h100")
+                    _kernels(tw.attention_with_kvcache, Shape(batch, queries, keys), "h100")
         return stub.call_count

@@ -7,7 +7,7 @@ from conftest import needs_gpu
 from kvcache import BF8, BF16, F16, F32, FP8, Case, Scene, call
 
 import tilewright as tw
-from tilewright.ops.attention.op import prepare
+from tilewright.ops.attention.op import Attention
 from tilewright.ops.attention.plan import launches, tilings
 
 HALF = {"rotary_interleaved": False}
@@ -32,9 +32,9 @@ def test_decoding_is_one_launch_however_it_is_split(portable, past, splits):
 @pytest.fixture
 def replanned(monkeypatch):
     """Changes the planner for one test."""
-    prepare.cache_clear()
+    Attention.of.cache_clear()
     yield monkeypatch.setattr
-    prepare.cache_clear()
+    Attention.of.cache_clear()
 
 
 def test_a_batch_may_be_larger_than_one_scan(portable, replanned):
@@ -44,10 +44,10 @@ def test_a_batch_may_be_larger_than_one_scan(portable, replanned):
 
 @pytest.mark.parametrize("page, keys", [(None, 128), (16, 64)])
 def test_the_largest_tiles_of_a_prompt(portable, replanned, page, keys):
-    replanned(tilings, "prompt_tiling", lambda *_: tilings.Tiling(128, keys, 8, 3))
+    replanned(tilings, "prefill_tiling", lambda *_: tilings.Tiling(128, keys, 8, 3))
     case = Case([400, 0, 50], 70, new=0, heads=(2, 1), page=page)
     for window in ((-1, 0), (130, 3)):
-        check(portable, "prompt", case, window_size=window, num_splits=1)
+        check(portable, "prefill", case, window_size=window, num_splits=1)
 
 
 def test_partials_take_several_rounds_to_merge(portable):
@@ -71,13 +71,13 @@ def test_partials_take_several_rounds_to_merge(portable):
         ("decode", Case([80], cache_dtype=BF8, dtype=F16), {"k_scale": 0.5, "v_scale": 3.0}),
         ("decode", Case([70, 5, -1, 0], [1, 0, 2, 3], **PAGED), {"max_seqlen_q": 3, **CAUSAL}),
         ("append decode", Case([400], 20, heads=(2, 1), **PAGED), CAUSAL),
-        ("append prompt", Case([70, -1], **PAGED), {"num_splits": 1}),
-        ("append prompt", Case([0, 100], 36, heads=(4, 1), **PAGED), CAUSAL | HALF),
-        ("append prompt", Case([9, 0, -1, 30], [45, 1, 3, 0], heads=(3, 1), **PAGED), CAUSAL),
-        ("append prompt", Case([3, 40], 17, dtype=F32, rotary_dim=8, layout="slices"), {}),
-        ("append prompt", Case([50], 20, cache_dtype=FP8, extras=("scales", "sinks")), CAUSAL),
-        ("prompt", Case([10, 90], 40, new=0, extras=("alibi per sequence", "leftpad")), CAUSAL),
-        ("prompt", Case([30], 20, new=0, sizes=(192, 128)), {"softmax_scale": -0.1}),
+        ("append prefill", Case([70, -1], **PAGED), {"num_splits": 1}),
+        ("append prefill", Case([0, 100], 36, heads=(4, 1), **PAGED), CAUSAL | HALF),
+        ("append prefill", Case([9, 0, -1, 30], [45, 1, 3, 0], heads=(3, 1), **PAGED), CAUSAL),
+        ("append prefill", Case([3, 40], 17, dtype=F32, rotary_dim=8, layout="slices"), {}),
+        ("append prefill", Case([50], 20, cache_dtype=FP8, extras=("scales", "sinks")), CAUSAL),
+        ("prefill", Case([10, 90], 40, new=0, extras=("alibi per sequence", "leftpad")), CAUSAL),
+        ("prefill", Case([30], 20, new=0, sizes=(192, 128)), {"softmax_scale": -0.1}),
     ],
 )
 def test_options_agree_with_float64(portable, kernels, case, options):
@@ -85,7 +85,7 @@ def test_options_agree_with_float64(portable, kernels, case, options):
 
 
 @pytest.mark.parametrize("window", [(0, 0), (63, 0), (64, 5), (200, -1), (-1, 9)], ids=str)
-@pytest.mark.parametrize("kernels, queries", [("decode", 3), ("prompt", 150)])
+@pytest.mark.parametrize("kernels, queries", [("decode", 3), ("prefill", 150)])
 def test_windows_keep_both_edges_and_count_the_sink_once(portable, kernels, queries, window):
     appends = PAGED if kernels == "decode" else {"new": 0}
     case = Case([410, -1], queries, heads=(1, 1), extras=("sinks",), **appends)
@@ -120,22 +120,22 @@ def test_a_seeded_sweep_agrees_with_float64(portable, seed):
         "num_splits": 1 if longest > 16 else draw.choice([0, 3]),
         "max_seqlen_q": longest,
     }
-    check(portable, "append prompt" if longest > 16 else "decode", case, **options)
+    check(portable, "append prefill" if longest > 16 else "decode", case, **options)
 
 
 @pytest.mark.parametrize(
     "kernels, queries, rotary_dim",
     [
-        ("prompt", 17, 0),
-        ("prompt", [17, 0, 5], 0),
-        ("append prompt", [17, 0, 5], 32),
+        ("prefill", 17, 0),
+        ("prefill", [17, 0, 5], 0),
+        ("append prefill", [17, 0, 5], 32),
         ("decode", 3, 32),
     ],
 )
 def test_without_caches_only_the_new_keys_count(portable, kernels, queries, rotary_dim):
     scene, _, _ = check(
         portable,
-        "append prompt",
+        "append prefill",
         Case([0] * 3, queries, rotary_dim=rotary_dim),
         num_splits=1,
         **CAUSAL,
@@ -146,7 +146,7 @@ def test_without_caches_only_the_new_keys_count(portable, kernels, queries, rota
     assert torch.equal(scene.k, k)
 
 
-@pytest.mark.parametrize("kernels, queries", [("decode", [1, 2]), ("append prompt", [20, 2])])
+@pytest.mark.parametrize("kernels, queries", [("decode", [1, 2]), ("append prefill", [20, 2])])
 def test_tokens_after_the_last_sequence_are_padding(portable, kernels, queries):
     case = Case([5, 9], queries, spare_tokens=11, **PAGED)
     _, out, lse = check(portable, kernels, case, max_seqlen_q=max(queries))
@@ -172,7 +172,7 @@ def test_empty_calls_give_empty_results_or_zeros(portable):
         )
 
 
-@pytest.mark.parametrize("kernels, queries", [("decode", 1), ("append prompt", 20)])
+@pytest.mark.parametrize("kernels, queries", [("decode", 1), ("append prefill", 20)])
 def test_offsets_pass_32_bits(portable, kernels, queries, room_on):
     scene = Scene(portable, Case([9], queries, heads=(2, 1), page=32, cache_dtype=FP8))
     arena = room_on(portable.device, FP8)
@@ -205,7 +205,7 @@ def test_torch_compile_takes_it_whole(portable):
     [
         ("decode", [5000], 1),
         ("decode", [1500, 1, 700, 64, 1023] * 4, 1),
-        ("append prompt", [0, 900], 130),
+        ("append prefill", [0, 900], 130),
     ],
 )
 def test_a_real_layer_gives_the_same_bits_on_every_replay(portable, kernels, past, queries):

@@ -29,5 +29,5 @@ def test_a_whole_model_is_one_graph_of_our_operations(reference_only, family, op
     )
     assert_near(got.double(), expected)
     called = [str(node.target) for node in backend.fw_graphs[0].graph.nodes]
-    assert called.count("tilewright.product.default") == products
+    assert called.count("tilewright.gemm.default") == products
     assert ("tilewright.fused_moe.default" in called) == hasattr(ours.config, "num_local_experts")

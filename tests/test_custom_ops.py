@@ -194,7 +194,7 @@ def test_opcheck(name):
         tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
         if name != "append alone":  # That test cannot compare fp8 tensors.
             tests.append("test_schema")
-        if name in DIFFERENTIABLE and op is torch.ops.tilewright.product.default:
+        if name in DIFFERENTIABLE and op is torch.ops.tilewright.gemm.default:
             args[0].requires_grad_()
         torch.library.opcheck(op, args, test_utils=tests)
 

@@ -6,11 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from conftest import GPU, HOPPER, Backend, exact, needs_hopper, needs_triton
+from conftest import GPU, HOPPER, Backend, exact, needs_hopper, needs_triton, plan_anew
 
 import tilewright as tw
-from tilewright.ops.gemm import op as prepared
-from tilewright.ops.moe import op as experts
 from tilewright.planning.targets import TARGETS
 from tilewright.runtime import devices
 
@@ -19,7 +17,8 @@ pytestmark = needs_triton
 
 @pytest.fixture
 def fresh(monkeypatch):
-    caches = (prepared.prepare, experts.prepare, devices._vetoed, devices._gpu_target)
+    caches = (devices._vetoed, devices._gpu_target)
+    plan_anew(monkeypatch)
     monkeypatch.setattr(devices, "_vetoes", [])
     for cache in caches:
         cache.cache_clear()
@@ -65,9 +64,8 @@ def pretend(monkeypatch, version="3.9.0", name="NVIDIA H100", sm=90, sms=132, me
         "mem_bus_width": memory[1],
     }
     utils = SimpleNamespace(get_device_properties=lambda index: limits)
-    runtime = SimpleNamespace(driver=SimpleNamespace(active=SimpleNamespace(utils=utils)))
-    triton = SimpleNamespace(__version__=version, runtime=runtime)
-    monkeypatch.setitem(sys.modules, "triton", triton)
+    monkeypatch.setattr("tilewright.runtime.triton.driver.utils", lambda: utils)
+    monkeypatch.setattr("triton.__version__", version)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
@@ -103,7 +101,7 @@ def test_a_card_has_its_own_memory_rate(fresh, monkeypatch, card, bytes_per_us):
 
 @needs_hopper
 def test_a_cluster_that_the_driver_refuses_costs_one_warning(fresh, monkeypatch, ran):
-    monkeypatch.setattr("tilewright.ops.gemm.launch.hopper._clusters", lambda *_: 0)
+    monkeypatch.setattr("tilewright.runtime.triton.driver.max_clusters", lambda *_: 0)
     backend = Backend("portable", "cuda")
     x, weight = backend.integers(144, 2048), backend.integers(152, 2048)
     assert "cluster1x1x1" not in tw.plan(tw.linear, x, weight).name

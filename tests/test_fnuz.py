@@ -3,19 +3,16 @@
 import math
 import re
 from dataclasses import replace
-from functools import lru_cache
 
 import offline
 import pytest
 import torch
 from codes import STORAGE, TABLES, all_codes, coded, values_of
-from conftest import GPU, TARGET, Backend, exact
+from conftest import GPU, TARGET, Backend, exact, plan_anew
 from test_compile import elsewhere, needs_gluon  # noqa: F401
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops.gemm import multiply
-from tilewright.ops.gemm import op as prepared
 from tilewright.ops.gemm.plan.dequant import dequants
 
 triton = pytest.importorskip("triton")
@@ -54,8 +51,7 @@ def gfx942(ran, monkeypatch):
     if GPU and TARGET.arch != "gfx942":
         pytest.skip("needs gfx942 or the interpreter")
     target = replace(TARGET, arch="gfx942")
-    monkeypatch.setattr(prepared, "target_of", lambda device: target)
-    monkeypatch.setattr(multiply, "prepare", lru_cache(prepared.Prepared))
+    plan_anew(monkeypatch, lambda device: target)
     backend = Backend("portable", "cuda" if GPU else "cpu", ran)
 
     def linear(x, weight, **options):

@@ -6,15 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 from codes import coded, values_of
-from conftest import TARGET, exact
+from conftest import TARGET, exact, plan_anew
 from mixtures import Mixture, by_token
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops.gemm.op import prepare
 from tilewright.ops.gemm.plan import grouped
 from tilewright.ops.gemm.plan.hopper import candidates, choice
-from tilewright.ops.moe.op import Prepared
 
 SIZES = [(1, 8, 8), (13, 200, 520), (200, 328, 1096), (1000, 1448, 328), (2601, 2008, 200)]
 
@@ -35,7 +33,7 @@ def force(monkeypatch):
             return [(schedule or tw.DataParallel(True), candidates.tabulate(picks[-1:]))]
 
         monkeypatch.setattr(choice, "searches", searches)
-        monkeypatch.setattr("tilewright.ops.gemm.multiply.prepare", prepare.__wrapped__)
+        plan_anew(monkeypatch)
         return picks
 
     return only
@@ -164,7 +162,7 @@ def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
         return [rng.choice([x for x in found if (x.tiling.config.rows, x.tiling.width) == sides])]
 
     monkeypatch.setattr(choice, "options", one_option)
-    monkeypatch.setattr("tilewright.ops.gemm.multiply.prepare", prepare.__wrapped__)
+    plan_anew(monkeypatch)
     for batch, m, n, k in [(1, 3, 400, 272), (3, 333, 1008, 1104), (1, 2601, 4008, 2448)]:
         x, weight = (
             coded(hopper, (batch, rows, k), ("fp8", block), dtype)
@@ -234,7 +232,6 @@ def test_experts(hopper, monkeypatch, weights, tokens, turn):
 
     monkeypatch.setattr(grouped, "hopper_options", one_option)
     monkeypatch.setattr(grouped.gemv_choice, "tiling_of", lambda *problem: None)
-    monkeypatch.setattr("tilewright.ops.moe.api.prepare", Prepared)
     arguments = mixture.arguments(tokens, 4, 2, 1168 if input_dtype else 1184, 384)
     arguments["topk_ids"] = arguments["topk_ids"] ** 2 % 6 - 1  # Two experts are idle.
     for name in ("gate_up", "down"):
@@ -257,7 +254,6 @@ def test_plain_experts_in_every_tiling(hopper, monkeypatch):
     order = torch.randperm(int(counts.sum()), generator=hopper.generator)
     arguments["topk_ids"] = torch.repeat_interleave(counts)[order, None].to(hopper.device)
     expected = by_token(**arguments, rounding=torch.bfloat16).bfloat16()
-    monkeypatch.setattr("tilewright.ops.moe.api.prepare", Prepared)
     found = []
     monkeypatch.setattr(
         grouped, "hopper_options", lambda *a: found.append(options(*a)) or found[-1]

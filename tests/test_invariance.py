@@ -10,6 +10,8 @@ from conftest import assert_rounded, exact
 from mixtures import Mixture
 
 import tilewright as tw
+from tilewright.core.op import op_of
+from tilewright.planning.targets import TARGETS
 
 SIZES = (1, 2, 7, 16, 33, 64, 100, 128, 500, 1024, 4096, 8191)
 WEIGHTS = {
@@ -118,16 +120,13 @@ def test_every_batch_plans_one_kernel_and_whole_sums(kind, target, n, k):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-def test_every_batch_of_experts_plans_the_same_kernels(kind, monkeypatch):
-    from tilewright.ops.moe.op import Prepared
-
-    monkeypatch.setattr(Prepared, "plan", property(lambda call: [p for _, p in call.chosen]))
+def test_every_batch_of_experts_plans_the_same_kernels(kind):
     weights, kernels = [coded(meta(64, *x), kind) for x in ((1536, 2048), (2048, 768))], set()
     for m in SIZES:
         routed = (meta(m, 8), meta(m, 8, dtype=torch.int32))
-        options = {"input_dtype": WEIGHTS[kind][2], "target": "h100"}
-        plans = tw.plan(tw.fused_moe, meta(m, 2048), *weights, *routed, **options)
-        kernels.add(tuple(map(kernel_of, plans)))
+        options = {"input_dtype": WEIGHTS[kind][2], "target": TARGETS["h100"]}
+        op = op_of(tw.fused_moe, meta(m, 2048), *weights, *routed, **options)
+        kernels.add(tuple(kernel_of(plan) for _, plan in op.layer.chosen))
     assert len(kernels) == 1
 
 

@@ -38,7 +38,7 @@ def spoil(scene, fault):
     return "rotary_cos", everything[-1:]
 
 
-@pytest.mark.parametrize("kernels, queries", [("decode", 2), ("append prompt", 17)])
+@pytest.mark.parametrize("kernels, queries", [("decode", 2), ("append prefill", 17)])
 @pytest.mark.parametrize(
     "fault",
     ["a long length", "an old page", "the new page", "short tables", "a row", "a full cache"],
@@ -66,7 +66,7 @@ def test_pages_before_the_window_may_be_gone(portable):
     scene.check_attention(*scene.attend("decode"))
 
 
-@pytest.mark.parametrize("kernels, longest", [("decode", 2), ("append prompt", 20)])
+@pytest.mark.parametrize("kernels, longest", [("decode", 2), ("append prefill", 20)])
 @pytest.mark.parametrize("flaw", ["falls", "negative", "past the end", "too long"])
 def test_bad_packing_spoils_everything(portable, kernels, longest, flaw):
     scene = Scene(portable, Case([5, 9], [longest, 1], **PAGED), max_seqlen_q=longest)

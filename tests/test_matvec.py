@@ -14,7 +14,6 @@ from test_any_moe import ids_among, options_for
 import tilewright as tw
 from tilewright.ops.gemm.plan import grouped
 from tilewright.ops.gemm.plan.hopper import gemv_choice
-from tilewright.ops.moe import api as experts
 from tilewright.ops.moe.api import Options, Tensors, run
 from tilewright.runtime.triton.program import Program
 
@@ -62,7 +61,7 @@ def test_a_layer_is_two_launches(mixture, launched, tokens, count, top_k, hidden
     given |= {name: among_poison(given[name]) for name in ("x", "gate_up", "down")}
     with guarded():
         mixture.check_exact(given)
-    assert launched == ["matvec"] * 2
+    assert launched == ["gemv"] * 2
 
 
 @pytest.mark.parametrize("top_k, inner", [(1, 4112), (3, 1040), (16, 112)])
@@ -84,13 +83,12 @@ def test_every_tiling(mixture, launched, monkeypatch, top_k, inner, input_dtype,
 
     for index in (turn, -1 - turn):
         monkeypatch.setattr(gemv_choice, "tilings", partial(only, index))
-        experts.prepare.cache_clear()
-        assert torch.equal(mixture.run(given), expected) and launched[-2:] == ["matvec"] * 2
+        assert torch.equal(mixture.run(given), expected) and launched[-2:] == ["gemv"] * 2
 
 
 def test_more_than_16_experts_for_a_token_are_added_up_afterwards(mixture, launched):
     mixture.check_exact(mixture.arguments(1, 20, 17, 136, 72))
-    assert launched == ["matvec", "matvec", "combine"]
+    assert launched == ["gemv", "gemv", "combine"]
 
 
 @pytest.mark.parametrize("input_dtype", [None, "fp8"])
@@ -102,7 +100,7 @@ def test_a_pair_without_an_expert_adds_nothing_even_of_nan(mixture, launched, in
         given[name] = coded(mixture.backend, given[name].shape, ("fp8", (128, 128)))
         given[name].scale[0] = torch.nan
     y = mixture.run(given)
-    assert launched == ["matvec"] * 2 and not y[0].any() and y[1].any() and y.isfinite().all()
+    assert launched == ["gemv"] * 2 and not y[0].any() and y[1].any() and y.isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -124,7 +122,7 @@ def test_fp8_weights(mixture, launched, block, scale_dtype, inner):
         given[name] = among_poison(weight)
     with guarded():
         mixture.check_exact(given)
-    assert launched == ["matvec"] * 2
+    assert launched == ["gemv"] * 2
 
 
 @pytest.mark.parametrize("odd", [0.0, 1e-30, 3e38, torch.inf, torch.nan])
@@ -140,7 +138,7 @@ def test_inputs_get_the_codes_and_scales_of_quantize(mixture, launched, odd):
     given |= {"x": x, "gate_up": eye, "down": eye, "activation": lambda up: up}
     given["topk_weights"][:] = 1
     y = mixture.run(given)
-    assert launched == ["matvec"] * 2
+    assert launched == ["gemv"] * 2
     expected = by_token(**given, rounding=y.dtype).to(y.dtype)
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -153,7 +151,7 @@ def test_gate_rows_and_up_rows_may_alternate(mixture, launched, block):
     given["gate_up_bias"] = mixture.backend.integers(4, 400)
     tensors = Tensors(**{name: t for name, t in given.items() if name in Tensors._fields})
     y = run(tensors, Options(given["activation"], interleaved=True))
-    assert launched == ["matvec"] * 2
+    assert launched == ["gemv"] * 2
     for name in ("gate_up", "gate_up_bias"):
         rows = given[name].dequantize() if name == "gate_up" and block else given[name]
         given[name] = torch.cat([rows[:, ::2], rows[:, 1::2]], 1)

@@ -12,7 +12,7 @@ from mixtures import Mixture
 from transformers.integrations import moe
 
 import tilewright as tw
-from tilewright.ops.moe import api as fused
+from tilewright.ops.moe.op import Moe
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_experts_per_tok": 2}
@@ -67,9 +67,9 @@ def assert_near(got, expected, bound):
 
 @pytest.fixture
 def fusions(monkeypatch):
-    """The request of each `fused_moe` so far."""
-    log, prepare = [], fused.prepare
-    monkeypatch.setattr(fused, "prepare", lambda request: log.append(request) or prepare(request))
+    """The key of each `fused_moe` so far."""
+    log, of = [], Moe.of
+    monkeypatch.setattr(Moe, "of", lambda *key: log.append(key) or of(*key))
     return log
 
 
@@ -78,14 +78,15 @@ def fusions(monkeypatch):
     "family, weights",
     [*((f, None) for f in FAMILIES), ("mixtral", "int4"), ("gpt_oss", "mxfp4")],
 )
-def test_experts_agree_with_their_own_module(backend, monkeypatch, family, weights):
+def test_experts_agree_with_their_own_module(backend, monkeypatch, request, family, weights):
     Mixture.on(backend, monkeypatch)
+    fusions = request.getfixturevalue("fusions")
     stock, inputs = tiny(family, backend.device, torch.bfloat16), routed(backend, torch.bfloat16)
     ours = tw.patch(copy.deepcopy(stock), weights=weights)
     assert getattr(experts_of(ours).down_proj, "format", None) == weights
     y = experts_of(ours)(*inputs)
     assert backend.ran == [backend.name] * (0 if backend.name == "reference" else 2)
-    assert fused.prepare.cache_info().currsize == 1
+    assert len(fusions) == 1
     assert_near(y, experts_of(in_float64(stock, ours))(*doubled(inputs)), 2**-7)
 
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from calls import launching
 from conftest import assert_rounded, needs_triton
 from offline_norm import compile_norm
 from test_compile import elsewhere  # noqa: F401
@@ -12,9 +13,8 @@ def rms_norm(portable):
     """It proves that the kernel ran, or else the reference."""
 
     def call(*args, **options):
-        norm._normalizer.cache_clear()
-        result = norm.rms_norm(*args, **options)
-        assert norm._normalizer.cache_info().misses == (portable.name == "portable")
+        with launching(portable):
+            result = norm.rms_norm(*args, **options)
         return result
 
     return call

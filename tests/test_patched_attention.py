@@ -50,10 +50,10 @@ def test_generate_has_the_stock_logits(calls, family, growing, lengths):
 
 @needs_triton
 def test_generate_runs_the_kernels(ran, monkeypatch):
-    from tilewright.ops.attention.launch import CacheLauncher
+    from tilewright.ops.attention.launch import Kernel
 
-    launches, launch = [], CacheLauncher.__call__
-    monkeypatch.setattr(CacheLauncher, "__call__", lambda *a: launches.append(launch(*a)))
+    launches, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *a: launches.append(launch(*a)))
     stock = tiny("llama", DEVICE, torch.float16, num_hidden_layers=1)
     inputs = prompts(DEVICE)
     # All three are held to the same tokens.

@@ -135,13 +135,10 @@ def test_inputs_are_quantized_to_match_the_weight(portable, format, scale):
 )
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("first", [0, 1])  # With 1, `x` has to be copied.
-def test_the_shortcut_quantizes_as_the_whole_way_does(
-    portable, monkeypatch, format, block, biased, first
-):
+def test_input_dtype_quantizes_as_quantize_does(portable, format, block, biased, first):
     weight, bias = tw.quantize(portable.normal(N, 256), format, block=block), portable.normal(N)
     x = portable.normal(3, 2, 256).transpose(0, first)
     codes = tw.quantize(x, format, block=(1, block[1]))
-    monkeypatch.setattr("tilewright.ops.gemm.api.multiply", None)
     y = tw.linear(x, weight, bias if biased else None, input_dtype=format)
     assert len(portable.ran) == 1 and (portable.ran == ["reference"]) == (
         portable.name == "reference"
@@ -151,7 +148,7 @@ def test_the_shortcut_quantizes_as_the_whole_way_does(
 
 
 @pytest.mark.parametrize("tracked", range(2))
-def test_the_shortcut_drops_no_gradient(reference_only, tracked):
+def test_input_dtype_drops_no_gradient(reference_only, tracked):
     weight = tw.quantize(torch.ones(8, 128), "fp8", block=(1, -1)).bfloat16()
     x, bias = tensors = [torch.ones(shape, dtype=torch.bfloat16) for shape in ((2, 128), 8)]
     tensors[tracked].requires_grad_()

@@ -8,12 +8,7 @@ import torch
 from conftest import needs_triton
 
 import tilewright as tw
-from tilewright.ops.gemm.launch.launcher import kernel_for
-from tilewright.ops.moe import api as experts
-from tilewright.ops.moe.checks import Tensors, request_of
-from tilewright.ops.moe.op import Prepared
-from tilewright.ops.route.plan import Routing
-from tilewright.planning.matrix import Matrix
+from tilewright.core.op import op_of
 from tilewright.planning.targets import TARGETS
 
 
@@ -22,20 +17,12 @@ def meta(*shape, dtype=torch.bfloat16):
 
 
 def compile_layer(tokens, weights, target):
-    from tilewright.ops.moe.launch import Router
-    from tilewright.ops.quantize.launch import job_of, program_for
-
     x, ids = meta(tokens, 2048), meta(tokens, 8, dtype=torch.int32)
-    logits = Matrix(torch.float32, 0, 128, 1)
-    Router(logits, None, tokens, Routing(128, 8, False, True, 1, 1), target, x.device)
-    parts = tw.quantize(x, "fp8", block=(1, 128)).parts
-    program_for(job_of(x.view(1, -1, 128), parts, None), None, target, None)
-    tensors, recipe, _ = experts._recipe(Tensors(x, *weights, ids.float(), ids), experts.Options())
-    call = Prepared(request_of(tensors, recipe, (None, None)), target)
-    for name in ("counter", "sorter") * call.sorts + ("combiner",):
-        getattr(call.mover, name)
-    for launch, _ in call.chosen:
-        kernel_for(launch, None)
+    op_of(tw.route, meta(tokens, 128, dtype=torch.float32), 8, target=target).compile()
+    op_of(
+        tw.quantize, torch.empty_like(x, device="cpu"), "fp8", block=(1, 128), target=target
+    ).compile()
+    op_of(tw.fused_moe, x, *weights, ids.float(), ids, target=target).compile()
 
 
 @needs_triton

@@ -6,14 +6,14 @@ from conftest import exact, needs_gpu
 from test_hopper import draws, force, name_of  # noqa: F401
 
 import tilewright as tw
-from tilewright.core.modes import static_weights
+from tilewright.core.modes import within
 from tilewright.ops.gemm.plan.hopper import candidates
 
 FEW_ROWS = [(1, 8, 8), (5, 200, 520), (16, 3000, 2312), (3, 20000, 1096)]
 
 
 def launch_of(x, weight, **options):
-    with static_weights():
+    with within(static_weights=True):
         return tw.plan(tw.linear, x, weight, target="h100", **options).work._launch
 
 
@@ -49,7 +49,7 @@ def test_rings_of_any_length_are_filled_early(hopper, force, kernel, schedule): 
     for m, n, k in draws(FEW_ROWS):
         x, weight = hopper.integers(m, k), hopper.integers(n, k)
         torch.cuda.synchronize()
-        with static_weights():
+        with within(static_weights=True):
             y = hopper.linear(x, weight, schedule=schedule)
         assert torch.equal(y, exact(x, weight).bfloat16()), (m, n, k, picks[-1])
 
@@ -62,7 +62,7 @@ def test_inputs_and_residuals_are_still_waited_for(kernels):
 
     def chain():
         y = x
-        with static_weights():
+        with within(static_weights=True):
             for _ in range(50):
                 y = kernels.linear(y, shuffle)
                 y = kernels.linear(zeros, shuffle, epilogue=torch.add, aux=(y,))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tilewright as tw
-from tilewright.ops.moe import reference
+from tilewright.ops.route import reference
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli import app
-from tilewright.ops.gemm import op as prepared
-from tilewright.ops.gemm.options import Recipe
+from tilewright.core.op import op_of
+from tilewright.ops.gemm.op import Gemm
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.launches import Pins, launch_of
 from tilewright.ops.gemm.plan.tuning import shortlist
@@ -28,7 +28,7 @@ KEY, GPU = "16x64x256 bfloat16 by bfloat16", f"{TARGET.name}, {TARGET.sms} SMs"
 
 def restart():
     tuning.picks_for.cache_clear()
-    prepared.prepare.cache_clear()
+    Gemm.of.cache_clear()
 
 
 @pytest.fixture
@@ -180,8 +180,7 @@ def on_meta(m, n, k, format=None):
 @pytest.mark.parametrize("target", ["h100", "a100"])
 @pytest.mark.parametrize("m, format", [(1, None), (700, None), (16, "int4"), (300, "fp8")])
 def test_each_name_on_a_shortlist_brings_back_its_plan(target, m, format):
-    request = prepared.request_of(Recipe(True), *on_meta(m, 4096, 2048, format), None, (), None)
-    call = prepared.Prepared(request, gpu := TARGETS[target])
+    call = op_of(tw.linear, *on_meta(m, 4096, 2048, format), target=(gpu := TARGETS[target]))
     listed = shortlist(call.problem, gpu, best=8)
     assert launch_of(listed[0], gpu) == call.launch and len(listed) >= 8
     for option in listed[::3]:
@@ -190,8 +189,7 @@ def test_each_name_on_a_shortlist_brings_back_its_plan(target, m, format):
 
 def test_a_file_of_version_1_opens_whole(file, monkeypatch):
     write(file, RELEASED.read_bytes())
-    monkeypatch.setattr(prepared, "target_of", lambda device: TARGETS["h100"])
-    monkeypatch.setattr("tilewright.ops.gemm.api.planned_target", lambda name, device: None)
+    monkeypatch.setattr(Gemm, "target", TARGETS["h100"])
     assert tw.plan(tw.linear, *on_meta(128, 4096, 4096)).note == "tuned"
     assert tw.plan(tw.linear, *on_meta(16, 28672, 4096, "int4"), gate="silu").note == "tuned"
 
@@ -200,9 +198,9 @@ def test_a_saved_plan_runs_though_no_search_would_now_try_it(file, monkeypatch):
     name = "hopper_16x128x256_groups1_swapped_cluster1x1x1_stages4_smem115712_dataparallel"
     key = "4x13056x2560 bfloat16 by int4[1x128]+zero"
     write(file, holding({"h100, 132 SMs": {key: name}}))
-    monkeypatch.setattr(prepared, "target_of", lambda device: TARGETS["h100"])
+    monkeypatch.setattr(Gemm, "target", TARGETS["h100"])
     x, weight = on_meta(4, 13056, 2560)
     weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128), symmetric=False))
-    call = prepared.Prepared(prepared.request_of(Recipe(True), x, weight, None, (), None))
+    call = op_of(tw.linear, x, weight, target=None)
     assert call.plan.note == "tuned" and call.plan.tile == (16, 128, 256)
     assert name not in [x.identity for x in shortlist(call.problem, TARGETS["h100"], best=10**4)]

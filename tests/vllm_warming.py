@@ -13,6 +13,7 @@ from tilewright.ops.moe import launch as moe  # noqa: F401
 from tilewright.ops.moe.api import Options
 from tilewright.ops.norm import launch as norm  # noqa: F401
 from tilewright.ops.quantize import launch as quantize  # noqa: F401
+from tilewright.ops.route import launch as route  # noqa: F401
 from tilewright.planning.targets import TARGETS
 from tilewright.runtime import devices
 from tilewright.runtime.triton import compiler

@@ -34,6 +34,7 @@ from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
 from tilewright.runtime import counters
+from tilewright.runtime.streams import on_stream
 
 H100 = TARGETS["h100"]
 BEST = 24
@@ -137,8 +138,10 @@ def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[st
     extras = [aux if problem.dense else (scales[0], None, one, None) for one in scales]
 
     def run_of(launch: Launch) -> Run:
-        launcher = Launcher(launch, device)
-        return lambda i: launcher((x, weights[i], out, *extras[i]), (), None)
+        launcher = Launcher(launch, device.index)
+        return lambda i: on_stream(
+            device.index, launcher, [x, weights[i], out, *extras[i]], (), None
+        )
 
     def timed(tried: list[Launch], calls: int, rounds: int, round_ms: float) -> dict[Launch, float]:
         counters._slices.clear()  # Each capture takes one, and those before are gone.

@@ -5,13 +5,13 @@ from tilewright import nn
 from tilewright.checkpoints.load import load
 from tilewright.checkpoints.save import save
 from tilewright.core.modes import batch_invariant
+from tilewright.core.op import plan
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
 from tilewright.models.unpatch import unpatch
 from tilewright.ops.attention.api import append_kv, attention_with_kvcache
 from tilewright.ops.gemm.api import gemm, linear
 from tilewright.ops.moe.api import fused_moe
-from tilewright.ops.plan import plan
 from tilewright.ops.quantize.api import prepack, quantize
 from tilewright.ops.route.api import route
 from tilewright.planning.plan import Plan

@@ -11,7 +11,7 @@ from tilewright.core.operands import autocast, unpermuted
 from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import Inputs, set_inputs
 from tilewright.nn import Linear
-from tilewright.ops.moe import act_order
+from tilewright.ops.moe.api import act_order
 from tilewright.runtime.devices import interpreting
 
 

@@ -12,8 +12,8 @@ from tilewright.cli.options import DType, best_device, three_sizes
 from tilewright.cli.peers.attention import Problem, peers_for
 from tilewright.cli.peers.entry import WithPeers, admitted
 from tilewright.cli.timing import copies_for, race
+from tilewright.core.op import plan
 from tilewright.ops.attention.api import attention_with_kvcache
-from tilewright.ops.plan import plan
 from tilewright.planning.matrix import cdiv
 from tilewright.runtime.devices import describe, target_of
 

@@ -21,9 +21,9 @@ from tilewright.cli.options import (
 from tilewright.cli.peers.entry import WithPeers, admitted
 from tilewright.cli.peers.linear import Problem, peers_for
 from tilewright.cli.timing import Run, host_us, race
-from tilewright.core.operands import input_block
+from tilewright.core.op import plan
 from tilewright.formats.quantized import Block, Quantized
-from tilewright.ops.gemm.api import linear, plan
+from tilewright.ops.gemm.api import linear
 from tilewright.ops.quantize.api import quantize
 from tilewright.pointwise.activations import ACTIVATIONS, trace_epilogue
 from tilewright.runtime.devices import describe
@@ -78,7 +78,7 @@ def measure(
     residual = x.new_empty(m, n // 2 if layer.gate else n).normal_() if layer.residual else None
     codes = None
     if layer.activations and isinstance(layers[0], Quantized):
-        codes = quantize(x, layer.activations, block=input_block(layers[0], None))
+        codes = quantize(x, layer.activations, block=(1, layers[0].block[1]))
     given, input_dtype = x, layer.activations
     if layer.prequantized and codes is not None:
         given, input_dtype = codes, None

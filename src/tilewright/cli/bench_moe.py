@@ -22,11 +22,11 @@ from tilewright.cli.options import (
 from tilewright.cli.peers.entry import WithPeers, admitted
 from tilewright.cli.peers.moe import Problem, peers_for
 from tilewright.cli.timing import copies_for, race
+from tilewright.core.op import plan
 from tilewright.formats.quantized import Block
 from tilewright.models.patch import patch
 from tilewright.nn import MoE
 from tilewright.ops.moe.api import fused_moe
-from tilewright.ops.plan import plan
 from tilewright.ops.route.api import route
 from tilewright.runtime.devices import describe, target_of
 

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tilewright.cli.options import DType, check_size, three_sizes
-from tilewright.ops.gemm import api as product
+from tilewright.core import op
+from tilewright.ops.gemm.api import linear
 from tilewright.planning.matrix import cdiv
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK, WorkItem
@@ -89,8 +90,8 @@ def plan(
     if max(m, n) * k * dtype.torch.itemsize >= 2**63:
         raise ValueError(f"M, N and K are {m}, {n} and {k}: want operands of under 2^63 bytes")
     x, weight = (torch.empty(rows, k, dtype=dtype.torch, device="meta") for rows in (m, n))
-    found = product.plan(
-        product.linear,
+    found = op.plan(
+        linear,
         x,
         weight,
         target=target,

@@ -14,12 +14,10 @@ from torch import Tensor
 from tilewright.cli.layers import Gate, operands
 from tilewright.cli.options import Activations, DType, Weights, best_device, three_sizes
 from tilewright.cli.timing import Run, race
-from tilewright.core.operands import input_block
+from tilewright.core.op import op_of
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.gemm.api import epilogue_of
-from tilewright.ops.gemm.multiply import multiply
-from tilewright.ops.gemm.op import Prepared, request_of
-from tilewright.ops.gemm.options import Recipe
+from tilewright.ops.gemm.api import epilogue_of, multiply
+from tilewright.ops.gemm.options import Options
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.ops.gemm.plan.tuning import handicap_us, key_of, shortlist
 from tilewright.ops.quantize.api import quantize
@@ -43,7 +41,7 @@ def _agrees(got: Tensor, expected: Tensor) -> bool:
 
 
 def search(
-    recipe: Recipe,
+    options: Options,
     x: Tensor,
     weights: list[Tensor],
     aux: tuple[Tensor, ...],
@@ -51,22 +49,22 @@ def search(
     advance: Callable[[float], None],
 ) -> Outcome:
     """`advance` is told each fraction of the work as it is done."""
-    if recipe.input_dtype and isinstance(weights[0], Quantized):  # Only the product is timed.
-        x = quantize(x, recipe.input_dtype, block=input_block(weights[0], None))
-    recipe, target = recipe._replace(input_dtype=None), target_of(x.device)
-    call = Prepared(request_of(recipe, x, weights[0], None, aux, None), target)
-    picks = {x.identity: handicap_us(x, target) for x in shortlist(call.problem, target, best)}
-    default, out = next(iter(picks)), call.out.empty()
+    if options.input_dtype and isinstance(weights[0], Quantized):  # Only the product is timed.
+        x = quantize(x, options.input_dtype, block=(1, weights[0].block[1]))
+    options, target = options._replace(input_dtype=None), target_of(x.device)
+    op = op_of(multiply, options, x, weights[0], aux=aux, target=target)
+    picks = {x.identity: handicap_us(x, target) for x in shortlist(op.problem, target, best)}
+    default, out = next(iter(picks)), op.out.empty()
 
     def run(pick: str, i: int) -> Tensor:
-        return multiply(recipe._replace(pins=Pins(pick=pick)), x, weights[i], aux=aux, out=out)
+        return multiply(options._replace(pins=Pins(pick=pick)), x, weights[i], aux=aux, out=out)
 
     expected = run(default, 0).to(torch.float32, copy=True)
     runs: dict[str, Run] = {}
     for pick in picks:
         out.fill_(torch.nan)
         if not _agrees(run(pick, 0), expected):
-            raise RuntimeError(f"{pick} and {default} disagree on {key_of(call.problem)}")
+            raise RuntimeError(f"{pick} and {default} disagree on {key_of(op.problem)}")
         runs[pick] = partial(run, pick)
         advance(1 / (len(picks) + 1))
     heats = race(runs, len(weights), x.device, rounds=3, round_ms=1)
@@ -74,7 +72,7 @@ def search(
     us = race({pick: runs[pick] for pick in finalists}, len(weights), x.device)
     winner = min(us, key=lambda pick: (us[pick] + picks[pick]) * (1 - NOISE * (pick == default)))
     advance(1 / (len(picks) + 1))
-    return Outcome(key_of(call.problem), winner, us[default], us[winner])
+    return Outcome(key_of(op.problem), winner, us[default], us[winner])
 
 
 def tune(
@@ -108,8 +106,8 @@ def tune(
             x, _, layers = operands((m, n, k), dtype.torch, device, (weights, activations))
             aux = (x.new_zeros(m, n // 2 if gate else n),) * residual
             fused, _ = epilogue_of(None, gate, torch.add if residual else None, aux, False)
-            recipe = Recipe(True, fused, input_dtype=activations)
-            key, pick, before, after = search(recipe, x, layers, aux, best, advance)
+            options = Options(True, fused, input_dtype=activations)
+            key, pick, before, after = search(options, x, layers, aux, best, advance)
             tuning.save(path, target_of(device), {key: pick})
             table.add_row(key, f"{before:.1f}", f"{after:.1f}", f"{before / after:.2f}x")
     Console(markup=False).print(table)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.core.layouts import Layout, key_of
+from tilewright.core.layouts import Layout, bare_key
 from tilewright.formats.quantized import Quantized
 
 
@@ -13,11 +13,10 @@ def overlap(first: Tensor, second: Tensor) -> bool:
     """Whether the stretches of memory that they lie in meet."""
     if isinstance(second, Quantized):
         return any(part is not None and overlap(first, part) for part in second.parts[:3])
-    if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+    if first.is_meta or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return False
     (begin, end), (other_begin, other_end) = (
-        (t.data_ptr(), t.data_ptr() + Layout(*key_of("tensor", t)).span_bytes)
-        for t in (first, second)
+        (t.data_ptr(), t.data_ptr() + Layout.of(bare_key(t)).span_bytes) for t in (first, second)
     )
     return max(begin, other_begin) < min(end, other_end)
 
@@ -31,7 +30,7 @@ def apart_from(
     """
 
     def is_out(tensor: Tensor) -> bool:
-        return tensor.data_ptr() == out.data_ptr() and key_of("aux", tensor) == key_of("out", out)
+        return tensor.data_ptr() == out.data_ptr() and bare_key(tensor) == bare_key(out)
 
     return [t.clone() if overlap(out, t) else t for t in operands] + [
         t.clone() if t is not None and overlap(out, t) and not is_out(t) else t for t in pointwise

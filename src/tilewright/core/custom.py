@@ -12,18 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core.modes import mode, within
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import VALUE_DTYPES, Parts, Quantized
 from tilewright.formats.views import handles
 from tilewright.pointwise.expression import Epilogue, Expression
 
-UNSPLIT: tuple[Any, str] = ((), "()")
 parsed = lru_cache(maxsize=4096)(literal_eval)
 
 
 def tracing() -> bool:
     """Whether `torch.compile` or a dispatch mode must see this call as one operation."""
-    return torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    traced = torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return traced and mode.now.planning is None
 
 
 def flat_epilogue(epilogue: Epilogue) -> tuple[Any, ...]:
@@ -46,29 +47,31 @@ def as_tensor(scale: Any, like: Tensor) -> Tensor | None:
     return torch.full((), float(scale), dtype=torch.float32, device=like.device)
 
 
-def define(name: str, arguments: str, returns: str, real: Any, fake: Any) -> Any:
-    """Registers `torch.ops.tilewright.<name>`. `fake` only shapes the results: `real` checks."""
+def define(
+    name: str, arguments: str, returns: str, real: Any, fake: Any, gradient: Any = None
+) -> Callable[..., Any]:
+    """Registers `torch.ops.tilewright.<name>`, and returns a function that calls it.
+
+    That adds three arguments. A graph runs later, so it keeps the thread's modes. And it holds
+    plain tensors only, so each `Quantized` leaves its codes in its place, and passes its other
+    tensors and a description.
+
+    Args:
+        fake: It only shapes the results, since `real` checks.
+        gradient: A function that saves what the backward needs, and the backward.
+    """
     op = torch.library.custom_op(
         f"tilewright::{name}",
-        real,
+        _whole(real),
         mutates_args=re.findall(r"!\) (\w+)", arguments),
-        schema=f"({arguments}) -> {returns}",
+        schema=f"({arguments}, bool[2] modes, Tensor?[] parts, str quants) -> {returns}",
     )
-    op.register_fake(fake)
-    return op
-
-
-def define_quantized(name: str, arguments: str, returns: str, real: Any, fake: Any) -> Any:
-    """Likewise, for an op whose tensors may be `Quantized`. Its callers append `UNSPLIT`.
-
-    Graphs hold plain tensors only. So each `Quantized` leaves its codes in its place, and puts its
-    other tensors and a description into those two arguments.
-    """
-    arguments += ", Tensor?[] parts, str codings"
-    op = define(name, arguments, returns, _joining(real), _joining(fake))
+    op.register_fake(_whole(fake))
+    if gradient:
+        op.register_autograd(gradient[1], setup_context=gradient[0])
     packet = getattr(torch.ops.tilewright, name)
     handles(packet)(lambda *given: packet(*_split(*given[:-2])))
-    return op
+    return lambda *given: packet(*given, [mode.now.invariant, mode.now.static_weights], (), "()")
 
 
 def _split(*arguments: Any) -> list[Any]:
@@ -82,13 +85,18 @@ def _split(*arguments: Any) -> list[Any]:
     return [*plain, others, repr(tuple(quants))]
 
 
-def _joining(function: Callable[..., Any]) -> Callable[..., Any]:
-    def joined(*arguments: Any) -> Any:
-        *whole, others, quants = arguments
+def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It gets the arguments and the modes that the op's caller had."""
+
+    def called(*arguments: Any) -> Any:
+        *whole, (invariant, static_weights), others, quants = arguments
         for i, (place, block, format, shuffled, dtype, transposed) in enumerate(parsed(quants)):
             scale, zero, perm = others[3 * i : 3 * i + 3]
             parts = Parts(whole[place], scale, zero, perm, block, FORMATS[format], False, shuffled)
             whole[place] = Quantized.of(parts, VALUE_DTYPES[dtype], transposed)
-        return function(*whole)
+        if (invariant, static_weights) == mode.now[:2]:
+            return function(*whole)
+        with within(invariant=invariant, static_weights=static_weights):
+            return function(*whole)
 
-    return joined
+    return called

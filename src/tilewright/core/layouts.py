@@ -1,19 +1,22 @@
-"""Tensors described without their data, and their many dimensions folded into a product's three."""
+"""Tensors described without their data, and their many dimensions folded into a GEMM's three."""
 
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 from math import prod
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tilewright.formats.quantized import Quantized
 from tilewright.planning.matrix import LINE_BYTES, Matrix, round_up
 from tilewright.runtime import memory
 from tilewright.runtime.devices import interpreting
+
+PLAIN, STRIDED = (Tensor, torch.nn.Parameter), torch.strided
 
 
 @cache
@@ -30,6 +33,10 @@ class Layout(NamedTuple):
     offset_bytes: int = 0  # from the start of a cache line
 
     @staticmethod
+    def of(key: "Key | None") -> Any:
+        return key and Layout(tuple(key[0]), *key[1:])
+
+    @staticmethod
     def contiguous(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Layout":
         strides = list(accumulate((max(size, 1) for size in reversed(shape)), mul, initial=1))
         return Layout(tuple(shape), tuple(reversed(strides[:-1])), dtype, device)
@@ -37,7 +44,7 @@ class Layout(NamedTuple):
     def empty(self) -> Tensor:
         shape, strides, dtype, device, _ = self
         if (index := _gpu_index(device)) is not None and index == torch._C._cuda_getDevice():
-            return memory.empty_on_gpu(tuple(shape), tuple(strides), dtype)  # not a `torch.Size`
+            return memory.empty_on_gpu(shape, strides, dtype)
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
     def transposed(self) -> "Layout":
@@ -59,6 +66,11 @@ class Layout(NamedTuple):
         return (steps + 1) * self.dtype.itemsize if all(self.shape) else 0
 
     @property
+    def is_contiguous(self) -> bool:
+        packed = Layout.contiguous(self.shape, self.dtype, self.device)
+        return not all(self.shape) or self.expanded(self.shape)[1] == packed.expanded(self.shape)[1]
+
+    @property
     def may_overlap_itself(self) -> bool:
         reach = 0
         for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
@@ -75,6 +87,8 @@ def check_dense(argument: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         came = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"{argument} must be a dense tensor, got {came}")
+    if type(tensor) is Quantized:
+        raise TypeError(f"{argument} is Quantized: want a plain tensor")
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         _refuse_tangent(argument, tensor)
 
@@ -87,7 +101,9 @@ def _refuse_tangent(argument: str, tensor: Tensor) -> None:
 
 
 def key_of(argument: str, tensor: Tensor) -> Key:
-    check_dense(argument, tensor)
+    usual = type(tensor) in PLAIN and tensor.layout is STRIDED and forward_ad._current_level < 0
+    if not usual:
+        check_dense(argument, tensor)
     return bare_key(tensor)
 
 
@@ -121,3 +137,8 @@ def fold(layout: Layout, batch_dims: int, *, tidy: bool = True) -> Matrix | None
     if tidy and rows <= 1:
         row = round_up(max(cols, 1), 64) if col == 1 else 1
     return Matrix(layout.dtype, batch, row, col, layout.offset_bytes)
+
+
+def matrix_of(layout: Layout | None) -> Any:
+    """For a vector or a matrix, which always folds."""
+    return layout and fold(layout, 0, tidy=False)

@@ -1,58 +1,61 @@
-"""What a thread has promised or asked for: `batch_invariant`, and two modes for serving."""
+"""What a thread has promised or asked for, which holds for every operation that it calls."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
-
-from tilewright.ops.gemm.launch.launcher import is_compiled
-from tilewright.ops.gemm.plan.launches import Launch
+from tilewright.planning.targets import Target
 
 
-class _Mode(threading.local):
+@dataclass(eq=False)
+class Planning:
+    """One call of `plan`. It equals no other, so it never gets a plan that was kept."""
+
+    target: Target | None
+
+
+class Modes(NamedTuple):
+    """They are part of every `Op`'s key."""
+
+    invariant: bool = False
+    static_weights: bool = False  # No kernel that is on its way writes a GEMM's second operand.
+    planning: Planning | None = None
+
+
+class _Thread(threading.local):  # Dynamo rejects a `ContextVar`.
     def __init__(self) -> None:
-        self.invariant = self.static_weights = self.precompiled = False
+        self.now, self.precompiled = Modes(), False
 
 
-mode = _Mode()
+mode = _Thread()
 
 
 @contextmanager
-def batch_invariant() -> Iterator[None]:
+def within(**changes: Any) -> Iterator[None]:
+    before = mode.now
+    mode.now = before._replace(**changes)
+    try:
+        yield
+    finally:
+        mode.now = before
+
+
+def batch_invariant() -> AbstractContextManager[None]:
     """Within it, a row's or a sequence's bits do not depend on the rest of its batch.
 
     It covers `gemm`, `linear`, `fused_moe` and `attention_with_kvcache`, on this thread. Each then
     keeps to one kernel and never splits a sum, which is slower, most of all for small batches.
     """
-    before, mode.invariant = mode.invariant, True
-    try:
-        yield
-    finally:
-        mode.invariant = before
-
-
-@contextmanager
-def static_weights() -> Iterator[None]:
-    """Promises that no kernel on its way writes a product's second operand. It is not exported."""
-    before, mode.static_weights = mode.static_weights, True
-    try:
-        yield
-    finally:
-        mode.static_weights = before
+    return within(invariant=True)
 
 
 @contextmanager
 def precompiled() -> Iterator[None]:
-    """A new size takes the best plan whose kernel has compiled, if any has. It is not exported."""
+    """A new size takes the best plan whose kernel has compiled, if any has."""
     before, mode.precompiled = mode.precompiled, True
     try:
         yield
     finally:
         mode.precompiled = before
-
-
-def at_hand(device: torch.device) -> Callable[[Launch], bool] | None:
-    """For `planning.choice.choose`."""
-    return partial(is_compiled, device) if mode.precompiled else None

@@ -1,5 +1,6 @@
 """Operands, plain or quantized, on their way into an operation."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
@@ -39,7 +40,11 @@ class QuantKey:
         rows, cols = self.stored[0][0][-2:]
         return block_sides(self.block, (rows, cols * 8 // FORMATS[self.name].bits))
 
-    def quant(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> QuantLayout:
+    def input_block(self, static: object) -> Block:
+        """For quantizing a GEMM's input to match this weight, with a `static` scale or without."""
+        return 1, -1 if static else self.block[0 if self.transposed else 1]
+
+    def layout(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> QuantLayout:
         """`flipped` says that the parts are stored as `[K, rows]`."""
         format = FORMATS[self.name]
         nibbles = "" if format.bits == 8 else "rows" if flipped else "k"
@@ -52,7 +57,7 @@ quant_key = lru_cache(maxsize=4096)(QuantKey)
 
 def keys_of(argument: str, operand: Tensor) -> tuple[Key, QuantKey | None]:
     """A `Quantized` remembers its own, for as long as its parts stay where they are."""
-    if not isinstance(operand, Quantized):
+    if type(operand) is not Quantized:
         return key_of(argument, operand), None
     parts, memo = operand.parts, operand.memo  # its parts, their addresses, and its keys
     data, scale, zero, _, block, format, _, shuffled = parts
@@ -88,14 +93,17 @@ def check_static_scale(argument: str, scale: object, x: Tensor) -> None:
         raise ValueError(f"{argument} must be positive and finite, or a tensor, got {scale!r}")
 
 
-def input_block(weight: Quantized, static_scale: object) -> Block:
-    """For quantizing a product's input on the fly."""
-    return 1, weight.block[1] if static_scale is None else -1
-
-
 def unpermuted(t: Quantized) -> Quantized:
     """With its columns as they are stored."""
     return Quantized.of(t.parts._replace(perm=None), t.dtype, t.transposed)
+
+
+def check_untracked(operation: str, names: Iterable[str], tensors: Iterable[object]) -> None:
+    """For an operation that has no gradient."""
+    for name, t in zip(names, tensors, strict=True) if torch.is_grad_enabled() else ():
+        if t is not None and isinstance(t, Tensor) and t.requires_grad:
+            came = f"{name} requires grad, and {operation} has no gradient"
+            raise ValueError(f"{came}: want torch.no_grad(), or a detached tensor")
 
 
 def check_dtype(argument: str, dtype: object, allowed: tuple[torch.dtype, ...]) -> None:

@@ -14,8 +14,7 @@ from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models import saving as saving  # Unpickling a patched model comes here too.
 from tilewright.models.cache import append_as_stock, append_in_place
 from tilewright.models.masks import Reach, reach_of
-from tilewright.ops.attention.api import attention_with_kvcache
-from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE
+from tilewright.ops.attention.api import MAX_HEAD_SIZE, attention_with_kvcache
 
 NAME = "tilewright"
 # SDPA lacks their sinks or their soft cap. Any other model is on "eager" for a reason of its own.

@@ -9,8 +9,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models.calibration import RoundingCache
-from tilewright.ops.attention.api import append_kv
-from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE
+from tilewright.ops.attention.api import MAX_HEAD_SIZE, append_kv
 
 LEAST_SPARE = 16  # positions
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.modes import static_weights
+from tilewright.core.modes import within
 from tilewright.models import experts
 from tilewright.models.layers import Attention, Dense, Sparse, layers_of, obstacle
 from tilewright.models.merge import QKV
@@ -126,7 +126,7 @@ class Decoder:
         return self.head(hidden[starts[1:] - 1])
 
     def _step(self) -> Tensor:
-        with static_weights():
+        with within(static_weights=True):
             logits = self.head(self._hidden(self.tokens))
         self.lengths += 1
         return logits

@@ -13,9 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterfac
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.models import gates
 from tilewright.models.calibration import forget_inputs
-from tilewright.ops.moe import unfused
-from tilewright.ops.moe.api import Options, run
-from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.moe.api import Options, Tensors, run, unfused
 from tilewright.planning.matrix import MAX_EXPERTS
 
 NAME = "tilewright"

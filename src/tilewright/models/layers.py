@@ -10,7 +10,7 @@ from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models.merge import GATE_UP, QKV
 from tilewright.nn import Linear
 from tilewright.nn.joint import Product
-from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE
+from tilewright.ops.attention.api import MAX_HEAD_SIZE
 from tilewright.ops.norm.api import MAX_WIDTH
 
 FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")

@@ -6,9 +6,7 @@ from torch import Tensor
 from tilewright.core.operands import check_count
 from tilewright.nn.linear import Linear
 from tilewright.nn.ranks import Ranks, Shared, Summed
-from tilewright.ops.moe import unfused
-from tilewright.ops.moe.api import Options, run
-from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.moe.api import Options, Tensors, run, unfused
 from tilewright.ops.route.api import route
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.pointwise.activations import Pointwise, trace_hidden

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 
 @dataclass(frozen=True)
 class Target:
@@ -52,10 +50,3 @@ def named_target(name: str) -> Target:
     if not isinstance(name, str) or name.lower() not in TARGETS:
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {name!r}")
     return TARGETS[name.lower()]
-
-
-def planned_target(name: str | None, device: torch.device) -> Target | None:
-    """The `target` argument of `plan`. None stands for the tensors' own device."""
-    if name is None and device.type == "meta":
-        raise ValueError("target is None and the tensors are on meta: want a name, such as 'h100'")
-    return None if name is None else named_target(name)

@@ -1,1 +1,1 @@
-"""From a plan to a launch: compiling, arguments, and the memory that shared tiles meet in."""
+"""Devices, streams, scratch memory, the tuning file, and Triton itself."""

@@ -7,13 +7,16 @@ from functools import cache
 
 import torch
 
-from tilewright.ops.gemm.plan.hopper.configs import PTX_TYPES
 from tilewright.planning.targets import CPU, TARGETS, Target
 
 HOPPER_TRITONS = ("3.8.", "3.9.")
 CURE = "install PyTorch 2.14 to 2.16, which bring one of those"
 SUSTAINED = 0.9  # of the memory's peak rate
 _vetoes: list[str] = []  # why the Hopper family may not run in this process
+
+
+class HopperVetoError(RuntimeError):
+    """The family of a plan has just been vetoed."""
 
 
 def veto_hopper(reason: str) -> None:
@@ -47,7 +50,7 @@ def describe(device: torch.device, dtype: torch.dtype, weights: str | None = Non
     if target is CPU:
         how = "the portable kernels, interpreted" if interpreting() else "the PyTorch reference"
     else:
-        hopper = target.runs_hopper and dtype in PTX_TYPES
+        hopper = target.runs_hopper and dtype in (torch.float16, torch.bfloat16)
         how = "the portable kernels"
         if hopper:
             how = "the Hopper kernels where they apply" if weights else "the Hopper kernels"
@@ -58,6 +61,8 @@ def describe(device: torch.device, dtype: torch.dtype, weights: str | None = Non
 @cache
 def _gpu_target(index: int) -> Target:
     import triton
+
+    from tilewright.runtime.triton.driver import utils
 
     gpu = torch.cuda.get_device_properties(index)
     backend = "hip" if torch.version.hip else "cuda"
@@ -79,7 +84,7 @@ def _gpu_target(index: int) -> Target:
             t.name in gpu.name.lower().replace(" ", ""),
         ),
     )
-    limits = triton.runtime.driver.active.utils.get_device_properties(index)
+    limits = utils().get_device_properties(index)
     # NVIDIA's clock is in kHz, with two transfers a cycle. AMD's does not tell how many.
     peak = limits["mem_clock_rate"] * limits["mem_bus_width"] / 4000 if backend == "cuda" else 0
     return replace(

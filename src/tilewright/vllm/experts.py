@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.utils import replace_parameter
 
+from tilewright.core.op import plan
 from tilewright.formats.quantized import Quantized
 from tilewright.ops.moe import api as experts
 from tilewright.ops.quantize.api import prepack
@@ -50,8 +51,8 @@ def _check_fast(weights: list[Tensor], top_k: int, options: experts.Options) -> 
     x = torch.empty(256, weights[1].shape[1], dtype=weights[1].dtype, device=weights[1].device)
     routing = (x.new_empty(256, top_k, dtype=dtype) for dtype in (torch.float32, torch.int32))
     how = {"gated": options.gated, "input_dtype": options.input_dtype, "target": "h100"}
-    plan = experts.plan(experts.fused_moe, x, *weights, *routing, **how)  # type: ignore[arg-type]
-    if plan.pipeline != "hopper" or "is portable" in plan.note:
+    found = plan(experts.fused_moe, x, *weights, *routing, **how)  # type: ignore[arg-type]
+    if found.pipeline != "hopper" or "is portable" in found.note:
         raise ValueError("the Hopper kernels do not take its sizes, dtype or blocks")
 
 

@@ -10,8 +10,9 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
+from tilewright.core.op import plan
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops.gemm import api as product
+from tilewright.ops.gemm.api import linear
 from tilewright.ops.quantize.api import prepack
 from tilewright.vllm import ops
 from tilewright.vllm.weights import Names, Stored, Verdict, checked, from_words, store
@@ -41,9 +42,9 @@ def _check_fast(weight: Tensor, fp8_input: bool = False) -> None:
     """Raises a `ValueError` unless the Hopper kernels read it in place. Others lose to vLLM's."""
     x = torch.empty(16, weight.shape[1], dtype=weight.dtype, device=weight.device)
     input_dtype = "fp8" if fp8_input else None
-    plan = product.plan(product.linear, x, weight, input_dtype=input_dtype, target="h100")
-    if plan.pipeline != "hopper" or plan.note:
-        raise ValueError(plan.note or "its rows are not aligned to 16 bytes")
+    found = plan(linear, x, weight, input_dtype=input_dtype, target="h100")
+    if found.pipeline != "hopper" or found.note:
+        raise ValueError(found.note or "its rows are not aligned to 16 bytes")
 
 
 def _linear(x: Tensor, *arguments: Any) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tilewright.core.modes import static_weights
+from tilewright.core.modes import within
 from tilewright.formats.quantized import Block
-from tilewright.ops.gemm import api as product
+from tilewright.ops.gemm import api as gemm
 from tilewright.ops.norm.api import rms_norm
 from tilewright.ops.quantize.api import quantize
 from tilewright.vllm.warmup import rehearsed
@@ -66,8 +66,8 @@ def linear(
         x = quantize(x, "fp8", block=x_block, scale=static_scale)
     elif fp8_input:
         input_dtype = "fp8"
-    with static_weights():
-        return product.linear(x, weight, bias, gate=gate, input_dtype=input_dtype, **options)  # type: ignore[arg-type]
+    with within(static_weights=True):
+        return gemm.linear(x, weight, bias, gate=gate, input_dtype=input_dtype, **options)  # type: ignore[arg-type]
 
 
 def _linear_like(x: Tensor, x_scale: Any, residual: Any, data: Tensor, *rest: Any) -> Tensor:

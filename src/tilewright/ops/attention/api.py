@@ -1,26 +1,28 @@
 """`append_kv` and `attention_with_kvcache`."""
 
-import inspect
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from tilewright.ops.attention.arguments import (
-    APPEND_NAMES,
-    ATTENTION_NAMES,
-    OPTION_NAMES,
-    append_request,
-    attention_request,
-    keys_of,
+from tilewright.core import custom
+from tilewright.core.layouts import bare_key
+from tilewright.core.modes import mode
+from tilewright.core.op import plannable
+from tilewright.ops.attention.arguments import attention_options, sorted_out
+from tilewright.ops.attention.op import Attention
+from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
+
+__all__ = ["MAX_HEAD_SIZE", "append_kv", "attention_with_kvcache"]
+INPUTS = Tensors._fields.index("out")
+OPTIONS = (
+    "SymInt? length, bool attends, bool causal, bool interleaved, float k_factor, float v_factor, "
+    "float? softmax_scale, int[2] window, float softcap, int splits, bool wants_lse, "
+    "SymInt? max_queries"
 )
-from tilewright.ops.attention.op import prepare
-from tilewright.ops.attention.plan.problem import Tensors
-from tilewright.ops.attention.running import run
-from tilewright.planning.plan import Plan
-from tilewright.planning.targets import named_target
 
 
+@plannable
 def append_kv(
     k_cache: Tensor,
     v_cache: Tensor,
@@ -56,10 +58,11 @@ def append_kv(
         *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
         *(cache_batch_idx, cu_seqlens, k_scale, v_scale, slot_mapping, positions),
     )
-    out, _ = run(append_request(given, causal, rotary_interleaved))
+    out, _ = _run(*sorted_out(given, causal, rotary_interleaved))
     return q if out is None else out
 
 
+@plannable
 def attention_with_kvcache(
     q: Tensor,
     k_cache: Tensor | None,
@@ -126,20 +129,67 @@ def attention_with_kvcache(
         *(cache_leftpad, alibi_slopes, sinks),
     )
     options = (softmax_scale, window_size, softcap, num_splits, return_softmax_lse, max_seqlen_q)
-    out, lse = run(attention_request(given, causal, rotary_interleaved, *options))
+    out, lse = _run(*sorted_out(given, causal, rotary_interleaved, *attention_options(*options)))
     return (out, lse) if return_softmax_lse else out
 
 
-def plan(op: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
-    bound = inspect.signature(op).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given, appends = bound.arguments, op is append_kv
-    request = (append_request if appends else attention_request)(
-        Tensors._make(map(given.get, APPEND_NAMES if appends else ATTENTION_NAMES)),
-        *(given[name] for name in OPTION_NAMES if name in given),
-    )
-    call = prepare(keys_of(request.tensors), request.options, request.length is not None)
-    call.length_of(request.length)
-    if target is None and call.device.type == "meta":
-        raise ValueError("target is None and the tensors are on meta: want a name, such as 'h100'")
-    return call.plan(None if target is None else named_target(target))
+def _run(t: Tensors, options: Options, length: int | None) -> tuple[Tensor | None, Tensor | None]:
+    """The result or the rotated queries, and the log-sum-exp."""
+    if not custom.tracing():
+        return _launch(t, options, length)
+    writes = t.k is not None and t.k_cache is not None
+    op = _append if not options.attends else _append_and_attend if writes else _attend
+    out, lse = op(*t[:INPUTS], length, *options)
+    return out if _has_out(t, options) else None, lse if options.wants_lse else None
+
+
+def _launch(t: Tensors, options: Options, length: int | None) -> Any:
+    keys = tuple([None if x is None else bare_key(x) for x in t])
+    op = Attention.of(mode.now, keys, options, length is not None)
+    length = op.length_of(length)
+    results = op.run(t, length)
+    if op.writes:
+        torch.autograd.graph.increment_version(t[3:5])
+    return results
+
+
+def _has_out(t: Tensors, options: Options) -> bool:
+    return t.q is not None and (options.attends or t.cos is not None)
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> tuple[Tensors, Options, int | None]:
+    options = Options(*arguments[INPUTS + 1 :])
+    options = options._replace(window=(options.window[0], options.window[1]))
+    return Tensors(*arguments[:INPUTS]), options, arguments[INPUTS]
+
+
+def _tensors(t: Tensors, out: Tensor | None, lse: Tensor | None) -> tuple[Tensor, ...]:
+    """An op's results cannot be None, so an absent one is empty."""
+    like = next(x for x in t if x is not None)
+    return tuple(like.new_empty(0) if x is None else x for x in (out, lse))
+
+
+def _real(*arguments: Any) -> tuple[Tensor, ...]:
+    t, options, length = _unpacked(arguments)
+    return _tensors(t, *_launch(t, options, length))
+
+
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
+    (t, options, _), out, lse = _unpacked(arguments), None, None
+    if _has_out(t, options):
+        values = next(x for x in (t.v, t.v_cache, t.q) if x is not None) if options.attends else t.q
+        out = t.q.new_empty((*t.q.shape[:-1], values.shape[-1]))
+    if options.wants_lse:
+        *outer, queries, heads, _ = t.q.shape
+        lse = t.q.new_empty((*outer, heads, queries), dtype=torch.float32)
+    return _tensors(t, out, lse)
+
+
+def _define(name: str, **types: str) -> Any:
+    tensors = ", ".join(f"{types.get(x, 'Tensor?')} {x}" for x in Tensors._fields[:INPUTS])
+    return custom.define(name, f"{tensors}, {OPTIONS}", "(Tensor, Tensor)", _real, _fake)
+
+
+_append = _define("append_kv", k_cache="Tensor(a!)", v_cache="Tensor(b!)")
+_append_and_attend = _define("append_and_attend", k_cache="Tensor(a!)", v_cache="Tensor(b!)")
+_attend = _define("attend")

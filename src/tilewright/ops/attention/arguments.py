@@ -3,14 +3,13 @@
 from math import inf
 from numbers import Real
 from operator import index
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.core.layouts import Key, bare_key, check_dense
-from tilewright.core.modes import mode
-from tilewright.formats.quantized import Quantized
+from tilewright.core.layouts import check_dense
+from tilewright.core.operands import check_untracked
 from tilewright.ops.attention.plan.problem import Options, Tensors
 
 INTS = (int, torch.SymInt)  # `index` would make `torch.compile` specialize on their values
@@ -20,16 +19,6 @@ APPEND_NAMES = Tensors(
     *("positions", "cache_leftpad", "alibi_slopes", "sinks"),
 )
 ATTENTION_NAMES = APPEND_NAMES._replace(starts="cu_seqlens_q")
-OPTION_NAMES = (
-    *("causal", "rotary_interleaved", "softmax_scale", "window_size", "softcap", "num_splits"),
-    *("return_softmax_lse", "max_seqlen_q"),
-)
-
-
-class Request(NamedTuple):
-    tensors: Tensors
-    options: Options
-    length: int | None  # `cache_seqlens`, if it is one number
 
 
 def names_of(options: Options) -> Tensors:
@@ -79,52 +68,33 @@ def _window(sides: Any) -> tuple[int, int]:
     return _integer("window_size[0]", sides[0], -1), _integer("window_size[1]", sides[1], -1)
 
 
-def append_request(given: Tensors, causal: Any, interleaved: Any) -> Request:
-    """`given` has the arguments as they came, where lengths and scales may be numbers."""
-    return _request(given, False, causal, interleaved)
-
-
-def attention_request(given: Tensors, causal: Any, interleaved: Any, *options: Any) -> Request:
-    """`options` are the rest of `OPTION_NAMES`."""
-    softmax_scale, window, softcap, splits, wants_lse, longest = options
-    if _integer("num_splits", splits, 0) > 1 and mode.invariant:
-        raise ValueError(f"num_splits is {splits}: under tw.batch_invariant(), want 0 or 1")
-    return _request(
-        given,
-        True,
-        causal,
-        interleaved,
+def attention_options(
+    softmax_scale: Any, window: Any, softcap: Any, splits: Any, wants_lse: Any, longest: Any
+) -> tuple[Any, ...]:
+    """The fields of `Options` that only attention has."""
+    return (
         None if softmax_scale is None else _number("softmax_scale", softmax_scale),
         _window(window),
         _number("softcap", softcap, 0),
-        index(splits),
+        index(_integer("num_splits", splits, 0)),
         bool(wants_lse),
         None if longest is None else _integer("max_seqlen_q", longest, 0),
-        mode.invariant,
     )
 
 
-def _request(t: Tensors, attends: bool, causal: Any, interleaved: Any, *others: Any) -> Request:
+def sorted_out(
+    t: Tensors, causal: Any, interleaved: Any, *attention: Any
+) -> tuple[Tensors, Options, int | None]:
+    """In `t`, lengths and scales may be numbers. The last result is a length that is one."""
     lengths, length = _lengths(t.lengths)
     k_scales, k_scale = _scale("k_scale", t.k_scale)
     v_scales, v_scale = _scale("v_scale", t.v_scale)
-    options = Options(attends, bool(causal), bool(interleaved), k_scale, v_scale, *others)
+    attends = len(attention) > 0
+    options = Options(attends, bool(causal), bool(interleaved), k_scale, v_scale, *attention)
     if lengths is not t.lengths or k_scales is not t.k_scale or v_scales is not t.v_scale:
         t = t._replace(lengths=lengths, k_scale=k_scales, v_scale=v_scales)
-    tracking = torch.is_grad_enabled()
     for name, tensor in zip(names_of(options), t, strict=True):
-        if tensor is None:
-            continue
-        check_dense(name, tensor)
-        if type(tensor) is Quantized:
-            raise TypeError(f"{name} must be a plain tensor, got Quantized")
-        if tracking and tensor.requires_grad:
-            wanted = "torch.no_grad(), or a detached tensor"
-            raise ValueError(
-                f"{name} requires grad, and this operation has no gradient: want {wanted}"
-            )
-    return Request(t, options, length)
-
-
-def keys_of(tensors: Tensors) -> tuple[Key | None, ...]:
-    return tuple([None if t is None else bare_key(t) for t in tensors])
+        if tensor is not None:
+            check_dense(name, tensor)
+    check_untracked("attention_with_kvcache" if attends else "append_kv", names_of(options), t)
+    return t, options, length

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from tilewright.device.arguments import WORKSPACE
 from tilewright.formats.numbers import FORMATS, kernel_dtype
-from tilewright.ops.attention.plan.launches import Append, Decode, Launches, Prefill
+from tilewright.ops.attention.plan.launches import Append, Decode, Prefill
 from tilewright.ops.attention.plan.problem import Problem, Tensors, View, width_of
 from tilewright.ops.attention.plan.tilings import stages_of
 from tilewright.ops.attention.portable.append import tilewright_append
@@ -17,7 +17,6 @@ from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.planning.targets import Target
 from tilewright.runtime.counters import counters_for
 from tilewright.runtime.memory import scratch
-from tilewright.runtime.streams import on_stream
 from tilewright.runtime.triton.compiler import Pointer, hinted
 from tilewright.runtime.triton.program import Program
 
@@ -115,9 +114,9 @@ class Kernel:
         problem: Problem,
         launch: Append | Prefill | Decode,
         target: Target,
-        device: int | None,
+        gpu: int | None,
     ) -> None:
-        self.launch, options = launch, {"num_warps": launch.tiling.warps}
+        self.launch, self.gpu, options = launch, gpu, {"num_warps": launch.tiling.warps}
         if isinstance(launch, Append):
             self.dropped = NO_QUERIES if problem.options.attends else {}
         else:
@@ -128,31 +127,13 @@ class Kernel:
         views, (kernel, own) = problem.views._replace(**self.dropped), _kernel_of(launch)
         stand_ins = (_each(_pointer, views), 0, *[WORKSPACE] * isinstance(launch, Decode))
         kept = (_call(problem, views, target), *own)
-        self.program = Program(kernel, stand_ins, kept, launch.grid, target, device, **options)
+        self.program = Program(kernel, stand_ins, kept, launch.grid, target, gpu, **options)
 
     def __call__(self, tensors: Tensors, length: int, stream: int) -> None:
         if self.dropped:
             tensors = tensors._replace(**self.dropped)
         if not isinstance(self.launch, Decode):
-            return self.program.with_tensors((tensors, length), stream)
-        partials = scratch(self.launch.workspace_floats, self.program.device)
-        counters = counters_for(self.launch.grid, self.program.device, stream)
-        return self.program.with_tensors((tensors, length, (partials, counters)), stream)
-
-
-class CacheLauncher:
-    """Without a `device` its kernels are only compiled, or interpreted."""
-
-    def __init__(
-        self, problem: Problem, launches: Launches, target: Target, device: int | None
-    ) -> None:
-        self.index = device
-        self.kernels = [Kernel(problem, one, target, device) for one in launches if one]
-
-    def __call__(self, tensors: Tensors, length: int) -> None:
-        """`length` is that of every sequence, unless `tensors` has the lengths."""
-        on_stream(self.index, self._launch, tensors, length)
-
-    def _launch(self, tensors: Tensors, length: int, stream: int) -> None:
-        for kernel in self.kernels:
-            kernel(tensors, length, stream)
+            return self.program((tensors, length), stream)
+        partials = scratch(self.launch.workspace_floats, self.gpu)
+        counters = counters_for(self.launch.grid, self.gpu, stream)
+        return self.program((tensors, length, (partials, counters)), stream)

@@ -1,23 +1,19 @@
-"""A checked call on a KV cache. A request's first call makes one, and later ones reuse it."""
+"""A call on a KV cache, checked and planned."""
 
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tilewright.core.layouts import Key, Layout
+from tilewright.core.modes import Modes
+from tilewright.core.op import Op
 from tilewright.ops.attention import reference
 from tilewright.ops.attention.checks import CACHE_FORMATS, Checker
 from tilewright.ops.attention.plan.launches import launches_of, plan_of
 from tilewright.ops.attention.plan.problem import MAX_LENGTH, Options, Problem, Tensors, View
 from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.planning.plan import Plan
-from tilewright.planning.targets import Target
-from tilewright.runtime.devices import interpreting, target_of
-
-if TYPE_CHECKING:
-    from tilewright.ops.attention.launch import CacheLauncher
 
 RANKS = dict.fromkeys(("q", "k", "v", "out"), 4) | {"lse": 3, "slopes": 2, "positions": 2}
 
@@ -34,7 +30,7 @@ def _view(name: str, layout: Layout) -> View:
     return View(layout.dtype, strides, layout.offset_bytes % VECTOR_BYTES == 0, span)
 
 
-def _problem(layouts: Tensors, options: Options, checker: Checker) -> Problem:
+def _problem(layouts: Tensors, options: Options, checker: Checker, modes: Modes) -> Problem:
     q, k, v = (checker.given.get(name) for name in "qkv")
     queries, new = (x.shape[-3] if x else 0 for x in (layouts.q, k))
     rows, cacheless = max(queries, new), "k_cache" not in checker.given
@@ -63,6 +59,8 @@ def _problem(layouts: Tensors, options: Options, checker: Checker) -> Problem:
         CACHE_FORMATS.get(layouts.k_cache.dtype),
         pairs,
         min(positions, MAX_LENGTH),
+        modes.invariant,
+        modes.static_weights,
     )
 
 
@@ -102,41 +100,24 @@ def _kernel_layouts(layouts: Tensors, options: Options) -> Tensors:
     return layouts._replace(k_cache=k_cache, v_cache=v_cache)
 
 
-class Prepared:
-    def __init__(
-        self,
-        keys: tuple[Key | None, ...],
-        options: Options,
-        has_length: bool,
-        static_weights: bool = False,
-    ) -> None:
-        given = Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in keys))
+class Attention(Op):
+    """It is run on `Tensors` and a `length_of`, and gives the result and the log-sum-exp."""
+
+    def prepare(self, keys: tuple[Key | None, ...], options: Options, has_length: bool) -> None:
+        if options.splits > 1 and self.modes.invariant:
+            came = f"num_splits is {options.splits}"
+            raise ValueError(f"{came}: under tw.batch_invariant(), want 0 or 1")
+        given = Tensors._make(map(Layout.of, keys))
         checker = Checker(given, options, has_length)
         checker.check()
         self.layouts = _kernel_layouts(given, options)
-        self.problem = _problem(self.layouts, options, checker)._replace(
-            static_weights=static_weights
-        )
+        self.problem = _problem(self.layouts, options, checker, self.modes)
         _check_sizes(self.problem)
-        self.device = self.layouts.k_cache.device
-        self.on_cpu, self.writes = self.device.type == "cpu", bool(given.k and given.k_cache)
+        self.device, self.writes = self.layouts.k_cache.device, bool(given.k and given.k_cache)
 
-    def plan(self, target: Target | None) -> Plan:
-        target = target or target_of(self.device)
-        return plan_of(self.problem, launches_of(self.problem, target), target)
-
-    @cached_property
-    def launcher(self) -> "CacheLauncher":
-        from tilewright.ops.attention.launch import CacheLauncher
-
-        target = target_of(self.device)
-        launches = launches_of(self.problem, target)
-        return CacheLauncher(
-            self.problem,
-            launches,
-            target,
-            self.device.index if self.device.type == "cuda" else None,
-        )
+    @property
+    def plan(self) -> Plan:
+        return plan_of(self.problem, launches_of(self.problem, self.target), self.target)
 
     def length_of(self, length: int | None) -> int:
         """The length of every sequence, where no tensor has them."""
@@ -161,22 +142,31 @@ class Prepared:
             raise ValueError(f"{came}: want {needed}, one for each position")
         return length
 
-    def __call__(self, tensors: Tensors, length: int | None) -> tuple[Tensor | None, Tensor | None]:
-        length, layouts = self.length_of(length), self.layouts
+    def _for_kernels(self, tensors: Tensors) -> Tensors:
+        """As `_kernel_layouts` describes them."""
+        layouts, (q, k, v, k_cache, v_cache) = self.layouts, tensors[:5]
         out, lse = layouts.out and layouts.out.empty(), layouts.lse and layouts.lse.empty()
-        q, k, v, k_cache, v_cache = tensors[:5]
         if k_cache is None and layouts.k:
             k_cache, v_cache = layouts.k_cache.empty(), layouts.v_cache.empty()
         elif k_cache is None:
             k, v, k_cache, v_cache = None, None, k, v
-        tensors = Tensors._make((layouts.q and q, k, v, k_cache, v_cache, *tensors[5:-2], out, lse))
-        if self.on_cpu and not interpreting():
-            reference.run(self.problem, tensors, length)
-        else:
-            self.launcher(tensors, length)
-        if self.writes:
-            torch.autograd.graph.increment_version((k_cache, v_cache))
-        return out, lse
+        return Tensors._make((layouts.q and q, k, v, k_cache, v_cache, *tensors[5:-2], out, lse))
 
+    def reference(self, tensors: Tensors, length: int) -> tuple[Tensor | None, ...]:
+        tensors = self._for_kernels(tensors)
+        reference.run(self.problem, tensors, length)
+        return tensors[-2:]
 
-prepare = lru_cache(maxsize=4096)(Prepared)
+    def compile(self) -> Callable[..., tuple[Tensor | None, ...]]:
+        from tilewright.ops.attention.launch import Kernel
+
+        launches = filter(None, launches_of(self.problem, self.target))
+        self.kernels = [Kernel(self.problem, one, self.target, self.gpu) for one in launches]
+
+        def launch(tensors: Tensors, length: int, stream: int) -> tuple[Tensor | None, ...]:
+            tensors = self._for_kernels(tensors)
+            for kernel in self.kernels:
+                kernel(tensors, length, stream)
+            return tensors[-2:]
+
+        return launch

@@ -1,26 +1,25 @@
-"""`gemm`, `linear` and their `plan`."""
+"""`gemm` and `linear`, with their custom op and their way into autograd."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from operator import is_
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tilewright.core import custom
+from tilewright.core.aliasing import apart_from, check_apart
 from tilewright.core.layouts import check_dense
+from tilewright.core.op import plannable
 from tilewright.core.operands import autocast
 from tilewright.formats.quantized import Quantized
 from tilewright.formats.views import handles
-from tilewright.ops.gemm.checks import check_workspace
-from tilewright.ops.gemm.multiply import multiply
-from tilewright.ops.gemm.op import Prepared, request_of
+from tilewright.ops.gemm.checks import result_shape
+from tilewright.ops.gemm.gradients import gradients
+from tilewright.ops.gemm.op import gemm_of
 from tilewright.ops.gemm.operands import check_input_dtype, lined_up
-from tilewright.ops.gemm.options import Recipe, pins_of
-from tilewright.ops.gemm.shortcut import quantizing_linear
-from tilewright.planning.plan import Plan
+from tilewright.ops.gemm.options import Options, options_from, pins_of
 from tilewright.planning.schedules import Schedule
-from tilewright.planning.targets import planned_target
 from tilewright.pointwise.activations import Pointwise, trace_epilogue, trace_gate
 from tilewright.pointwise.expression import Epilogue
 
@@ -28,6 +27,7 @@ BARE, BIASED = Epilogue(), Epilogue(bias=True)
 UNTRACED = (None, ())
 
 
+@plannable
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -63,10 +63,11 @@ def gemm(
     if torch._C._is_any_autocast_enabled():
         a, b = autocast(a), autocast(b)
     fused, numbers = epilogue_of(bias, None, epilogue, aux, accumulate)
-    recipe = Recipe(False, fused, out_dtype, pins_of(schedule, tile, pipeline))
-    return multiply(recipe, a, b, bias, aux, numbers, None, out, workspace)
+    options = Options(False, fused, out_dtype, pins_of(schedule, tile, pipeline))
+    return multiply(options, a, b, bias, aux, numbers, None, out, workspace)
 
 
+@plannable
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -97,39 +98,10 @@ def linear(
     if torch._C._is_any_autocast_enabled():
         x, weight = autocast(x), autocast(weight)
     if input_dtype is not None or input_scale is not None:
-        if (
-            not custom.tracing()
-            and gate is input_scale is epilogue is out is out_dtype is workspace is None
-            and schedule is tile is pipeline is None
-            and type(aux) is tuple
-            and not (aux or accumulate)
-            and (result := quantizing_linear(x, weight, bias, input_dtype)) is not None
-        ):
-            return result
         check_input_dtype(x, weight, input_dtype, input_scale)
     fused, numbers = epilogue_of(bias, gate, epilogue, aux, accumulate)
-    recipe = Recipe(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)
-    return multiply(recipe, x, weight, bias, aux, numbers, input_scale, out, workspace)
-
-
-def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
-    bound = inspect.signature(op).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    a, b = (autocast(operand) for operand in bound.args[:2])
-    input_dtype, input_scale = given.get("input_dtype"), given.get("input_scale")
-    if input_dtype is not None or input_scale is not None:
-        check_input_dtype(a, b, input_dtype, input_scale)
-    bias, aux = given["bias"], given["aux"]
-    fused, _ = epilogue_of(bias, given.get("gate"), given["epilogue"], aux, given["accumulate"])
-    pins = pins_of(given["schedule"], given["tile"], given["pipeline"])
-    recipe = Recipe(op is linear, fused, given["out_dtype"], pins, input_dtype)
-    a, b, scales, out = lined_up(recipe, a, b, input_scale, given["out"])
-    request = request_of(recipe, a, b, bias, aux, out, scales)
-    call = Prepared(request, planned_target(target, a.device))
-    if given["workspace"] is not None:
-        check_workspace(given["workspace"], call.plan.workspace_bytes, a.device)
-    return call.plan
+    options = Options(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)
+    return multiply(options, x, weight, bias, aux, numbers, input_scale, out, workspace)
 
 
 def epilogue_of(
@@ -146,14 +118,128 @@ def epilogue_of(
         return BARE if bias is None else BIASED, ()
     for i, t in enumerate(aux):
         check_dense(f"aux[{i}]", t)
-        if isinstance(t, Quantized):
-            raise TypeError(f"aux[{i}] is Quantized: want a plain tensor")
     gating, gate_numbers = UNTRACED if gate is None else trace_gate(gate)
     function, numbers = UNTRACED if epilogue is None and not aux else trace_epilogue(epilogue, aux)
     return Epilogue(bias is not None, gating, function, bool(accumulate)), gate_numbers + numbers
 
 
-# PyTorch's own products, `F.linear` among them, come here when an operand is quantized.
+def multiply(
+    options: Options,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    aux: Sequence[Tensor] = (),
+    numbers: tuple[float, ...] = (),
+    input_scale: Tensor | float | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """A GEMM's three ways: as a custom op, through autograd, or straight to its kernel."""
+    tracked = torch.is_grad_enabled() and _any_requires_grad(a, b, bias, out, *aux)
+    if tracked and out is not None:
+        raise ValueError("out is given while a tensor requires grad: want out=None, or no_grad")
+    if custom.tracing():  # A graph manages its own scratch memory, so `workspace` is not used.
+        tensors = (a, b, bias, list(aux), list(numbers), custom.as_tensor(input_scale, a))
+        if out is None:
+            return _custom(*tensors, options.text(), options.out_dtype)
+        _custom_into(out, *tensors, options.text(), options.out_dtype)
+        return out
+    if tracked:
+        return _Differentiable.apply(options, numbers, input_scale, workspace, a, b, bias, *aux)
+    return _launch(options, a, b, bias, aux, numbers, input_scale, out, workspace)
+
+
+def _any_requires_grad(*tensors: object) -> bool:
+    for t in tensors:  # noqa: SIM110 (a generator costs a microsecond)
+        if t is not None and isinstance(t, Tensor) and t.requires_grad:
+            return True
+    return False
+
+
+def _launch(
+    options: Options,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    aux: Sequence[Tensor],
+    numbers: tuple[float, ...],
+    input_scale: Tensor | float | None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    rows, b, scales, into = lined_up(options, a, b, input_scale, out)
+    op = gemm_of(options, rows, b, bias, aux, into, scales, workspace)
+    if workspace is not None:
+        check_apart(workspace, (out, a, b, bias, *aux))
+    if into is None:
+        result = op.run(rows, b, bias, aux, None, scales, workspace, numbers)
+        return result[0] if rows is not a and rows.dim() > a.dim() else result
+    safe = apart_from(into, (rows, b), (scales, bias, *aux))
+    if not all(map(is_, safe, (rows, b, scales, bias, *aux))):
+        rows, b, scales, bias, *aux = safe  # A copy may have another layout.
+        op = gemm_of(options, rows, b, bias, aux, into, scales, workspace)
+    op.run(rows, b, bias, aux, into, scales, workspace, numbers)
+    torch.autograd.graph.increment_version(into)
+    return cast(Tensor, out)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, options: Options, numbers: Any, input_scale: Any, workspace: Any, *tensors: Any
+    ) -> Tensor:
+        a, b, bias, *aux = tensors
+        ctx.options, ctx.numbers, ctx.input_scale = options, numbers, input_scale
+        ctx.save_for_backward(*tensors)
+        return _launch(options, a, b, bias, aux, numbers, input_scale, None, workspace)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call = (ctx.options, ctx.numbers, ctx.input_scale)
+        grads = gradients(multiply, *call, ctx.saved_tensors, ctx.needs_input_grad[4:], grad)
+        return None, None, None, None, *grads
+
+
+def _real(*arguments: Any, out: Tensor | None = None) -> Tensor:
+    a, b, bias, aux, numbers, input_scale, text, out_dtype = arguments
+    return _launch(options_from(text, out_dtype), a, b, bias, aux, tuple(numbers), input_scale, out)
+
+
+def _real_into(out: Tensor, *arguments: Any) -> None:
+    _real(*arguments, out=out)
+
+
+def _fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+    options = options_from(*rest[-2:])
+    coded_a = isinstance(a, Quantized) and not isinstance(b, Quantized)
+    dtype = torch.int32 if a.dtype == b.dtype == torch.int8 else b.dtype if coded_a else a.dtype
+    shape = result_shape(options, a.shape, b.shape)
+    return torch.empty(shape, dtype=options.out_dtype or dtype, device=a.device)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, bias, aux, ctx.numbers, input_scale, text, out_dtype, *_ = inputs
+    ctx.options = options_from(text, out_dtype)
+    ctx.save_for_backward(input_scale, a, b, bias, *aux)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (input_scale, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
+    call = (ctx.options, tuple(ctx.numbers), input_scale)
+    a, b, bias, *aux = gradients(multiply, *call, tensors, (*needs[:3], *needs[3]), grad)
+    return a, b, bias, aux, *([None] * len(x) if isinstance(x, list) else None for x in needs[4:])
+
+
+_ARGUMENTS = (
+    "Tensor a, Tensor b, Tensor? bias, Tensor[] aux, float[] numbers, Tensor? input_scale, "
+    "str options, ScalarType? out_dtype"
+)
+_custom = custom.define("gemm", _ARGUMENTS, "Tensor", _real, _fake, (_save, _backward))
+_custom_into = custom.define(
+    "gemm_into", f"Tensor(a!) out, {_ARGUMENTS}", "()", _real_into, lambda *_: None
+)
+
+# PyTorch's own GEMMs, `F.linear` among them, come here when an operand is quantized.
 handles(torch.ops.aten.linear)(linear)
 handles(torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.matmul)(gemm)
 

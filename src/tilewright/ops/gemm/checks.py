@@ -1,16 +1,15 @@
-"""A product's arguments, and the reasons to refuse them."""
+"""A GEMM's arguments, and the reasons to refuse them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from tilewright.core.layouts import Key, Layout
 from tilewright.core.operands import QuantKey, check_dtype
 from tilewright.formats.quantized import VALUE_DTYPES
-from tilewright.ops.gemm.options import Recipe
+from tilewright.ops.gemm.options import Options
 from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.pointwise.expression import Epilogue
 
@@ -18,36 +17,35 @@ INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch
 AUX_DTYPES = (*VALUE_DTYPES, torch.float64, *INTEGERS)
 
 
-class Request(NamedTuple):
-    """All that decides what a call launches. Equal requests are prepared once."""
-
-    recipe: Recipe
+class GemmKey(NamedTuple):
+    options: Options
     a: Key
     b: Key
-    coded: tuple[QuantKey | None, QuantKey | None]
+    quants: tuple[QuantKey | None, QuantKey | None]
     bias: Key | None
     aux: tuple[Key, ...]
     out: Key | None
     tf32: bool
     input_scales: Key | None  # the static ones, if `a` is to be quantized with such
+    workspace: Key | None
 
     @property
     def epilogue(self) -> Epilogue:
-        return self.recipe.epilogue
+        return self.options.epilogue
 
     @property
     def dtype(self) -> torch.dtype:
         """That of the plain operand, or else of the first."""
-        return self.b[2] if self.coded[0] and not self.coded[1] else self.a[2]
+        return self.b[2] if self.quants[0] and not self.quants[1] else self.a[2]
 
     @property
     def names(self) -> tuple[str, str]:
-        return ("x", "weight") if self.recipe.linear else ("a", "b")
+        return ("x", "weight") if self.options.linear else ("a", "b")
 
     def tensors(self) -> Iterator[tuple[str, Layout]]:
         named = [*zip(self.names, (self.a, self.b), strict=True), ("bias", self.bias)]
         named += [*((f"aux[{i}]", key) for i, key in enumerate(self.aux)), ("out", self.out)]
-        return ((name, Layout(tuple(key[0]), *key[1:])) for name, key in named if key)
+        return ((name, Layout.of(key)) for name, key in named if key)
 
 
 def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
@@ -56,9 +54,9 @@ def _broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] |
     return tuple(y if x == 1 else x for x, y in pairs) if fit else None
 
 
-def result_shape(recipe: Recipe, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+def result_shape(options: Options, a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     """The sizes may be symbols."""
-    if not recipe.linear:
+    if not options.linear:
         batch = _broadcast(a[:-2], b[:-2])
         if min(len(a), len(b)) < 2 or a[-1] != b[-2] or batch is None:
             wanted = "[..., M, K] and [..., K, N], with batches that broadcast"
@@ -66,20 +64,20 @@ def result_shape(recipe: Recipe, a: Sequence[int], b: Sequence[int]) -> tuple[in
         return (*batch, a[-2], b[-1])
     if not a or len(b) != 2 or a[-1] != b[1]:
         raise ValueError(f"x is {list(a)} and weight is {list(b)}: want [..., K] and [N, K]")
-    if b[0] % recipe.epilogue.num_accs:
+    if b[0] % options.epilogue.num_accs:
         raise ValueError(
             f"weight has {b[0]} rows: with a gate, want an even number, gate rows first"
         )
-    return (*a[:-1], b[0] // recipe.epilogue.num_accs)
+    return (*a[:-1], b[0] // options.epilogue.num_accs)
 
 
-def check(request: Request) -> Layout:
-    """The result's layout, if the request can run."""
-    tensors = dict(request.tensors())
-    a_name, b_name = request.names
-    a, out_dtype = tensors[a_name], request.recipe.out_dtype
-    shape = result_shape(request.recipe, a.shape, tensors[b_name].shape)
-    integer = request.a[2] == request.b[2] == torch.int8
+def check(key: GemmKey) -> Layout:
+    """The result's layout, if the call can run."""
+    tensors = dict(key.tensors())
+    a_name, b_name = key.names
+    a, out_dtype = tensors[a_name], key.options.out_dtype
+    shape = result_shape(key.options, a.shape, tensors[b_name].shape)
+    integer = key.a[2] == key.b[2] == torch.int8
     operands, results = (
         ((torch.int8,), (*VALUE_DTYPES, torch.int32)) if integer else (VALUE_DTYPES, VALUE_DTYPES)
     )
@@ -88,7 +86,7 @@ def check(request: Request) -> Layout:
         if tensor.device != a.device:
             raise ValueError(f"{name} is on {tensor.device}: want {a.device}, where {a_name} is")
         check_dtype(name, tensor.dtype, allowed.get(name, AUX_DTYPES))
-        if name == "bias" and request.epilogue.gate:
+        if name == "bias" and key.epilogue.gate:
             if tensor.shape != (2 * shape[-1],):
                 raise ValueError(
                     f"bias is {list(tensor.shape)}: with a gate, want [{2 * shape[-1]}]"
@@ -96,17 +94,17 @@ def check(request: Request) -> Layout:
         elif name.startswith(("bias", "aux")) and _broadcast(tensor.shape, shape) != shape:
             came = f"{name} is {list(tensor.shape)}"
             raise ValueError(f"{came}: want a shape that broadcasts to the result's {list(shape)}")
-    if tensors[b_name].dtype != a.dtype and not any(request.coded):
+    if tensors[b_name].dtype != a.dtype and not any(key.quants):
         raise TypeError(f"{b_name} is {tensors[b_name].dtype}: want {a.dtype}, as {a_name} is")
     if out_dtype is not None:
         check_dtype("out_dtype", out_dtype, results)
     out = tensors.get("out")
-    dtype = out_dtype or (out.dtype if out else torch.int32 if integer else request.dtype)
-    if dtype == torch.int32 and request.epilogue != Epilogue():
+    dtype = out_dtype or (out.dtype if out else torch.int32 if integer else key.dtype)
+    if dtype == torch.int32 and key.epilogue != Epilogue():
         wanted = "a float out_dtype for a bias, a gate, an epilogue or accumulate"
         raise TypeError(f"the result is torch.int32: want {wanted}")
     if out is None:
-        if request.epilogue.accumulate:
+        if key.epilogue.accumulate:
             raise ValueError("accumulate=True needs an out to add to, got out=None")
         return Layout.contiguous(shape, dtype, a.device)
     if out.shape != shape:
@@ -119,17 +117,22 @@ def check(request: Request) -> Layout:
     return out
 
 
-def check_workspace(workspace: Tensor, needed_bytes: int, device: torch.device) -> None:
-    if not isinstance(workspace, Tensor) or workspace.dtype != torch.uint8:
-        came = str(workspace.dtype) if isinstance(workspace, Tensor) else type(workspace).__name__
-        raise TypeError(f"workspace must be a uint8 tensor, got {came}")
+def check_input(x: Layout) -> None:
+    if x.dtype not in VALUE_DTYPES:
+        raise TypeError(f"x is {x.dtype}: with input_dtype, want float16, bfloat16 or float32")
+    if not x.shape:
+        raise ValueError("x is []: want [..., K]")
+
+
+def check_workspace(workspace: Layout, needed_bytes: int, device: torch.device) -> None:
+    if workspace.dtype != torch.uint8:
+        raise TypeError(f"workspace must be a uint8 tensor, got {workspace.dtype}")
     if workspace.device != device:
-        raise ValueError(
-            f"workspace is on {workspace.device}: want {device}, where the operands are"
-        )
-    if not workspace.is_contiguous() or workspace.data_ptr() % VECTOR_BYTES:
-        came = f"strides {list(workspace.stride())} at offset {workspace.storage_offset()}"
+        came = f"workspace is on {workspace.device}"
+        raise ValueError(f"{came}: want {device}, where the operands are")
+    if not workspace.is_contiguous or workspace.offset_bytes % VECTOR_BYTES:
+        came = f"strides {list(workspace.strides)} at offset {workspace.offset_bytes}"
         raise ValueError(f"workspace has {came}: want it contiguous and aligned to 16 bytes")
-    if workspace.numel() < needed_bytes:
-        came = f"workspace has {workspace.numel()} bytes"
+    if workspace.span_bytes < needed_bytes:
+        came = f"workspace has {workspace.span_bytes} bytes"
         raise ValueError(f"{came}: want {needed_bytes}, as tw.plan(...).workspace_bytes says")

@@ -1,4 +1,4 @@
-"""The product's gradients. Their own products run on the same kernels."""
+"""A GEMM's gradients. Their own GEMMs run on the same kernels."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright.core.modes import within
 from tilewright.core.operands import unpermuted
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.gemm.options import Recipe
+from tilewright.ops.gemm.options import Options
 from tilewright.pointwise.expression import Epilogue
 
 
+@within(invariant=False, static_weights=False)
 def gradients(
     multiply: Callable[..., Tensor],
-    recipe: Recipe,
+    options: Options,
     numbers: tuple[float, ...],
     input_scale: Tensor | float | None,
     tensors: Sequence[Any],
@@ -26,17 +28,17 @@ def gradients(
 
     The sums are made again if the epilogue needs them. Quantizing the input counts as the identity.
     """
-    (a, b, *pointwise), epilogue = tensors, recipe.epilogue
+    (a, b, *pointwise), epilogue = tensors, options.epilogue
     if epilogue.gate or epilogue.function:
-        bare = Recipe(recipe.linear, out_dtype=torch.float32, input_dtype=recipe.input_dtype)
+        bare = Options(options.linear, out_dtype=torch.float32, input_dtype=options.input_dtype)
         sums = multiply(bare, a, b, input_scale=input_scale)
         grad, *grads = _of_epilogue(epilogue, numbers, [sums, *pointwise], wanted[2:], grad)
     else:
         grads = [grad.sum_to_size(pointwise[0].shape) if wanted[2] else None]
-    gemm = partial(multiply, Recipe(linear=False))
+    gemm = partial(multiply, Options(linear=False))
     grad = grad.to(b.dtype if isinstance(a, Quantized) else a.dtype)
-    grad_a = _of_a(gemm, grad, b if recipe.linear else b.mT, a) if wanted[0] else None
-    grad_b = _of_b(gemm, grad, a, b, recipe.linear) if wanted[1] else None
+    grad_a = _of_a(gemm, grad, b if options.linear else b.mT, a) if wanted[0] else None
+    grad_b = _of_b(gemm, grad, a, b, options.linear) if wanted[1] else None
     return [grad_a, grad_b, *grads]
 
 

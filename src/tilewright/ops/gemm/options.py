@@ -1,4 +1,4 @@
-"""What a product does, apart from its tensors."""
+"""What a GEMM does, apart from its tensors."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.core.custom import epilogue_from, flat_epilogue, parsed
-from tilewright.core.modes import mode
 from tilewright.ops.gemm.plan.choice import PIPELINES
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.planning.matrix import Tile
 from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
 from tilewright.pointwise.expression import Epilogue
 
-NO_PINS, STATIC_WEIGHTS = Pins(), Pins(static_weights=True)
+NO_PINS = Pins()
 SCHEDULES = {kind.__name__: kind for kind in (DataParallel, SplitK, StreamK)}
 
 
-class Recipe(NamedTuple):
+class Options(NamedTuple):
     linear: bool  # whether `b` is a weight `[N, K]`, rather than `[..., K, N]`
     epilogue: Epilogue = Epilogue()
     out_dtype: torch.dtype | None = None
@@ -42,16 +41,15 @@ def _flat_schedule(schedule: Schedule | None) -> tuple[Any, ...] | None:
 
 
 @lru_cache(maxsize=4096)
-def recipe_from(text: str, out_dtype: torch.dtype | None) -> Recipe:
+def options_from(text: str, out_dtype: torch.dtype | None) -> Options:
     linear, epilogue, (schedule, tile, *rest), input_dtype = parsed(text)
     pins = Pins(schedule and SCHEDULES[schedule[0]](*schedule[1:]), tile and Tile(*tile), *rest)
-    return Recipe(linear, epilogue_from(epilogue), out_dtype, pins, input_dtype)
+    return Options(linear, epilogue_from(epilogue), out_dtype, pins, input_dtype)
 
 
 def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
-    invariant = mode.invariant
-    if schedule is None and tile is None and pipeline is None and not invariant:
-        return STATIC_WEIGHTS if mode.static_weights else NO_PINS
+    if schedule is None and tile is None and pipeline is None:
+        return NO_PINS
     if schedule is not None and not isinstance(schedule, (DataParallel, SplitK, StreamK)):
         wanted = "tw.StreamK(), tw.SplitK(splits), tw.DataParallel() or None"
         raise TypeError(f"schedule must be {wanted}, got {schedule!r}")
@@ -61,7 +59,4 @@ def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:
         if not isinstance(tile, Sequence) or [type(side) for side in tile] != [int] * 3:
             raise TypeError(f"tile must be three ints (M, N, K), got {tile!r}")
         tile = Tile(*tile)
-    for name, pinned in (("schedule", schedule), ("tile", tile)):
-        if invariant and pinned is not None:
-            raise ValueError(f"{name} is {pinned}: under tw.batch_invariant(), want None")
-    return Pins(schedule, tile, pipeline, invariant, static_weights=mode.static_weights)
+    return Pins(schedule, tile, pipeline)

@@ -1,24 +1,24 @@
 """Experts whose matrices each store their columns in an order of their own: GPTQ's act-order.
 
 Each pair of a token and an expert counts as a token, whose row is gathered in that expert's order.
-Gate and up may differ in it, so they are two grouped products. Nothing waits for the device.
+Gate and up may differ in it, so they are two grouped GEMMs. Nothing waits for the device.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.core.modes import mode
-from tilewright.ops.gemm.launch.launcher import StalePlanError
-from tilewright.ops.moe.checks import Recipe, Tensors, request_of
-from tilewright.ops.moe.op import prepare
+from tilewright.core.operands import uses_tf32
+from tilewright.ops.moe.checks import Tensors, tensor_keys
+from tilewright.ops.moe.op import Moe
 from tilewright.ops.moe.plan import FIRST, MAX_TOKENS, SECOND
 from tilewright.pointwise.expression import Epilogue
 
 MOST_GATHERED = 2**25  # elements at a time, each of which takes an index of eight bytes
-Activation = Callable[[Tensor], Tensor]  # of the first products' results, side by side
+Activation = Callable[[Tensor], Tensor]  # of the first GEMMs' results, side by side
 
 
 class Stack(NamedTuple):
@@ -32,6 +32,23 @@ class Experts(NamedTuple):
     input_dtype: str | None
 
 
+class ActOrder(Moe):
+    """Its tokens are the pairs, and its first weight stands for each of the first stacks."""
+
+    def launch(self, t: Tensors, inputs: Any, how: Any, stream: int) -> Tensor:
+        (experts, activation, known), order = how, self.order(t, stream)
+        _, tokens, _, tables = order
+        if self.layer.sorts:  # Rows past the last live one hold anything.
+            known = known[tokens.clamp(0, len(known) - 1)]
+        sums = []
+        for rows, (weight, _) in zip(inputs, experts.first, strict=True):
+            rest = [self.results[FIRST].empty(), tables[FIRST], tokens]
+            rows = self.quantized(FIRST, rows, None, stream)
+            sums.append(self.gemm(FIRST, rows, weight, rest, (), stream))
+        rows = activation(torch.cat(sums, 1)).gather(1, experts.down.orders[known])
+        return self.second_half(t, self.quantized(SECOND, rows, None, stream), order, stream)
+
+
 def _pairs(
     experts: Experts, activation: Activation, x: Tensor, weights: Tensor, ids: Tensor
 ) -> Tensor:
@@ -40,22 +57,10 @@ def _pairs(
     known = ids.view(len(x), -1).clamp(0, len(down) - 1)
     spread = x[:, None].expand(-1, known.shape[1], -1)
     inputs = [spread.gather(2, stack.orders[known]).flatten(0, 1) for stack in first]
-    recipe = Recipe(Epilogue(), experts.input_dtype, False, False, mode.invariant)
     t = Tensors(inputs[0], first[0].weight, down, weights, ids)
-    call = prepare(request_of(t, recipe, (None, None)))
-    places, tokens, tables, known = ids, None, (ids, ids), known.flatten()
-    if call.sorts:
-        places, tokens, weights, tables = call.mover.sort(ids, None, weights)
-        known = known[tokens.clamp(0, len(ids) - 1)]  # Rows past the last live one hold anything.
-    sums = [
-        call._multiply(FIRST, call._quantized(FIRST, rows, None), w, [tables[FIRST], tokens])
-        for rows, (w, _) in zip(inputs, first, strict=True)
-    ]
-    rows = activation(torch.cat(sums, 1)).gather(1, experts.down.orders[known])
-    rows, rest = call._quantized(SECOND, rows, None), [weights, tables[SECOND], None]
-    if call.merges[SECOND]:
-        return call._multiply(SECOND, rows, down, rest, out=call.output.empty())
-    return call.mover.combine(call._multiply(SECOND, rows, down, rest), places, call.output.empty())
+    options = ((False, False), uses_tf32(x.dtype), True, Epilogue(), experts.input_dtype)
+    op = ActOrder.of(mode.now, *tensor_keys(t), *options)
+    return op.run(t, inputs, (experts, activation, known.flatten()))
 
 
 def run(
@@ -66,12 +71,7 @@ def run(
     most = max(min(MOST_GATHERED // widest, MAX_TOKENS) // top_k, 1)
     results = []
     for rows, *routing in zip(*(t.split(most) for t in (x, topk_weights, topk_ids)), strict=True):
-        try:
-            pairs = _pairs(
-                experts, activation, rows, *(t.flatten().contiguous()[:, None] for t in routing)
-            )
-        except StalePlanError:
-            prepare.cache_clear()
-            return run(experts, activation, x, topk_weights, topk_ids)
+        columns = (t.flatten().contiguous()[:, None] for t in routing)
+        pairs = _pairs(experts, activation, rows, *columns)
         results.append(pairs.view(len(rows), top_k, -1).sum(1))
     return torch.cat(results) if results[1:] else results[0]

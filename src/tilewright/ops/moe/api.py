@@ -1,8 +1,6 @@
 """`fused_moe`."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,36 +8,30 @@ from torch import Tensor
 from tilewright.core import custom
 from tilewright.core.aliasing import apart_from, overlap
 from tilewright.core.modes import mode
-from tilewright.core.operands import autocast, check_static_scale, unpermuted
+from tilewright.core.op import plannable
+from tilewright.core.operands import (
+    autocast,
+    check_static_scale,
+    check_untracked,
+    unpermuted,
+    uses_tf32,
+)
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.gemm.launch.launcher import StalePlanError
-from tilewright.ops.moe import reference
-from tilewright.ops.moe.checks import Recipe, Scales, Tensors, check, request_of
-from tilewright.ops.moe.op import Prepared, prepare
+from tilewright.ops.moe import act_order, unfused
+from tilewright.ops.moe.checks import Options, Scales, Tensors, tensor_keys
+from tilewright.ops.moe.op import Moe, turns
 from tilewright.ops.moe.plan import MAX_TOKENS
-from tilewright.ops.quantize.api import quantize_checked
 from tilewright.planning.matrix import VECTOR_BYTES
-from tilewright.planning.plan import Plan
-from tilewright.planning.targets import planned_target
 from tilewright.pointwise.activations import Pointwise, trace_hidden
 from tilewright.pointwise.expression import Epilogue
-from tilewright.runtime.devices import interpreting
 
-LAST_READ = ("down", "down_bias", "topk_weights", "topk_ids")  # while `out` may be written
-
-
-class Options(NamedTuple):
-    activation: Pointwise = "silu"
-    gated: bool = True
-    input_dtype: str | None = None
-    input_scale: Tensor | float | None = None
-    hidden_scale: Tensor | float | None = None
-    weight_on_input: bool = False
-    interleaved: bool = False  # whether gate rows and up rows alternate, as gpt-oss stores them
-    summed: bool = True  # If not, the result may be `[T, top_k, H]`, and ids must be in range.
+__all__ = ["Options", "Tensors", "act_order", "fused_moe", "run", "unfused"]
+# The last kernel alone writes `out`, and of the arguments it reads at most these.
+LAST_READ = ("down", "down_bias", "topk_weights", "topk_ids")
 
 
+@plannable
 def fused_moe(
     x: Tensor,
     gate_up: Tensor,
@@ -87,126 +79,74 @@ def fused_moe(
     )
 
 
-def plan(op: Callable[..., Tensor], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
-    given = inspect.signature(op).bind(*args, **kwargs).arguments
-    options = Options(**{name: given.pop(name) for name in Options._fields if name in given})
-    t, recipe, _ = _recipe(Tensors(**given), options)
-    scales = (options.input_scale, options.hidden_scale)
-    check(request_of(t, recipe, scales))
-    request = request_of(_turns(t, MAX_TOKENS)[0], recipe, scales)
-    return Prepared(request, planned_target(target, t.x.device)).plan
-
-
-def _recipe(t: Tensors, options: Options) -> tuple[Tensors, Recipe, tuple[float, ...]]:
-    """The tensors after any autocast, what is done with them, and the activation's numbers."""
-    if torch._C._is_any_autocast_enabled():
-        t = Tensors(autocast(t.x), autocast(t.gate_up), autocast(t.down), *t[3:])
-    for name, scale in (
-        ("input_scale", options.input_scale),
-        ("hidden_scale", options.hidden_scale),
-    ):
-        if scale is not None and options.input_dtype is None:
+def _check_inputs(t: Tensors, input_dtype: str | None, scales: Scales) -> None:
+    for name, scale in zip(("input_scale", "hidden_scale"), scales, strict=True):
+        if scale is not None and input_dtype is None:
             raise ValueError(f"{name} needs an input_dtype, 'fp8' or 'int8', got None")
         check_static_scale(name, scale, t.x)
-    if options.input_dtype is not None:
-        named_format("input_dtype", options.input_dtype, INPUT_FORMATS)
-        if not (isinstance(t.gate_up, Quantized) and isinstance(t.down, Quantized)):
-            came = f"gate_up is a {type(t.gate_up).__name__} and down a {type(t.down).__name__}"
-            raise TypeError(f"{came}: with input_dtype, want both Quantized")
-    epilogue, numbers = trace_hidden(options.activation, options.gated, t.hidden_smooth is not None)
-    epilogue = Epilogue(t.gate_up_bias is not None, epilogue.gate, epilogue.function)
-    flags = (bool(options.weight_on_input), bool(options.interleaved), mode.invariant)
-    return t, Recipe(epilogue, options.input_dtype, *flags), numbers
+    named_format("input_dtype", input_dtype, INPUT_FORMATS)
+    if not (isinstance(t.gate_up, Quantized) and isinstance(t.down, Quantized)):
+        came = f"gate_up is a {type(t.gate_up).__name__} and down a {type(t.down).__name__}"
+        raise TypeError(f"{came}: with input_dtype, want both Quantized")
 
 
-def _turns(t: Tensors, most: int) -> list[Tensors]:
-    names = [
-        name for name in ("x", "topk_weights", "topk_ids", "out") if getattr(t, name) is not None
-    ]
-    pieces = zip(*(getattr(t, name).split(most) for name in names), strict=True)
-    return [t._replace(**dict(zip(names, piece, strict=True))) for piece in pieces]
-
-
-def _perm_of(weight: Tensor) -> Tensor | None:
-    return weight.perm if isinstance(weight, Quantized) else None
-
-
-def _in_stored_order(t: Tensors) -> Tensors:
-    """The first product's inputs, in the order of the columns that `gate_up` stores."""
-    perm, stored = t.gate_up.perm, unpermuted(t.gate_up)
-    smooth = None if t.input_smooth is None else t.input_smooth.index_select(1, perm)
-    return t._replace(x=t.x.index_select(1, perm), gate_up=stored, input_smooth=smooth)
-
-
-def run(tensors: Tensors, options: Options) -> Tensor:
-    t, recipe, numbers = _recipe(tensors, options)
-    for name, tensor in zip(Tensors._fields, t, strict=True) if torch.is_grad_enabled() else ():
-        if isinstance(tensor, Tensor) and tensor.requires_grad:
-            raise ValueError(
-                f"fused_moe has no gradient, and {name} requires one: want torch.no_grad()"
-            )
+def run(t: Tensors, options: Options) -> Tensor:
+    """`fused_moe`, with the options that only this package's own layers have."""
+    if torch._C._is_any_autocast_enabled():
+        t = Tensors(autocast(t.x), autocast(t.gate_up), autocast(t.down), *t[3:])
     scales = (options.input_scale, options.hidden_scale)
+    if not (options.input_dtype is scales[0] is scales[1] is None):
+        _check_inputs(t, options.input_dtype, scales)
+    check_untracked("fused_moe", Tensors._fields, t)
+    hidden, numbers = trace_hidden(options.activation, options.gated, t.hidden_smooth is not None)
+    epilogue = Epilogue(t.gate_up_bias is not None, hidden.gate, hidden.function)
+    how = (options.input_dtype, bool(options.weight_on_input), bool(options.interleaved))
     if not custom.tracing():
-        return _launch(t, recipe, numbers, scales, options.summed)
-    text = repr((custom.flat_epilogue(recipe.epilogue), *recipe[1:]))
-    rest = (
-        *[custom.as_tensor(scale, t.x) for scale in scales],
-        list(numbers),
-        text,
-        *custom.UNSPLIT,
-    )
+        return _launch(t, numbers, scales, (options.summed, epilogue, *how))
+    text = repr((custom.flat_epilogue(epilogue), *how))
+    rest = (*[custom.as_tensor(scale, t.x) for scale in scales], list(numbers), text)
     if t.out is None:
-        return torch.ops.tilewright.fused_moe(*t[:-1], *rest)
-    torch.ops.tilewright.fused_moe_into(*t, *rest)
+        return _custom(*t[:-1], *rest)
+    _custom_into(*t, *rest)
     return t.out
 
 
-def _launch(
-    t: Tensors, recipe: Recipe, numbers: tuple[float, ...], scales: Scales, summed: bool = True
-) -> Tensor:
-    request = request_of(t, recipe, scales)
-    call, on_reference = prepare(request), t.x.is_cpu and not interpreting()
-    if recipe.invariant and (not t.x.is_contiguous() or t.x.data_ptr() % VECTOR_BYTES):
-        x = t.x.clone(memory_format=torch.contiguous_format)  # Its layout would pick the kernel.
-        return _launch(t._replace(x=x), recipe, numbers, scales)
-    most = 1 if on_reference and recipe.invariant else MAX_TOKENS
-    if len(t.x) > most:
-        out = call.output.empty() if t.out is None else t.out
-        for turn in _turns(Tensors(*apart_from(out, (), t[:-1]), out), most):  # type: ignore[call-arg]
-            _launch(turn, recipe, numbers, scales)
+def _launch(t: Tensors, numbers: tuple[float, ...], scales: Scales, how: tuple[Any, ...]) -> Tensor:
+    """`how` are the last fields of a `MoeKey`."""
+    keys, static = tensor_keys(t), (scales[0] is not None, scales[1] is not None)
+    op = Moe.of(mode.now, *keys, static, uses_tf32(t.x.dtype), *how)
+    if t.x.shape[0] > MAX_TOKENS:
+        out = op.layer.output.empty() if t.out is None else t.out
+        for turn in turns(Tensors._make([*apart_from(out, (), t[:-1]), out]), MAX_TOKENS):
+            _launch(turn, numbers, scales, (True, *how[1:]))
         return out
-    if _perm_of(t.gate_up) is not None:
-        return _launch(_in_stored_order(t), recipe, numbers, scales)
-    if not len(t.x):
-        return call.output.empty() if t.out is None else t.out
-    if on_reference:
-
-        def rounded(which: int, rows: Tensor) -> Tensor:
-            format, block = request.format, request.blocks[which]
-            if format and block:
-                return quantize_checked(rows, format, block, True, scales[which])
-            return rows.to(t.x.dtype)
-
-        result = reference.experts(t, request, numbers, rounded)
-        return result if t.out is None else t.out.copy_(result)
-    if t.out is not None and not call.sorts:  # With a sort, the last kernel reads only scratch.
-        last = {name: x for name in LAST_READ if (x := getattr(t, name)) is not None}
-        if copies := {name: x.clone() for name, x in last.items() if overlap(t.out, x)}:
-            return _launch(t._replace(**copies), recipe, numbers, scales)
-    if t.out is not None:  # Only the last kernel writes it, so it may be `x`.
+    if changes := _copies(t):
+        return _launch(t._replace(**changes), numbers, scales, how)
+    result = op.run(t, numbers, scales)
+    if t.out is not None:
         torch.autograd.graph.increment_version(t.out)
-    try:
-        return call(t, numbers, scales, _perm_of(t.down), summed)
-    except StalePlanError:
-        prepare.cache_clear()
-        return _launch(t, recipe, numbers, scales)
+    return result
+
+
+def _copies(t: Tensors) -> dict[str, Any]:
+    """Stand-ins for those tensors that the kernels cannot take as they are."""
+    if mode.now.invariant and (not t.x.is_contiguous() or t.x.data_ptr() % VECTOR_BYTES):
+        return {"x": t.x.clone(memory_format=torch.contiguous_format)}  # It would pick the kernel.
+    if isinstance(t.gate_up, Quantized) and (perm := t.gate_up.perm) is not None:
+        inputs = {name: x for name in ("x", "input_smooth") if (x := getattr(t, name)) is not None}
+        ordered = {name: x.index_select(1, perm) for name, x in inputs.items()}
+        return ordered | {"gate_up": unpermuted(t.gate_up)}
+    if t.out is None:
+        return {}
+    last = {name: x for name in LAST_READ if (x := getattr(t, name)) is not None}
+    return {name: x.clone() for name, x in last.items() if overlap(t.out, x)}
 
 
 def _real(*arguments: Any) -> Tensor:
     *tensors, input_scale, hidden_scale, numbers, text = arguments
     epilogue, *rest = custom.parsed(text)
-    recipe = Recipe(custom.epilogue_from(epilogue), *rest)
-    return _launch(Tensors(*tensors), recipe, tuple(numbers), (input_scale, hidden_scale))
+    how = (True, custom.epilogue_from(epilogue), *rest)
+    return _launch(Tensors(*tensors), tuple(numbers), (input_scale, hidden_scale), how)
 
 
 def _real_into(*arguments: Any) -> None:
@@ -214,10 +154,10 @@ def _real_into(*arguments: Any) -> None:
 
 
 _INPUTS = ", ".join(f"Tensor{'?' * (i >= 5)} {x}" for i, x in enumerate(Tensors._fields[:-1]))
-_REST = "Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str recipe"
-custom.define_quantized(
+_REST = "Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str options"
+_custom = custom.define(
     "fused_moe", f"{_INPUTS}, {_REST}", "Tensor", _real, lambda x, *_: x.new_empty(x.shape)
 )
-custom.define_quantized(
+_custom_into = custom.define(
     "fused_moe_into", f"{_INPUTS}, Tensor(a!) out, {_REST}", "()", _real_into, lambda *_: None
 )

@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tilewright.core.layouts import Layout, key_of
-from tilewright.core.operands import QuantKey, check_dtype, input_block, keys_of, uses_tf32
-from tilewright.formats.numbers import FORMATS, Format
-from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized
+from tilewright.core.layouts import Key, key_of
+from tilewright.core.operands import QuantKey, check_dtype, keys_of
+from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
+from tilewright.pointwise.activations import Pointwise
 from tilewright.pointwise.expression import Epilogue
 
 INDICES = (torch.int32, torch.int64)
-Scales = tuple[torch.Tensor | float | None, ...]  # the static ones of both products' inputs
+Scales = tuple[torch.Tensor | float | None, ...]  # the static ones of both GEMMs' inputs
 
 
 class Tensors(NamedTuple):
@@ -31,52 +31,45 @@ class Tensors(NamedTuple):
     out: Any = None
 
 
-class Recipe(NamedTuple):
-    """What a call does, apart from its tensors."""
-
-    epilogue: Epilogue
-    input_dtype: str | None
-    weight_on_input: bool
-    interleaved: bool
-    invariant: bool
+OPTIONAL = Tensors._fields[5:]
 
 
-class Request(NamedTuple):
-    """All that decides what a call launches. Equal requests are prepared once."""
+class Options(NamedTuple):
+    activation: Pointwise = "silu"
+    gated: bool = True
+    input_dtype: str | None = None
+    input_scale: torch.Tensor | float | None = None
+    hidden_scale: torch.Tensor | float | None = None
+    weight_on_input: bool = False
+    interleaved: bool = False  # whether gate rows and up rows alternate, as gpt-oss stores them
+    summed: bool = True  # If not, the result may be `[T, top_k, H]`, and ids must be in range.
 
-    keys: Tensors
-    coded: tuple[QuantKey | None, QuantKey | None]
-    epilogue: Epilogue  # of the first product
-    format: Format | None  # that the inputs of both products are quantized to
-    blocks: tuple[Block | None, ...]  # likewise, for each
-    weight_on_input: bool
-    interleaved: bool  # whether gate rows and up rows alternate
-    invariant: bool
+
+class MoeKey(NamedTuple):
+    tensors: tuple[Key | None, ...]
+    quants: tuple[QuantKey | None, QuantKey | None]
+    static: tuple[bool, bool]  # whether each GEMM's input has a static scale
     tf32: bool
-
-    @property
-    def layouts(self) -> Tensors:
-        return Tensors(*(key and Layout(tuple(key[0]), *key[1:]) for key in self.keys))
-
-
-def request_of(t: Tensors, recipe: Recipe, scales: Scales) -> Request:
-    keys = []
-    for place, (name, tensor) in enumerate(zip(t._fields, t, strict=True)):
-        keys.append(None if tensor is None and place >= 5 else key_of(name, tensor))
-        if isinstance(tensor, Quantized) and (
-            place not in (1, 2) or (tensor.transposed and tensor.perm is not None)
-        ):
-            raise TypeError(
-                f"{name} is {tensor!r}: only gate_up and down may be, with no perm but along K"
-            )
-    format = FORMATS[recipe.input_dtype] if recipe.input_dtype else None
-    blocks = tuple(map(input_block, t[1:3], scales)) if format else (None, None)
-    coded = (keys_of("gate_up", t.gate_up)[1], keys_of("down", t.down)[1])
-    tf32 = uses_tf32(t.x.dtype)
-    return Request(Tensors(*keys), coded, recipe.epilogue, format, blocks, *recipe[2:], tf32)
+    summed: bool
+    epilogue: Epilogue  # of the first GEMM
+    input_dtype: str | None
+    weight_on_input: bool = False
+    interleaved: bool = False
 
 
-def _check_types(layouts: Tensors, coded: tuple[QuantKey | None, ...]) -> None:
+def tensor_keys(t: Tensors) -> tuple[tuple[Any, ...], tuple[QuantKey | None, ...]]:
+    """The first two fields of a `MoeKey`."""
+    (gate_up, first), (down, second) = keys_of("gate_up", t.gate_up), keys_of("down", t.down)
+    for name, weight, quant in (("gate_up", t.gate_up, first), ("down", t.down, second)):
+        if quant and quant.transposed and weight.perm is not None:
+            raise TypeError(f"{name} is {weight!r}: want no perm but along K")
+    x, weights = key_of("x", t.x), key_of("topk_weights", t.topk_weights)
+    optional = zip(OPTIONAL, t[5:], strict=True)
+    rest = [None if one is None else key_of(name, one) for name, one in optional]
+    return (x, gate_up, down, weights, key_of("topk_ids", t.topk_ids), *rest), (first, second)
+
+
+def _check_types(layouts: Tensors, quants: tuple[QuantKey | None, ...]) -> None:
     x = layouts.x
     for name, layout in layouts._asdict().items():
         if layout is None:
@@ -86,14 +79,14 @@ def _check_types(layouts: Tensors, coded: tuple[QuantKey | None, ...]) -> None:
         check_dtype(
             name, layout.dtype, INDICES if name in ("topk_ids", "expert_map") else VALUE_DTYPES
         )
-    for name, weight, key in zip(("gate_up", "down"), layouts[1:3], coded, strict=True):
+    for name, weight, key in zip(("gate_up", "down"), layouts[1:3], quants, strict=True):
         if key is None and weight.dtype != x.dtype:
             raise TypeError(f"{name} is {weight.dtype}: want {x.dtype}, as x is, or a Quantized")
 
 
-def check(request: Request) -> None:
-    layouts, num_accs = request.layouts, request.epilogue.num_accs
-    _check_types(layouts, request.coded)
+def check(layouts: Tensors, key: MoeKey) -> None:
+    num_accs = key.epilogue.num_accs
+    _check_types(layouts, key.quants)
     x, gate_up, down, _, ids = (layout.shape for layout in layouts[:5])
     first = "[E, 2I, H]" if num_accs == 2 else "[E, I, H]"
     if (

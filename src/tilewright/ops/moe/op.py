@@ -1,111 +1,148 @@
-"""Runs a planned `fused_moe`. A request's first call prepares it, and later ones reuse that."""
+"""A mixture of experts, checked and planned."""
 
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tilewright.ops.gemm.launch.launcher import Launcher
+from tilewright.core.layouts import Layout
+from tilewright.core.op import Op
+from tilewright.formats.quantized import Quantized
+from tilewright.ops.gemm.launch.launcher import Launcher, at_hand
 from tilewright.ops.gemm.operands import in_kernel_order
-from tilewright.ops.moe.checks import Scales, Tensors
-from tilewright.ops.moe.plan import FIRST, SECOND, Layer, Planned, matrix_of
+from tilewright.ops.moe import reference
+from tilewright.ops.moe.checks import MoeKey, Scales, Tensors, check
+from tilewright.ops.moe.plan import FIRST, SECOND, Layer
 from tilewright.ops.quantize.api import quantize_checked
-
-if TYPE_CHECKING:
-    from tilewright.ops.moe.launch import Mover
+from tilewright.ops.quantize.op import Quantize, static_scales
 
 
-class Prepared(Planned):
-    @cached_property
-    def launchers(self) -> list[Launcher]:
-        return [Launcher(launch, self.device) for launch, _ in self.chosen]
+def turns(t: Tensors, most: int) -> list[Tensors]:
+    """With at `most` so many tokens each."""
+    names = [x for x in ("x", "topk_weights", "topk_ids", "out") if getattr(t, x) is not None]
+    pieces = zip(*(getattr(t, name).split(most) for name in names), strict=True)
+    return [t._replace(**dict(zip(names, piece, strict=True))) for piece in pieces]
 
-    @cached_property
-    def mover(self) -> "Mover":
-        from tilewright.ops.moe.launch import Mover
 
-        x, _, down, weights, ids, _, _, smooth, _, expert_map, out = self.layouts
-        (tokens, top_k), (experts, hidden, _) = ids.shape, down.shape
-        tables = tuple((plan.tile.m, launch.grid.tiles_m) for launch, plan in self.chosen)
-        layer = Layer(
-            *(tokens, top_k, experts, hidden, expert_map.shape[0] if expert_map else 0),
-            *(matrix_of(x), matrix_of(weights), matrix_of(ids), matrix_of(smooth)),
-            *(matrix_of(expert_map), matrix_of(out or self.output)),
-            self.request.weight_on_input,
-            tables if self.sorts else (),
+class Moe(Op):
+    """It is run on `Tensors`, the activation's numbers, and `Scales`."""
+
+    def prepare(self, *fields: Any) -> None:
+        self.key = key = MoeKey(*fields)
+        layouts = Tensors._make(map(Layout.of, key.tensors))
+        check(layouts, key)
+        self.device = layouts.x.device
+        self.layer = layer = Layer(
+            layouts, key, self.target, self.modes.invariant, at_hand(self.gpu)
         )
-        return Mover(layer, self.target, self.device)
-
-    def _quantized(self, which: int, t: Tensor, scale: Any, *factors: Any) -> Tensor:
-        format, block = self.request.format, self.request.blocks[which]
-        if format and block and not self.merges[which]:
-            return quantize_checked(t, format, block, True, scale, *factors)
-        return t
-
-    def _first_input(self, t: Tensors, scale: Any) -> Tensor:
-        if not self.spreads:
-            return self._quantized(FIRST, t.x, scale)
-        factors = self.mover.factors(t.input_smooth, t.topk_weights, t.topk_ids, t.expert_map)
-        if not self.request.format:
-            return self.mover.spread(t.x, factors[0])
-        rows = t.x[:, None].expand(-1, t.topk_ids.shape[1], -1)
-        return self._quantized(FIRST, rows, scale, factors)
-
-    def _multiply(
-        self,
-        which: int,
-        a: Tensor,
-        weight: Tensor,
-        rest: list[Any],
-        numbers: tuple[float, ...] = (),
-        out: Tensor | None = None,
-    ) -> Tensor:
-        """`rest` are the epilogue's tensors and the grouping's."""
-        if out is None:
-            shape = (self.pairs, self.sizes[1 - which])
-            out = torch.empty(shape, dtype=self.dtype, device=self.device)
-        tensors: list[Any] = [a, weight, out, *rest]
-        if self.request.coded[which]:
-            tensors = in_kernel_order(a, weight, tensors[2:])
-        self.launchers[which](tensors, numbers, None)
-        return out
+        self.plan = layer.plan
+        # What the two GEMMs make. The first's input is also spread to the second's shape.
+        shapes = ((layer.pairs, size) for size in layer.sizes[::-1])
+        self.results = [Layout.contiguous(shape, layer.dtype, self.device) for shape in shapes]
 
     def _out(self, t: Tensors) -> Tensor:
-        return self.output.empty() if t.out is None else t.out
+        return self.layer.output.empty() if t.out is None else t.out
 
-    def __call__(
-        self,
-        t: Tensors,
-        numbers: tuple[float, ...],
-        scales: Scales,
-        perm: Tensor | None,
-        summed: bool,
+    def reference(self, t: Tensors, numbers: tuple[float, ...], scales: Scales) -> Tensor:
+        def rounded(which: int, rows: Tensor) -> Tensor:
+            format, block = self.layer.format, self.layer.blocks[which]
+            if format and block:
+                return quantize_checked(rows, format, block, True, scales[which])
+            return rows.to(t.x.dtype)
+
+        each = turns(t, 1) if self.modes.invariant else [t]
+        results = [reference.experts(turn, self.key, numbers, rounded) for turn in each]
+        return self._out(t).copy_(torch.cat(results))
+
+    def compile(self) -> Callable[..., Tensor]:
+        layer, x = self.layer, self.layer.layouts.x
+        if not x.shape[0]:
+            return lambda t, *_: self._out(t)
+        from tilewright.ops.moe.launch import Mover
+
+        self.launchers = [Launcher(launch, self.gpu) for launch, _ in layer.chosen]
+        self.mover = Mover(layer, self.gpu)
+        if layer.spreads:
+            shape = (*layer.layouts.topk_ids.shape, x.shape[1])
+            x = x._replace(shape=shape, strides=(x.strides[0], 0, x.strides[1]))
+        self.quantizers = [
+            self._quantizer(FIRST, x, self.mover.stand_in if layer.spreads else None),
+            self._quantizer(SECOND, self.results[FIRST], None),
+        ]
+        return self.launch
+
+    def _quantizer(self, which: int, source: Layout, factors: Any) -> tuple[Quantize, Any] | None:
+        if not self.key.input_dtype or self.layer.merges[which]:
+            return None
+        static = torch.float32 if self.key.static[which] else None
+        op = Quantize(
+            self.modes, source, self.key.input_dtype, self.layer.blocks[which], True, static
+        )
+        return op, op.compile(factors)
+
+    def quantized(self, which: int, t: Tensor, scale: Any, stream: int, factors: Any = None) -> Any:
+        if not (quantizer := self.quantizers[which]):
+            return t
+        op, launch = quantizer
+        if scale is not None:
+            scale = static_scales(scale, op.scale.shape, t, op.like.format)
+        return launch(t, scale, stream, factors)
+
+    def _first_input(self, t: Tensors, scale: Any, stream: int) -> Any:
+        if not self.layer.spreads:
+            return self.quantized(FIRST, t.x, scale, stream)
+        factors = self.mover.factors(t.input_smooth, t.topk_weights, t.topk_ids, t.expert_map)
+        if self.key.input_dtype:
+            rows = t.x[:, None].expand(-1, t.topk_ids.shape[1], -1)
+            return self.quantized(FIRST, rows, scale, stream, factors)
+        rows = self.results[SECOND].empty()
+        self.mover.spread((t.x, rows, factors), stream)
+        return rows
+
+    def gemm(
+        self, which: int, a: Any, weight: Tensor, rest: list[Any], numbers: Any, stream: int
     ) -> Tensor:
-        """`perm` is the order of `down`'s columns. Each step's input is freed before the next."""
-        places, tokens, weights, tables = t.topk_ids, None, t.topk_weights, (t.topk_ids,) * 2
-        if self.sorts:
-            places, tokens, weights, tables = self.mover.sort(t.topk_ids, t.expert_map, weights)
+        """`rest` are the result, the epilogue's tensors and the grouping's."""
+        quantized = self.key.quants[which]
+        tensors = in_kernel_order(a, weight, rest) if quantized else [a, weight, *rest]
+        self.launchers[which](tensors, numbers, None, stream)
+        return rest[0]
+
+    def second_half(self, t: Tensors, rows: Any, order: tuple[Any, ...], stream: int) -> Tensor:
+        """From the second GEMM's input on. `order` is as `Sorted`."""
+        (places, _, weights, tables), merges = order, self.layer.merges[SECOND]
+        rest = [self._out(t) if merges else self.results[SECOND].empty()]
+        rest += [] if t.down_bias is None else [t.down_bias]
+        rest += [] if self.key.weight_on_input else [weights]
+        rows = self.gemm(SECOND, rows, t.down, [*rest, tables[SECOND], None], (), stream)
+        if merges:
+            return rows
+        if not (self.key.summed or self.layer.sorts):
+            return rows.unflatten(0, t.topk_ids.shape)
+        out = self._out(t)
+        self.mover.combine((rows, places, out), stream)
+        return out
+
+    def order(self, t: Tensors, stream: int) -> tuple[Any, ...]:
+        if self.layer.sorts:
+            return self.mover.sort(t.topk_ids, t.expert_map, t.topk_weights, stream)
+        return t.topk_ids, None, t.topk_weights, (t.topk_ids, t.topk_ids)
+
+    def launch(self, t: Tensors, numbers: Any, scales: Any, stream: int) -> Tensor:
+        """Each step's input is freed before the next."""
+        _, tokens, _, tables = order = self.order(t, stream)
         aux: list[Tensor] = []
         if (bias := t.gate_up_bias) is not None:
-            gated = self.request.epilogue.num_accs
-            aux += (
-                (bias[:, ::2], bias[:, 1::2]) if self.request.interleaved else bias.chunk(gated, 1)
-            )
+            halves = self.key.epilogue.num_accs
+            aux += (bias[:, ::2], bias[:, 1::2]) if self.key.interleaved else bias.chunk(halves, 1)
         aux += [] if t.hidden_smooth is None else [t.hidden_smooth]
-        rows = self._first_input(t, scales[FIRST])
-        rows = self._multiply(FIRST, rows, t.gate_up, [*aux, tables[FIRST], tokens], numbers)
-        rows = rows if perm is None else rows.index_select(1, perm)
-        rows = self._quantized(SECOND, rows, scales[SECOND])
-        aux = [] if t.down_bias is None else [t.down_bias]
-        aux += [] if self.request.weight_on_input else [weights]
-        rest = [*aux, tables[SECOND], None]
-        if self.merges[SECOND]:
-            return self._multiply(SECOND, rows, t.down, rest, out=self._out(t))
-        rows = self._multiply(SECOND, rows, t.down, rest)
-        if not (summed or self.sorts):
-            return rows.unflatten(0, t.topk_ids.shape)
-        return self.mover.combine(rows, places, self._out(t))
-
-
-prepare = lru_cache(maxsize=4096)(Prepared)
+        rows = self._first_input(t, scales[FIRST], stream)
+        rest = [*aux, tables[FIRST], tokens]
+        rows = self.gemm(
+            FIRST, rows, t.gate_up, [self.results[FIRST].empty(), *rest], numbers, stream
+        )
+        if isinstance(t.down, Quantized) and t.down.perm is not None:
+            rows = rows.index_select(1, t.down.perm)
+        rows = self.quantized(SECOND, rows, scales[SECOND], stream)
+        return self.second_half(t, rows, order, stream)

@@ -1,31 +1,26 @@
-"""The two products of a checked `fused_moe`, and how each is to run."""
+"""The two GEMMs of a checked `fused_moe`, and how each is to run."""
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 
-from tilewright.core.layouts import Layout, fold
-from tilewright.core.modes import at_hand
+from tilewright.core.layouts import Layout, fold, matrix_of
+from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import block_sides
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.grouped import as_gemv
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
-from tilewright.ops.moe.checks import Request, check
+from tilewright.ops.moe.checks import MoeKey, Tensors
 from tilewright.planning.matrix import LINE_BYTES, Matrix, QuantLayout, cdiv
 from tilewright.planning.plan import Plan
 from tilewright.planning.targets import Target
 from tilewright.pointwise.activations import TIMES
 from tilewright.pointwise.expression import Epilogue
-from tilewright.runtime.devices import target_of
 
 FIRST, SECOND = range(2)
-
-
-def matrix_of(layout: Layout | None) -> Any:
-    return layout and fold(layout, 0, tidy=False)
+MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
 
 
 def _of_experts(layout: Layout, step: int = 1, start: int = 0) -> Matrix:
@@ -35,34 +30,41 @@ def _of_experts(layout: Layout, step: int = 1, start: int = 0) -> Matrix:
     return Matrix(layout.dtype, experts, 0, col * step, offset)
 
 
-class Planned:
-    def __init__(self, request: Request, target: Target | None = None) -> None:
-        check(request)
-        self.request, self.layouts = request, (layouts := request.layouts)
-        self.device, self.dtype = layouts.x.device, layouts.x.dtype
-        self.target = target or target_of(self.device)
+class Layer:
+    """`chosen` has each GEMM's launch and plan, and `merges` says which are `_merged`."""
+
+    def __init__(
+        self, layouts: Tensors, key: MoeKey, target: Target, invariant: bool, at_hand: Any
+    ) -> None:
+        self.layouts, self.key, self.target, self.dtype = layouts, key, target, layouts.x.dtype
+        self.output = layouts.out or Layout.contiguous(
+            layouts.x.shape, self.dtype, layouts.x.device
+        )
+        self.format = FORMATS[key.input_dtype] if key.input_dtype else None
+        pairs = zip(key.quants, key.static, strict=True)
+        self.blocks = [quant and quant.input_block(static) for quant, static in pairs]
         (tokens, top_k), (experts, hidden, inner) = layouts.topk_ids.shape, layouts.down.shape
         self.pairs, self.sizes = max(tokens, 1) * top_k, (hidden, inner)
-        self.spreads = request.weight_on_input or layouts.input_smooth is not None
+        self.spreads = key.weight_on_input or layouts.input_smooth is not None
         listed = all(x.strides == (top_k, 1) for x in (layouts.topk_ids, layouts.topk_weights))
-        may_skip = listed and not layouts.expert_map and not request.invariant
+        may_skip = listed and not layouts.expert_map and not invariant
         self.sorts = not may_skip or worth_sorting(tokens, top_k, experts, as_gemvs=True)
         merged = [None if self.sorts else self._merged(i) for i in (FIRST, SECOND)]
         if not all(merged) and worth_sorting(tokens, top_k, experts, as_gemvs=False):
             self.sorts, merged = True, [None, None]
-        pins = Pins(invariant=request.invariant)
+        pins = Pins(invariant=invariant)
         self.merges = [problem is not None for problem in merged]
-        products = (problem or self._product(i) for i, problem in enumerate(merged))
-        self.chosen = [choose(x, self.target, pins, at_hand(self.device)) for x in products]
+        problems = (problem or self._gemm(i) for i, problem in enumerate(merged))
+        self.chosen = [choose(x, self.target, pins, at_hand) for x in problems]
 
     def _weight(self, which: int) -> tuple[Any, QuantLayout | None]:
-        coded = self.request.coded[which]
-        if coded is None:
+        quant = self.key.quants[which]
+        if quant is None:
             return fold(self.layouts[1 + which], 1), None
-        parts = [key and Layout(*key) for key in coded.stored]
-        turned = [x.transposed() if x and coded.transposed else x for x in parts]
-        data, scale, zero = (x and fold(x, 1) for x in turned)
-        return data, coded.quant(coded.transposed, scale, zero)  # type: ignore[arg-type]
+        parts = map(Layout.of, quant.stored)
+        turned = [x.transposed() if x and quant.transposed else x for x in parts]
+        matrices: Any = [x and fold(x, 1) for x in turned]
+        return matrices[0], quant.layout(quant.transposed, *matrices[1:])
 
     def _plain_input(self, which: int) -> Any:
         if which == FIRST and not self.spreads:
@@ -70,7 +72,7 @@ class Planned:
         return Matrix(self.dtype, 0, self.sizes[which], 1)
 
     def _input(self, which: int, rows: int) -> tuple[Any, QuantLayout | None]:
-        k, format, block = self.sizes[which], self.request.format, self.request.blocks[which]
+        k, format, block = self.sizes[which], self.format, self.blocks[which]
         if format and block:
             block_k = block_sides(block, (rows, k))[1]
             scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
@@ -78,21 +80,21 @@ class Planned:
         return self._plain_input(which), None
 
     def _epilogue(self, which: int) -> tuple[tuple[Matrix, ...], Epilogue]:
-        layouts, request = self.layouts, self.request
+        layouts, key = self.layouts, self.key
         if which == FIRST:
-            halves = ((2, 0), (2, 1)) if request.interleaved else ((1, 0), (1, self.sizes[1]))
+            halves = ((2, 0), (2, 1)) if key.interleaved else ((1, 0), (1, self.sizes[1]))
             bias = layouts.gate_up_bias
-            aux = [_of_experts(bias, *half) for half in halves[: request.epilogue.num_accs] if bias]
+            aux = [_of_experts(bias, *half) for half in halves[: key.epilogue.num_accs] if bias]
             aux += [_of_experts(layouts.hidden_smooth)] if layouts.hidden_smooth else []
-            return tuple(aux), request.epilogue
+            return tuple(aux), key.epilogue
         aux = [_of_experts(layouts.down_bias)] if layouts.down_bias else []
-        if request.weight_on_input:
+        if key.weight_on_input:
             return tuple(aux), Epilogue(bool(aux))
         given = layouts.topk_weights
         dtype, offset = (torch.float32, 0) if self.sorts else (given.dtype, given.offset_bytes)
         return (*aux, Matrix(dtype, 0, 1, 0, offset)), Epilogue(bool(aux), None, TIMES)
 
-    def _product(self, which: int) -> GemmProblem:
+    def _gemm(self, which: int) -> GemmProblem:
         layouts, first = self.layouts, which == FIRST
         a_rows = self.pairs // (layouts.topk_ids.shape[1] if first and not self.spreads else 1)
         (a, a_quant), (b, b_quant) = self._input(which, a_rows), self._weight(which)
@@ -100,19 +102,19 @@ class Planned:
         return GemmProblem(
             *(layouts.down.shape[0], self.pairs, n, k, a, b, Matrix(self.dtype, 0, n, 1)),
             *self._epilogue(which),
-            tf32=self.request.tf32,
+            tf32=self.key.tf32,
             quants=(a_quant, b_quant),
             value_dtype=self.dtype,
             grouping=Grouping(
                 None if self.sorts else layouts.topk_ids.dtype, a_rows, first, not first
             ),
-            interleaved=first and self.request.interleaved,
+            interleaved=first and self.key.interleaved,
         )
 
     def _merged(self, which: int) -> GemmProblem | None:
         """As a GEMV that quantizes its own input, and as the second adds up a token's results."""
-        format, block = self.request.format, self.request.blocks[which]
-        problem = self._product(which)
+        format, block = self.format, self.blocks[which]
+        problem = self._gemm(which)
         how, quants = cast(Grouping, problem.grouping), (None, problem.quants[1])
         if format and block:
             if which == FIRST and self.spreads:  # Its factors apply before anything is rounded.
@@ -120,25 +122,18 @@ class Planned:
             how = how._replace(quantizes=(format, block[1]))
         if which == SECOND:
             how = how._replace(summed=self.layouts.topk_ids.shape[1])
-            problem = problem._replace(out=matrix_of(self.layouts.out or self.output))
+            problem = problem._replace(out=matrix_of(self.output))
         problem = problem._replace(a=self._plain_input(which), quants=quants, grouping=how)
         return problem if as_gemv(problem, self.target) else None
 
     @property
     def plan(self) -> Plan:
-        """That of the first product. Only the device knows what each worker will do."""
+        """That of the first GEMM. Only the device knows what each worker will do."""
         first, second = (plan for _, plan in self.chosen)
         steps = ["the pairs are sorted" if self.sorts else "the pairs are not sorted", first.note]
         steps += [f"the second product is {second.name}", second.note]
         note = "; ".join(dict.fromkeys(filter(None, steps)))
         return replace(first, name=f"moe_{first.name}", note=note, work=())
-
-    @cached_property
-    def output(self) -> Layout:
-        return Layout.contiguous(self.layouts.x.shape, self.dtype, self.device)
-
-
-MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
 
 
 def worth_sorting(tokens: int, top_k: int, experts: int, as_gemvs: bool) -> bool:
@@ -148,21 +143,3 @@ def worth_sorting(tokens: int, top_k: int, experts: int, as_gemvs: bool) -> bool
     but real tokens share more of their experts.
     """
     return (tokens - 1) * top_k * (4 if as_gemvs else 16) > experts
-
-
-class Layer(NamedTuple):
-    """A mixture of experts, without the weights of the experts."""
-
-    tokens: int
-    top_k: int
-    experts: int
-    hidden: int
-    map_size: int
-    x: Matrix
-    weights: Matrix
-    ids: Matrix
-    smooth: Matrix | None
-    expert_map: Matrix | None
-    out: Matrix
-    weight_on_input: bool
-    tables: tuple[tuple[int, int], ...]  # if sorted, each product's tile height and most tile rows

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.ops.gemm.api import linear
-from tilewright.ops.moe.api import Options
-from tilewright.ops.moe.checks import Tensors
+from tilewright.ops.moe.checks import Options, Tensors
 from tilewright.pointwise.activations import trace_hidden
 
 
@@ -23,7 +22,7 @@ def _each(t: Tensor | None, experts: int) -> Any:
 
 @torch._disable_dynamo
 def run(t: Tensors, options: Options) -> Tensor:
-    """As `experts.run`, without smoothing, a map, an `out` or `weight_on_input`."""
+    """As `api.run`, without smoothing, a map, an `out` or `weight_on_input`."""
     (tokens, top_k), (experts, hidden, _) = t.topk_ids.shape, t.down.shape
     ids = t.topk_ids.flatten()
     ids = ids.where((ids >= 0) & (ids < experts), experts)

@@ -1,7 +1,5 @@
 """`quantize` and `prepack`."""
 
-from functools import lru_cache
-from math import prod
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -9,40 +7,22 @@ import torch
 from torch import Tensor
 
 from tilewright.core import custom
-from tilewright.core.layouts import Key, Layout, bare_key
+from tilewright.core.layouts import bare_key
+from tilewright.core.modes import mode
 from tilewright.formats.numbers import FORMATS, SHUFFLE, Format, named_format
 from tilewright.formats.quantized import (
-    SCALE_DTYPES,
     VALUE_DTYPES,
     Block,
     Parts,
     Quantized,
     block_sides,
     check_block,
-    check_blocks,
     scale_shape,
 )
-from tilewright.ops.quantize import reference
-from tilewright.planning.matrix import MAX_COUNT
-from tilewright.runtime.devices import interpreting, target_of
+from tilewright.ops.quantize.op import Quantize, static_scales, unfilled
+from tilewright.runtime.devices import target_of
 
 Weight = TypeVar("Weight", bound=Tensor)
-NO_FACTORS = (None, None)
-PLAIN = (None, None)  # the kind of kernel that has neither given scales nor factors
-
-
-def static_scales(
-    scale: Tensor | float, shape: tuple[int, ...], t: Tensor, format: Format
-) -> Tensor:
-    """One for each block of `t`, as the kernel reads them."""
-    if isinstance(scale, Real):
-        return torch.full(shape, float(scale), dtype=torch.float32, device=t.device)
-    if isinstance(scale, Tensor) and scale.numel() == 1:
-        scale = (scale.reshape(()) if scale.dim() > len(shape) else scale).expand(shape)
-    check_blocks("scale", scale, SCALE_DTYPES, shape, t)
-    assert isinstance(scale, Tensor)
-    keeps = format.name == "mxfp4" and scale.dtype == torch.float8_e8m0fnu
-    return (scale.detach() if keeps else scale.detach().float()).contiguous()
 
 
 def quantize(
@@ -81,83 +61,18 @@ def quantize(
     if not custom.tracing():
         return quantize_checked(t, kind, block, bool(symmetric), scale)
     given = (list(block), bool(symmetric), custom.as_tensor(scale, t))
-    data, scales, zero = torch.ops.tilewright.quantize(t.detach(), format, *given)
+    data, scales, zero = _custom(t.detach(), format, *given)
     zero = None if symmetric else zero
     return Quantized(data, scales, block=block, format=format, zero=zero, dtype=t.dtype)
 
 
-def _unfilled(t: Tensor, kind: Format, block: Block, symmetric: bool) -> Parts:
-    """The result's tensors, without a static scale. The sizes may be symbols."""
-    shape = scale_shape(block, t.shape)
-    if max(prod(t.shape[:-1]), t.shape[-1], prod(shape)) > MAX_COUNT:
-        came = f"t is {list(t.shape)} and block is {block}"
-        raise ValueError(f"{came}: want at most {MAX_COUNT} rows, columns and blocks")
-    dtype = torch.float8_e8m0fnu if kind.name == "mxfp4" else torch.float32
-    data = t.new_empty((*t.shape[:-1], t.shape[-1] * kind.bits // 8), dtype=kind.storage)
-    zero = None if symmetric else t.new_empty(shape, dtype=kind.storage)
-    return Parts(data, t.new_empty(shape, dtype=dtype), zero, None, block, kind)
-
-
-class Quantizing:
-    """What the calls on one layout of `t` have in common."""
-
-    def __init__(self, source: Key, format: str, block: Block, symmetric: bool) -> None:
-        shape, _, dtype, device, _ = source
-        self.format, self.block = FORMATS[format], block
-        t = torch.empty(shape, dtype=dtype, device="meta")
-        self.unfilled = _unfilled(t, self.format, block, symmetric)
-        data, scale, zero = self.unfilled[:3]
-        self.data, self.scale = (Layout.contiguous(x.shape, x.dtype, device) for x in (data, scale))
-        self.zero = None if zero is None else Layout.contiguous(zero.shape, zero.dtype, device)
-        self.on_cpu, self.idle = device.type == "cpu", device.type == "meta" or not all(shape)
-        self.kernels: dict[object, Any] = {}
-
-    def __call__(self, t: Tensor, given: Tensor | None, factors: Any = NO_FACTORS) -> Parts:
-        """`given` are `static_scales`. If the format has a NaN, they become the result's own."""
-        if given is None:
-            scales = self.scale.empty().fill_(1) if self.idle else self.scale.empty()
-        else:
-            scales = given if self.format.has_nan else given.clone()
-        zero = self.zero and self.zero.empty()
-        parts = Parts(self.data.empty(), scales, zero, None, self.block, self.format)
-        if self.idle:
-            return parts
-        t = t.detach() if t.requires_grad else t
-        if self.on_cpu and not interpreting():
-            reference.quantize(t, parts, dynamic=given is None)
-            return parts
-        kind = (None if given is None else given.dtype, factors[1])
-        kernel = self.kernels.get(kind) or self._kernel(kind, t, parts, given, factors)
-        kernel(t, parts[:3], given, factors[0])
-        return parts
-
-    def plain_kernel(self, t: Tensor) -> Any:
-        return self.kernels.get(PLAIN) or self._kernel(PLAIN, t, self.unfilled, None, NO_FACTORS)
-
-    def _kernel(
-        self, kind: object, t: Tensor, parts: Parts, given: Tensor | None, factors: Any
-    ) -> Any:
-        from tilewright.ops.quantize.launch import Quantizer
-
-        self.kernels[kind] = Quantizer(t, parts, given, target_of(t.device), factors)
-        return self.kernels[kind]
-
-
-quantizing = lru_cache(maxsize=4096)(Quantizing)
-
-
 def quantize_checked(
-    t: Tensor,
-    kind: Format,
-    block: Block,
-    symmetric: bool,
-    scale: Tensor | float | None,
-    factors: Any = NO_FACTORS,
+    t: Tensor, kind: Format, block: Block, symmetric: bool, scale: Tensor | float | None
 ) -> Quantized:
-    """`factors` are for the kernel."""
-    call = quantizing(bare_key(t), kind.name, block, symmetric)
-    given = None if scale is None else static_scales(scale, call.scale.shape, t, kind)
-    return Quantized.of(call(t, given, factors), t.dtype)
+    static = None if scale is None else static_scales(scale, scale_shape(block, t.shape), t, kind)
+    dtype = None if static is None else static.dtype
+    op = Quantize.of(mode.now, bare_key(t), kind.name, block, symmetric, dtype)
+    return Quantized.of(op.run(t, static), t.dtype)
 
 
 def _may_run_on_hopper(device: torch.device) -> bool:
@@ -195,7 +110,7 @@ def _real(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | N
 
 
 def _fake(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
-    parts = _unfilled(t, FORMATS[format], tuple(block), symmetric)
+    parts = unfilled(t, FORMATS[format], tuple(block), symmetric)
     if scale is not None:
         parts = parts._replace(scale=static_scales(scale, parts.scale.shape, t, parts.format))
     return _results(parts, scale)
@@ -207,7 +122,7 @@ def _results(parts: Parts, given: Tensor | None) -> tuple[Tensor, Tensor, Tensor
     return parts.data, scale, parts.data.new_empty(0) if parts.zero is None else parts.zero
 
 
-custom.define(
+_custom = custom.define(
     "quantize",
     "Tensor t, str format, int[2] block, bool symmetric, Tensor? scale",
     "(Tensor, Tensor, Tensor)",

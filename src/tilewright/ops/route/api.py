@@ -1,6 +1,5 @@
 """`route`."""
 
-from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor
 
 from tilewright.core import custom
-from tilewright.core.layouts import Key, Layout, bare_key, check_dense, fold
-from tilewright.core.operands import check_count, check_dtype
-from tilewright.formats.quantized import VALUE_DTYPES, Quantized
-from tilewright.ops.route import reference
-from tilewright.ops.route.plan import MAX_GROUPS, Routing
+from tilewright.core.layouts import bare_key, check_dense
+from tilewright.core.modes import mode
+from tilewright.core.operands import check_count, check_dtype, check_untracked
+from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.ops.route.op import Route
+from tilewright.ops.route.plan import MAX_GROUPS
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
-from tilewright.runtime.devices import interpreting, target_of
 
 SCORINGS = ("softmax", "sigmoid")
 
@@ -22,11 +21,8 @@ SCORINGS = ("softmax", "sigmoid")
 def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_groups: int) -> None:
     for name, t in (("logits", logits), ("bias", logits if bias is None else bias)):
         check_dense(name, t)
-        check_dtype(name, Quantized if isinstance(t, Quantized) else t.dtype, VALUE_DTYPES)
-        if torch.is_grad_enabled() and t.requires_grad:
-            raise ValueError(
-                f"route has no gradient, and {name} requires one: want torch.no_grad()"
-            )
+        check_dtype(name, t.dtype, VALUE_DTYPES)
+    check_untracked("route", ("logits", "bias"), (logits, bias))
     if logits.dim() != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
         came = f"logits is {list(logits.shape)}"
         raise ValueError(f"{came}: want [tokens, experts], with 1 to {MAX_EXPERTS} experts")
@@ -49,15 +45,6 @@ def _check_padding(padding: Tensor, logits: Tensor) -> None:
     if padding.shape != logits.shape[:1] or padding.device != logits.device:
         came = f"padding is {list(padding.shape)} on {padding.device}"
         raise ValueError(f"{came}: want [{len(logits)}] on {logits.device}, one for each token")
-
-
-@lru_cache(maxsize=1024)
-def _router(logits: Key, bias: Key | None, routing: Routing, padded: bool) -> Any:
-    from tilewright.ops.moe.launch import Router
-
-    matrices = (key and fold(Layout(*key), 0, tidy=False) for key in (logits, bias))
-    tokens, device = logits[0][0], logits[3]
-    return Router(*matrices, tokens, routing, target_of(device), device, padded)  # type: ignore
 
 
 def route(
@@ -95,39 +82,27 @@ def route(
     if padding is not None:
         _check_padding(padding, logits)
     how = (top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
-    run = torch.ops.tilewright.route if custom.tracing() else _real
+    run = _custom if custom.tracing() else _real
     return run(logits, bias, padding, float(scale), *how)
 
 
-def _unfilled(
-    logits: Tensor, bias: object, padding: object, scale: float, top_k: int, *_: Any
-) -> Any:
+def _real(logits: Tensor, bias: Any, padding: Any, scale: float, *how: Any) -> Any:
+    bias = None if bias is None else bias.contiguous()  # The kernel indexes it in 32 bits.
+    padding = None if padding is None else padding.contiguous()
+    key = (bare_key(logits), None if bias is None else bare_key(bias), padding is not None)
+    return Route.of(mode.now, *key, *how).run(logits, bias, padding, scale)
+
+
+def _fake(logits: Tensor, bias: Any, padding: Any, scale: float, top_k: int, *_: Any) -> Any:
     shape = (logits.shape[0], top_k)
     return tuple(logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32))
 
 
-def _real(
-    logits: Tensor, bias: Tensor | None, padding: Tensor | None, scale: float, *how: Any
-) -> tuple[Tensor, Tensor]:
-    routing = Routing(logits.shape[1], *how)
-    weights, ids = _unfilled(logits, bias, padding, scale, routing.top_k)
-    if logits.is_cpu and not interpreting():
-        found = reference.route(logits, bias, routing, scale)
-        chosen = found[1] if padding is None else found[1].masked_fill(padding[:, None], -1)
-        return weights.copy_(found[0]), ids.copy_(chosen)
-    if len(logits):
-        bias = None if bias is None else bias.contiguous()  # The kernel indexes it in 32 bits.
-        padding = None if padding is None else padding.contiguous()
-        keys = (bare_key(logits), None if bias is None else bare_key(bias))
-        _router(*keys, routing, padding is not None)(logits, bias, padding, weights, ids, scale)
-    return weights, ids
-
-
-custom.define(
+_custom = custom.define(
     "route",
     "Tensor logits, Tensor? bias, Tensor? padding, float scale, int top_k, bool sigmoid, "
     "bool renormalize, int groups, int top_groups",
     "(Tensor, Tensor)",
     _real,
-    _unfilled,
+    _fake,
 )

@@ -1,4 +1,4 @@
-"""What the kernels around the experts' two products need to know."""
+"""How tokens are routed, and the sizes that the kernel takes from that."""
 
 from dataclasses import dataclass
 

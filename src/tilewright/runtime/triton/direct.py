@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-import triton
 from triton import knobs
 from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 from triton.compiler.compiler import LazyDict
 
-from tilewright.runtime.triton.hooks import NO_HOOKS, hooked
+from tilewright.runtime.triton.driver import NO_HOOKS, hooked, utils
 
 Direct = Callable[[tuple[Any, ...], int], None]  # It takes a call's arguments and a stream.
 
@@ -47,7 +46,7 @@ def direct(
         size: The warps, the CTAs of a cluster, and the bytes of shared memory.
         dependent: Whether it may start before the kernel ahead of it ends.
     """
-    first_kept, run = len(types) - len(kept), triton.runtime.driver.active.utils.launch
+    first_kept, run = len(types) - len(kept), utils().launch
     annotations, signature = _reading(types[:first_kept], types[first_kept:])
     flat, cooperative = tuple(_leaves(kept, types[first_kept:])), False
 

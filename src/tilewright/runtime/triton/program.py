@@ -12,9 +12,8 @@ from torch import Tensor
 
 from tilewright.formats.numbers import for_kernel
 from tilewright.planning.targets import Target
-from tilewright.runtime.streams import on_stream
 from tilewright.runtime.triton.compiler import compile_kernel
-from tilewright.runtime.triton.hooks import NO_HOOKS, hooked
+from tilewright.runtime.triton.driver import NO_HOOKS, hooked
 
 _interpreter = threading.Lock()  # It keeps the running program's number in a global.
 
@@ -33,7 +32,7 @@ class Program:
         kept: tuple[Any, ...],
         grid: int,
         target: Target,
-        device: int | None,
+        gpu: int | None,
         **options: int,
     ) -> None:
         if kernel.arg_names[-1] == "DEPENDENT":
@@ -41,16 +40,13 @@ class Program:
             kept = (*kept, tl.constexpr(dependent))
             if dependent:
                 options["launch_pdl"] = True
-        self.kernel, self.kept, self.grid, self.device = kernel, kept, (grid, 1, 1), device
+        self.kernel, self.kept, self.grid = kernel, kept, (grid, 1, 1)
         self.beside_hopper = target.runs_hopper
         self.compiled: Any = None
         if target.backend != "cpu":
-            self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, device, **options)
+            self.compiled = compile_kernel(kernel, (*stand_ins, *kept), target, gpu, **options)
 
-    def __call__(self, fresh: tuple[Any, ...]) -> None:
-        on_stream(self.device, self.with_tensors, fresh)
-
-    def with_tensors(self, fresh: tuple[Any, ...], stream: int) -> None:
+    def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
         """Of a tensor Triton would ask the driver where it lies, which fails for a graph's own."""
         self.launch(_addresses(fresh) if self.compiled else fresh, stream)
 
@@ -76,7 +72,7 @@ class Program:
         return launch
 
     def launch(self, fresh: tuple[Any, ...], stream: int) -> None:
-        """For a caller that `on_stream` has called. On a GPU, tensors come as their addresses."""
+        """On a GPU, tensors come as their addresses."""
         if self.compiled is None:
             with _interpreter, np.errstate(all="ignore"):
                 self.kernel[self.grid](*_for_interpreter(fresh + self.kept))

@@ -1,6 +1,6 @@
 """Mends what one release of Triton gets wrong on the host. Importing it is enough.
 
-What differs inside the Hopper kernels is in `kernels/hopper/assembly.py`.
+What differs inside the Hopper kernels is in `v3_8.py`.
 """
 
 import atexit

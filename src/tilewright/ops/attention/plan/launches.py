@@ -105,7 +105,7 @@ def _attention(problem: Problem, target: Target) -> Prefill | Decode:
     # A short prompt after a long past has too few tiles to fill the card.
     starved = 2 * prefill.grid <= target.sms and problem.capacity >= 8 * problem.queries
     shares_keys = problem.queries <= FEW_TOKENS or starved
-    may_share = splits != 1 and not problem.options.invariant
+    may_share = splits != 1 and not problem.invariant
     return _decode(problem, target) if shares_keys and may_share else prefill
 
 

@@ -56,7 +56,6 @@ class Options(NamedTuple):
     splits: int = 0
     wants_lse: bool = False
     max_queries: int | None = None
-    invariant: bool = False  # whether a sequence's bits must not depend on the others
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -88,7 +87,8 @@ class Problem(NamedTuple):
     format: Format | None  # of an 8-bit cache
     pairs: int  # of channels that are rotated
     rotary_positions: int
-    static_weights: bool = False  # whether the product after it has static weights
+    invariant: bool  # whether a sequence's bits must not depend on the others
+    static_weights: bool  # whether the GEMM after it has static weights
 
     @property
     def packed(self) -> bool:

@@ -78,7 +78,7 @@ def _tile_rows(problem: Problem, most: int) -> int:
     """Float32 and wide heads take so many registers that fewer rows fit."""
     if problem.dtype.itemsize == 4:
         most = 32 if max(problem.key_size, problem.value_size) <= 128 else 16
-    if problem.options.invariant:  # The longest sequence of the batch must not shape the tile.
+    if problem.invariant:  # The longest sequence of the batch must not shape the tile.
         return min(most, 64)
     return min(max(power_of_2(problem.queries * problem.group), 16), most)
 

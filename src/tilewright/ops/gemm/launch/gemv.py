@@ -16,7 +16,7 @@ from tilewright.runtime.triton.program import Program
 
 
 class GemvKernel:
-    def __init__(self, launch: Launch, device: int | None) -> None:
+    def __init__(self, launch: Launch, gpu: int | None) -> None:
         problem, tiling = launch.problem, cast(Gemv, launch.tiling)
         a, b, quant, blocks = problem.a, problem.b, problem.quants[1], None
         self.aux_end, self.group_sizes = 3 + len(problem.aux), arguments.group_sizes(problem)
@@ -35,7 +35,7 @@ class GemvKernel:
             (sizes, blocks, arguments.result_of(problem), *map(tl.constexpr, constants)),
             launch.partition.workers,
             launch.target,
-            device,
+            gpu,
             num_warps=tiling.threads // 32,
             maxnreg=tiling.registers,
         )

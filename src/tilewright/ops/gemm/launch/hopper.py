@@ -4,11 +4,10 @@ It has no way but the `direct` one, because the cluster's size and the amount of
 belong to the launch here, and not to the compiled kernel.
 """
 
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import torch
-import triton
 import triton.language as tl
 
 from tilewright.device.arguments import Strides
@@ -28,24 +27,9 @@ from tilewright.ops.gemm.plan.hopper.tilings import BARRIER_BYTES, Tiling
 from tilewright.ops.gemm.plan.launches import Launch
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, cdiv
+from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.triton.direct import Direct, direct
-
-
-@cache
-def _load(compiled: Any, smem_bytes: int, device: int) -> int:
-    """The kernel's function on the device."""
-    utils = triton.runtime.driver.active.utils
-    return utils.load_binary(compiled.name, compiled.kernel, smem_bytes, device)[1]
-
-
-@cache
-def _clusters(compiled: Any, ctas: int, smem_bytes: int, place: tuple[int, int]) -> int:
-    """How many can run at once. Triton leaves the size that it asks about as the kernel's limit."""
-    ask = triton.runtime.driver.active.utils.cuOccupancyMaxActiveClusters
-    count = ask(function := _load(compiled, *place), smem_bytes, ctas)
-    ask(function, place[0], 1)
-    return count
 
 
 def _operands(problem: GemmProblem, swap_ab: bool) -> Operands:
@@ -95,7 +79,7 @@ def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
 
 
 class HopperKernel:
-    def __init__(self, launch: Launch, device: int | None) -> None:
+    def __init__(self, launch: Launch, gpu: int | None) -> None:
         problem, tiling = launch.problem, cast(Tiling, launch.tiling)
         cfg = kernel_config(problem, tiling.config, tiling.swap_ab, launch.counters > 0)
         self.geometries = geometries(in_words(problem), tiling, cfg)
@@ -131,7 +115,7 @@ class HopperKernel:
                 *self.kept,
             ),
             launch.target,
-            device,
+            gpu,
             num_warps=4,
             maxnreg=tiling.config.registers,
         )
@@ -141,13 +125,13 @@ class HopperKernel:
         staging_bytes = tiling.config.warpgroups * tiling.config.slots * cfg.slot_bytes
         if cfg.store != "direct" and self.compiled.metadata.shared >= 2 * staging_bytes:
             raise RuntimeError(f"the staging may not come first in shared memory in {cfg}")
-        self.place = (launch.target.smem_bytes, device)
+        self.place = (launch.target.smem_bytes, gpu)
 
     @cached_property
     def loaded(self) -> Direct:
         """Apart from compiling: a GPU that is out of memory is no fault of this family."""
         maps, *rest = self.compiled.src.signature.values()
-        function, types = _load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
+        function, types = driver.load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
         name = self.compiled.name
         return direct(name, function, types, self.kept, self.grid, self.size, dependent=True)
 
@@ -155,7 +139,8 @@ class HopperKernel:
     def refusal(self) -> str:
         """Why the driver would not launch it, as on a small share of a GPU, or nothing."""
         _, ctas, smem_bytes = self.size
-        if ctas == 1 or _clusters(self.compiled, ctas, smem_bytes, self.place):
+        function = driver.load(self.compiled, *self.place)
+        if ctas == 1 or driver.max_clusters(function, ctas, smem_bytes, self.place[0]):
             return ""
         return f"the driver has no room here for a cluster of {ctas} CTAs"
 

@@ -57,7 +57,7 @@ def _quantized_operands(problem: GemmProblem, step: int, target: Target) -> quan
 
 
 class PortableKernel:
-    def __init__(self, launch: Launch, device: int | None) -> None:
+    def __init__(self, launch: Launch, gpu: int | None) -> None:
         problem, tiling, target = launch.problem, cast(Tiling, launch.tiling), launch.target
         self.dense, self.aux_end = problem.dense, 3 + len(problem.aux)
         self.group_sizes = arguments.group_sizes(problem)
@@ -79,7 +79,7 @@ class PortableKernel:
             (operands, arguments.result_of(problem), work, *map(tl.constexpr, parts)),
             launch.partition.workers,
             target,
-            device,
+            gpu,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -4,16 +4,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import triton
-
 from tilewright.ops.gemm.plan.hopper.configs import KernelConfig
 from tilewright.ops.gemm.plan.hopper.tilings import Tiling
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix
+from tilewright.runtime.triton import driver
 
 MAP_TYPES = ("nvTmaDesc", "i32", "i64")  # Triton adds a size and a stride, which go unused here
-UINT16 = 1  # the driver's name for the type; TMA only moves the bits
-SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # the driver's names, by the bytes of a box's line
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +25,8 @@ class Geometry:
 
 @lru_cache(maxsize=16384)
 def tensor_maps(address: int, geometry: Geometry) -> tuple[tuple[Any, int, int], ...]:
-    encode = triton.runtime.driver.active.utils.fill_tma_descriptor_tiled
     origin, sizes, strides = address - geometry.lead_bytes, geometry.sizes, geometry.strides
-    return tuple(
-        (encode(origin, SWIZZLES[box[-1] * 2], 2, UINT16, box, sizes, strides, 0), 0, 0)
-        for box in geometry.boxes
-    )
+    return tuple((driver.tensor_map(origin, box, sizes, strides), 0, 0) for box in geometry.boxes)
 
 
 def _batch(problem: GemmProblem, matrix: Matrix) -> tuple[int, int]:

@@ -54,7 +54,6 @@ class Pins(NamedTuple):
     pipeline: str | None = None
     invariant: bool = False  # whether a row's bits must not depend on the other rows
     pick: str | None = None  # an `Option.identity`, which is taken if it is open to this product
-    static_weights: bool = False  # as in `GemmProblem`
 
 
 class Option(NamedTuple):
