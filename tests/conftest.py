@@ -3,11 +3,13 @@
 import importlib.util
 import os
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
 
+ROOT = Path(__file__).parents[1]
 GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 os.environ["TILEWRIGHT_TUNING"] = ""

@@ -60,9 +60,7 @@ def describe(device: torch.device, dtype: torch.dtype, weights: str | None = Non
 
 @cache
 def _gpu_target(index: int) -> Target:
-    import triton
-
-    from tilewright.runtime.triton.driver import utils
+    from tilewright.runtime.triton import driver
 
     gpu = torch.cuda.get_device_properties(index)
     backend = "hip" if torch.version.hip else "cuda"
@@ -71,10 +69,8 @@ def _gpu_target(index: int) -> Target:
         raise ValueError(
             f"the tensors are on a {gpu.name}, which is sm_{arch}: want sm_80 or later"
         )
-    if arch == 90 and not triton.__version__.startswith(HOPPER_TRITONS):
-        veto_hopper(
-            f"it is written for Triton 3.8 and 3.9, and this is {triton.__version__}; {CURE}"
-        )
+    if arch == 90 and not driver.version().startswith(HOPPER_TRITONS):
+        veto_hopper(f"it is written for Triton 3.8 and 3.9, and this is {driver.version()}; {CURE}")
     # No driver tells the tensor cores' rate, so that of each SM is the most similar card's.
     known = max(
         (t for t in TARGETS.values() if t.backend == backend),
@@ -84,7 +80,7 @@ def _gpu_target(index: int) -> Target:
             t.name in gpu.name.lower().replace(" ", ""),
         ),
     )
-    limits = utils().get_device_properties(index)
+    limits = driver.utils().get_device_properties(index)
     # NVIDIA's clock is in kHz, with two transfers a cycle. AMD's does not tell how many.
     peak = limits["mem_clock_rate"] * limits["mem_bus_width"] / 4000 if backend == "cuda" else 0
     return replace(

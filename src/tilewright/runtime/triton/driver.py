@@ -17,6 +17,10 @@ def hooked() -> bool:
     return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
+def version() -> str:
+    return triton.__version__
+
+
 def utils() -> Any:
     return triton.runtime.driver.active.utils
 

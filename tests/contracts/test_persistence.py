@@ -2,13 +2,13 @@
 
 import copy
 import io
+import pkgutil
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
 from codes import FORMATS, values_of
-from conftest import needs_gpu
+from conftest import ROOT, needs_gpu
 
 import tilewright as tw
 
@@ -139,7 +139,7 @@ def test_setting_data_sets_the_codes_or_is_refused():
 @torch.no_grad()
 def test_files_of_the_first_release_still_open():
     """Version 0.1.0 wrote them: for each format a layer or its `state_dict`, and its values."""
-    folder = Path(__file__).parent / "data"
+    folder = ROOT / "tests/data"
     states = torch.load(folder / "released_states.pt", weights_only=True)
     layers = torch.load(folder / "released_layers.pt", weights_only=False)
     assert tuple(states) == tuple(layers) == FORMATS
@@ -149,3 +149,17 @@ def test_files_of_the_first_release_still_open():
         for layer in (fresh, layers[format]):
             assert layer.weight.format == format and torch.equal(layer.weight.dequantize(), values)
             torch.testing.assert_close(layer(X[:, :32]), X[:, :32] @ values.T + state["bias"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("formats.numbers:Format", "formats.quantized:Parts", "formats.quantized:_restored"),
+        *("nn.linear:Linear", "nn.joint:Joint", "nn.moe:MoE", "models.conv1d:Conv1D"),
+        *("models.attention:Routed", "models.cache:_enter", "models.cache:_leave"),
+        *("models.experts:Fused", "models.routers:_on_our_linear"),
+        "checkpoints.separate:SeparateExperts",
+    ],
+)
+def test_what_pickled_models_of_the_first_release_name_is_still_there(name):
+    assert callable(pkgutil.resolve_name(f"tilewright.{name}"))

@@ -8,8 +8,7 @@ import torch
 from codes import coded
 from drawing import FLOATS, Draws, examples, guarded, poisoned
 from hypothesis import note
-from mixtures import Mixture, by_token
-from test_any_moe import ids_among, options_for
+from mixtures import Mixture, by_token, ids_among, options_for
 
 import tilewright as tw
 from tilewright.ops.gemm.plan import grouped

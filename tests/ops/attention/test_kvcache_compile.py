@@ -5,9 +5,9 @@ import re
 import offline_kvcache as offline
 import pytest
 import torch
+from compiling import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
 from conftest import needs_triton
 from offline_kvcache import Shape, arguments_of
-from test_compile import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
 
 import tilewright as tw
 from tilewright.planning.targets import TARGETS
@@ -29,7 +29,7 @@ HARD_SHAPES = [
     [Shape(1), Shape(256), Shape(32, heads=(64, 8), size=64), PROMPT._replace(paged=True)],
     ids=str,
 )
-def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):  # noqa: F811
+def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):
     compiled = elsewhere(offline.compile_call, ATTEND, shape, "h100")
     assert compiled.buffers == [compiled.planned_buffers] * 2
     assert "LDGSTS.E.BYPASS.128" in compiled.code and "STACK:0 " in compiled.code
@@ -39,7 +39,7 @@ def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):  # noqa: F8
 
 
 @needs_gluon
-def test_a_prompt_hides_its_softmax(elsewhere):  # noqa: F811
+def test_a_prompt_hides_its_softmax(elsewhere):
     """Behind another program's products, or with small heads behind its own."""
     compiled = elsewhere(offline.compile_call, ATTEND, PROMPT, "h100")
     assert "REG:128 " in compiled.code and 2 * compiled.smem_bytes < TARGETS["h100"].smem_bytes
@@ -49,7 +49,7 @@ def test_a_prompt_hides_its_softmax(elsewhere):  # noqa: F811
 
 
 @needs_triton
-def test_the_append_moves_16_bytes_at_a_time(elsewhere):  # noqa: F811
+def test_the_append_moves_16_bytes_at_a_time(elsewhere):
     compiled = elsewhere(offline.compile_call, tw.append_kv, Shape(), "h100")
     assert set(re.findall(r"STG\S*", compiled.code)) == {"STG.E.128"}
     assert len(re.findall(r"LDG\.E(?!\.128)", compiled.code)) == 2  # a length and a page
@@ -61,20 +61,20 @@ def test_the_append_moves_16_bytes_at_a_time(elsewhere):  # noqa: F811
     [(target, HARD_SHAPES[i % len(HARD_SHAPES)]) for i, target in enumerate(ARCHITECTURES)],
     ids=str,
 )
-def test_attention_fits_its_plan(elsewhere, target, shape):  # noqa: F811
+def test_attention_fits_its_plan(elsewhere, target, shape):
     compiled = elsewhere(offline.compile_call, ATTEND, shape, target)
     assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
 
 
 @needs_triton
 @pytest.mark.parametrize("card", ["sm_103", pytest.param("sm_110", marks=pytest.mark.exhaustive)])
-def test_wide_heads_fit_each_blackwell(elsewhere, card):  # noqa: F811
+def test_wide_heads_fit_each_blackwell(elsewhere, card):
     taken, there = elsewhere(offline.prompt_smem_bytes, card, 256)
     assert taken <= there
 
 
 @needs_triton
-def test_new_sizes_seldom_compile(elsewhere):  # noqa: F811
+def test_new_sizes_seldom_compile(elsewhere):
     assert 1 < elsewhere(offline.count_kernels) <= 8
 
 

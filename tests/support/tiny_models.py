@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 from codes import values_of
@@ -13,6 +14,7 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 SIZES |= {"initializer_range": 0.1, "bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+PROMPTS = ["w5 w9", "w7 w1 w3 w60 w2 w8 w11"]
 FAMILIES = {
     "llama": {"rope_parameters": YARN | {"rope_theta": 100.0}},
     "mistral": {"sliding_window": 4},
@@ -57,3 +59,14 @@ def prompts(device="cpu", lengths=(3, 7)):
 
 def assert_near(got, expected, bound=1e-5):
     assert got.shape == expected.shape and (got - expected).norm() < bound * expected.norm()
+
+
+def saved(model, folder):
+    """With a tokenizer that has no padding token."""
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(64)} | {"abcdef": 64}, "w0")
+    (
+        tokenizer := tokenizers.Tokenizer(words)
+    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return "--model", folder, "--max-new-tokens", 6

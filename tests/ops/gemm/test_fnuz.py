@@ -8,8 +8,8 @@ import offline
 import pytest
 import torch
 from codes import STORAGE, TABLES, all_codes, coded, values_of
+from compiling import elsewhere, needs_gluon  # noqa: F401
 from conftest import GPU, TARGET, Backend, exact, plan_anew
-from test_compile import elsewhere, needs_gluon  # noqa: F401
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
@@ -94,7 +94,7 @@ def test_scales_make_up_for_the_halves(gfx942, a, b):
 @pytest.mark.parametrize(
     "format, kind", [("fp8", "fp8"), ("bf8", "bf8"), ("int4", "fp8"), ("mxfp4", "fp8")]
 )
-def test_fp8_inputs_compile_to_the_8_bit_tensor_cores(elsewhere, format, kind):  # noqa: F811
+def test_fp8_inputs_compile_to_the_8_bit_tensor_cores(elsewhere, format, kind):
     _, compiled = elsewhere(offline.compile_format, "mi300x", format)
     found = set(re.findall(r"v_mfma_f32_\d+x\d+x\d+_?(\w+)", compiled.code))
     assert found and all(sorted(types.split("_")) == [kind, "fp8"] for types in found)

@@ -2,11 +2,10 @@
 
 import json
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 import torch
-from conftest import TARGET, Backend, exact, needs_triton
+from conftest import ROOT, TARGET, Backend, exact, needs_triton
 from typer.testing import CliRunner
 
 import tilewright as tw
@@ -22,7 +21,7 @@ from tilewright.runtime import tuning
 pytestmark = needs_triton
 tune = import_module("tilewright.cli.tune")  # In the package, the command has taken this name.
 DEVICE = "cpu" if TARGET.backend == "cpu" else "cuda"
-RELEASED = Path(__file__).parent / "data" / "tuning_v1.json"
+RELEASED = ROOT / "tests/data" / "tuning_v1.json"
 KEY, GPU = "16x64x256 bfloat16 by bfloat16", f"{TARGET.name}, {TARGET.sms} SMs"
 
 
@@ -192,6 +191,12 @@ def test_a_file_of_version_1_opens_whole(file, monkeypatch):
     monkeypatch.setattr(Gemm, "target", TARGETS["h100"])
     assert tw.plan(tw.linear, *on_meta(128, 4096, 4096)).note == "tuned"
     assert tw.plan(tw.linear, *on_meta(16, 28672, 4096, "int4"), gate="silu").note == "tuned"
+    for m in (256, 2048):
+        assert tw.plan(tw.linear, *on_meta(m, 4096, 4096)).note == "tuned"
+    assert tw.plan(tw.linear, *(t.float() for t in on_meta(64, 512, 4096))).note.endswith("tuned")
+    x, weight = on_meta(4096, 7168, 2048)
+    weight = tw.quantize(weight, "fp8", block=(128, 128))
+    assert tw.plan(tw.linear, x, weight, input_dtype="fp8").note == "tuned"
 
 
 def test_a_saved_plan_runs_though_no_search_would_now_try_it(file, monkeypatch):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from mixtures import routed
 
 import tilewright as tw
 from tilewright.ops.route import reference
@@ -30,24 +31,6 @@ def test_padding_gets_no_expert(portable, route):
         route(logits, 2, padding=padding[:4])
 
 
-def by_token(
-    row, top_k, scoring="softmax", renormalize=True, bias=None, groups=1, top_groups=1, scale=1
-):
-    scores = (row.double().softmax(0) if scoring == "softmax" else row.double().sigmoid()).tolist()
-    choice = scores if bias is None else [s + b for s, b in zip(scores, bias.tolist(), strict=True)]
-    size = len(choice) // groups
-
-    def worth(group):
-        return sum(sorted(choice[group * size :][:size])[-1 if bias is None else -2 :])
-
-    kept = sorted(range(groups), key=worth, reverse=True)[:top_groups]
-    ids = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -choice[e])[
-        :top_k
-    ]
-    total = sum(scores[e] for e in ids) if renormalize else 1
-    return [scores[e] / total * scale for e in ids], ids
-
-
 @pytest.mark.parametrize(
     "experts, top_k, options",
     [
@@ -69,7 +52,7 @@ def test_it_chooses_the_best(route, experts, top_k, options, dtype):
     if "bias" in options:
         options = options | {"bias": torch.rand(experts, generator=generator) * options["bias"]}
     weights, ids = route(logits, top_k, **options)
-    expected = [by_token(row, top_k, **options) for row in logits]
+    expected = [routed(row, top_k, **options) for row in logits]
     assert ids.dtype == torch.int32 and ids.tolist() == [one[1] for one in expected]
     torch.testing.assert_close(weights.cpu(), torch.tensor([one[0] for one in expected]))
 

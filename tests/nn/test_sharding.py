@@ -16,8 +16,7 @@ from conftest import GPU, needs_gpu, needs_triton
 from folders import AWQ, FP8, GPTQ, IDS, LAYER, edit_json, edit_tensors, tiny, write_quantized
 from ranks import Pool, preload, torchrun
 from safetensors.torch import load_file
-from test_cli_models import PROMPTS, saved
-from tiny_models import DEVICE, assert_near, prompts
+from tiny_models import DEVICE, PROMPTS, assert_near, prompts, saved
 from typer.testing import CliRunner
 
 import tilewright as tw

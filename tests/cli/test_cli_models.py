@@ -6,34 +6,20 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
 import transformers
 from conftest import GPU
 from folders import edit_json
-from tiny_models import tiny
+from tiny_models import PROMPTS, saved, tiny
 from typer.testing import CliRunner
 
 from tilewright.cli import app, bench_model
 from tilewright.models.generation import context_of
 
-PROMPTS = ["w5 w9", "w7 w1 w3 w60 w2 w8 w11"]
-
 
 @pytest.fixture
 def run(reference_only):
     return lambda *words: CliRunner().invoke(app, [str(word) for word in words])
-
-
-def saved(model, folder):
-    """With a tokenizer that has no padding token."""
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(64)} | {"abcdef": 64}, "w0")
-    (
-        tokenizer := tokenizers.Tokenizer(words)
-    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    model.save_pretrained(folder)
-    return "--model", folder, "--max-new-tokens", 6
 
 
 @pytest.mark.skipif(GPU, reason="float32 would compile every kernel once more")

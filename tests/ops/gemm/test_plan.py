@@ -5,11 +5,11 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -272,7 +272,7 @@ def test_the_network_was_trained_on_this_formula():
     """The file holds a few shapes that neither was fitted on, each with its timed tilings."""
     done = subprocess.run(
         [sys.executable, "tools/fit_cost_model.py", "tests/data/sweep.jsonl", "--no-fit"],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         capture_output=True,
         text=True,
         check=True,
@@ -295,7 +295,7 @@ def fp8(rows, k, block, scale_stride=None):
 
 
 @pytest.mark.parametrize(
-    "of_x, block, options, sheets",
+    "of_x, block, options, smem_scales",
     [
         (((1, 128),), (128, 128), {}, True),
         (((1, 256),), (256, 256), {}, True),

@@ -16,7 +16,7 @@ from folders import AWQ, GPTQ, random_integers
 from safetensors.torch import save_file
 
 SIDE = 64
-PATH = Path(__file__).parent / "data" / "makers.safetensors"
+PATH = Path(__file__).parents[1] / "data" / "makers.safetensors"
 
 
 def alone(name):

@@ -3,13 +3,12 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
-from conftest import GPU
+from conftest import GPU, ROOT
 from folders import formats_of, stock
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 # On a GPU they run in bfloat16, whose roundings add up over the model's 30 layers.
 LOGITS_BOUND = 2**-4 if GPU else 1e-5
 

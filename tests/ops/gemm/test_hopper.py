@@ -7,47 +7,18 @@ import pytest
 import torch
 from codes import coded, values_of
 from conftest import TARGET, exact, plan_anew
+from forcing import (
+    SIZES,
+    draws,
+    force,  # noqa: F401
+    name_of,
+)
 from mixtures import Mixture, by_token
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.plan import grouped
 from tilewright.ops.gemm.plan.hopper import candidates, choice
-
-SIZES = [(1, 8, 8), (13, 200, 520), (200, 328, 1096), (1000, 1448, 328), (2601, 2008, 200)]
-
-
-@pytest.fixture
-def force(monkeypatch):
-    """Makes the planner pick among the given kernel's tilings at random, and notes its picks."""
-    rng, picks = random.Random(0), []
-
-    def only(kernel):
-        def searches(product, schedule, tile):
-            use = "any" if schedule is None else "shared"
-            table = candidates.candidates((kernel,), candidates.Layouts.of(product), use, None)
-            legal = [t for t in table.tilings if product.k > t.config.k * (t.cluster.k - 1)]
-            if not legal:
-                pytest.skip("this kernel has no tiling for these scales")
-            picks.append(rng.choice(legal))
-            return [(schedule or tw.DataParallel(True), candidates.tabulate(picks[-1:]))]
-
-        monkeypatch.setattr(choice, "searches", searches)
-        plan_anew(monkeypatch)
-        return picks
-
-    return only
-
-
-def name_of(kernel):
-    config, swap_ab = kernel
-    return (
-        f"{(candidates.TILE_CONFIGS + candidates.FP8_CONFIGS).index(config)}{'swapped' * swap_ab}"
-    )
-
-
-def draws(sizes=SIZES):
-    return [size for size in sizes for _ in range(12)]
 
 
 @pytest.mark.parametrize("kernel", candidates.ALL_KERNELS, ids=name_of)
@@ -146,8 +117,8 @@ SMEM_SCALES = {  # both operands' blocks, their scales' dtype, and whether A's l
 
 
 @pytest.mark.parametrize("scales", SMEM_SCALES)
-@pytest.mark.parametrize("frame", [candidates.FP8_WIDEST, candidates.FP8_TALL])
-@pytest.mark.parametrize("sheets", [False, True])
+@pytest.mark.parametrize("config", [candidates.FP8_WIDEST, candidates.FP8_TALL])
+@pytest.mark.parametrize("smem_scales", [False, True])
 def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
     """Workers take several tiles, whose steps fill no whole number of sheets."""
     (*blocks, dtype, by_column), rng, every = SMEM_SCALES[scales], random.Random(0), choice.options
@@ -189,7 +160,7 @@ MIXED = {
 
 
 @pytest.mark.parametrize("pairing", MIXED)
-@pytest.mark.parametrize("frame", range(len(candidates.MIXED_CONFIGS)))
+@pytest.mark.parametrize("config", range(len(candidates.MIXED_CONFIGS)))
 def test_quantized_weights(hopper, force, config, pairing):
     """The kinds of kernel take turns, so that each tile config and format meets them all."""
     (dtype, kind, scale_dtype), turn = MIXED[pairing], config + list(MIXED).index(pairing)

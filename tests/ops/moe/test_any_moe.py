@@ -5,31 +5,9 @@ import torch
 from calls import launching
 from drawing import FLOATS, Draws, examples, guarded
 from hypothesis import note
-from mixtures import Mixture, by_token
-from test_route import by_token as route_by_token
+from mixtures import Mixture, by_token, ids_among, options_for, routed
 
 import tilewright as tw
-
-INDICES = (torch.int32, torch.int64)
-
-
-def ids_among(draws, count, *shape):
-    """Some are out of range, on either side."""
-    ids = torch.randint(-1, count + 1, shape, generator=draws.backend.generator)
-    return ids.to(draws.backend.device, draws.pick(*INDICES))
-
-
-def options_for(draws, x, gate_up, down):
-    (experts, hidden, inner), integers = down.shape, draws.backend.integers
-    widths = {"gate_up_bias": gate_up.shape[1], "down_bias": hidden}
-    widths |= {"input_smooth": hidden, "hidden_smooth": inner}
-    options = {
-        name: integers(experts, width, dtype=draws.pick(*FLOATS)) / 2
-        for name, width in widths.items()
-    }
-    options["expert_map"] = ids_among(draws, experts, draws.size(2 * experts, 0))
-    options["out"] = integers(*x.shape, dtype=draws.pick(x.dtype, *FLOATS))
-    return {name: t for name, t in options.items() if draws.pick(True, False, False)}
 
 
 @examples(20)
@@ -71,7 +49,7 @@ def test_any_routing_chooses_the_best(portable, rng):
     note(f"the top {top_k} with {options}")
     with guarded(), launching(portable, bool(tokens)):
         weights, ids = tw.route(logits, top_k, **options)
-    expected = [route_by_token(row, top_k, **options) for row in logits]
+    expected = [routed(row, top_k, **options) for row in logits]
     assert ids.tolist() == [one[1] for one in expected]
     torch.testing.assert_close(
         weights.cpu(), torch.tensor([w for w, _ in expected]).view(-1, top_k)

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 from codes import values_of
 from conftest import plan_anew
+from drawing import FLOATS
 
 import tilewright as tw
 from tilewright.runtime.devices import target_of
+
+INDICES = (torch.int32, torch.int64)
 
 
 def by_token(
@@ -83,3 +86,40 @@ class Mixture:
         y = self.run(arguments, products)
         assert y is arguments.get("out", y)
         assert torch.equal(y, by_token(**arguments, rounding=y.dtype).to(y.dtype))
+
+
+def routed(
+    row, top_k, scoring="softmax", renormalize=True, bias=None, groups=1, top_groups=1, scale=1
+):
+    scores = (row.double().softmax(0) if scoring == "softmax" else row.double().sigmoid()).tolist()
+    choice = scores if bias is None else [s + b for s, b in zip(scores, bias.tolist(), strict=True)]
+    size = len(choice) // groups
+
+    def worth(group):
+        return sum(sorted(choice[group * size :][:size])[-1 if bias is None else -2 :])
+
+    kept = sorted(range(groups), key=worth, reverse=True)[:top_groups]
+    ids = sorted((e for e in range(len(row)) if e // size in kept), key=lambda e: -choice[e])[
+        :top_k
+    ]
+    total = sum(scores[e] for e in ids) if renormalize else 1
+    return [scores[e] / total * scale for e in ids], ids
+
+
+def ids_among(draws, count, *shape):
+    """Some are out of range, on either side."""
+    ids = torch.randint(-1, count + 1, shape, generator=draws.backend.generator)
+    return ids.to(draws.backend.device, draws.pick(*INDICES))
+
+
+def options_for(draws, x, gate_up, down):
+    (experts, hidden, inner), integers = down.shape, draws.backend.integers
+    widths = {"gate_up_bias": gate_up.shape[1], "down_bias": hidden}
+    widths |= {"input_smooth": hidden, "hidden_smooth": inner}
+    options = {
+        name: integers(experts, width, dtype=draws.pick(*FLOATS)) / 2
+        for name, width in widths.items()
+    }
+    options["expert_map"] = ids_among(draws, experts, draws.size(2 * experts, 0))
+    options["out"] = integers(*x.shape, dtype=draws.pick(x.dtype, *FLOATS))
+    return {name: t for name, t in options.items() if draws.pick(True, False, False)}

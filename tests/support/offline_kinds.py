@@ -27,17 +27,17 @@ PORTABLE = {
     "smoothing": (offline.compile_smoothing, "a100"),
     "norm": (offline_norm.compile_norm, "a100", (1, -1)),
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),
-    "prompt": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
+    "prefill": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
 }
 HOPPER = {
     "dense": (offline.compile_hopper, (candidates.WIDE, True), "gated", True),
     "residual": (offline.compile_hopper, (candidates.MEDIUM, False), "residual", False),
     "static weights": (offline.compile_hopper, (candidates.THIN, True), "static weights", False),
     "fp8": (offline.compile_hopper, (candidates.FP8_TINY, True), "fp8 rows", False),
-    "sheets": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
+    "smem": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
     "int4": (offline.compile_hopper, (INT4_CONFIG, True), "int4", False),
     "experts": (offline.compile_experts, "h100", 100, None),
-    "matvecs": (offline.compile_experts, "h100", 1, "fp8", True),
+    "gemvs": (offline.compile_experts, "h100", 1, "fp8", True),
 }
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
 """Each limit in `docs/limits.md` is the real one: it is taken, and one more is refused."""
 
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from conftest import ROOT
 
 import tilewright as tw
 
-PAGE = (Path(__file__).parents[1] / "docs/limits.md").read_text()
+PAGE = (ROOT / "docs/limits.md").read_text()
 STATED = dict(re.findall(r"^\| (.+) \| (\d.*) \|$", PAGE, re.MULTILINE))
 SMALL = {"tile": (16, 16, 16), "schedule": tw.DataParallel()}
 

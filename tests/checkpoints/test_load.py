@@ -3,12 +3,12 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import folders
 import pytest
 import torch
 from codes import values_of
+from conftest import ROOT
 from folders import (
     AWQ,
     FP8,
@@ -30,7 +30,7 @@ import tilewright as tw
 from tilewright.checkpoints import chunks
 
 pytestmark = pytest.mark.usefixtures("reference_only")
-MAKERS = safe_open(Path(__file__).parent / "data" / "makers.safetensors", "pt")
+MAKERS = safe_open(ROOT / "tests/data" / "makers.safetensors", "pt")
 EMBED = "model.embed_tokens.weight"
 BLOCKS = FP8 | {"weight_block_size": [32, 32]}
 ACT_ORDER = GPTQ | {"desc_act": True}

@@ -1,32 +1,24 @@
 """Every kernel compiles for each target that it claims."""
 
-import multiprocessing
 import os
 import re
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
-from unittest import mock
 
 import offline
 import pytest
 import torch
-from conftest import HAS_TRITON, needs_triton
+from compiling import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
+from conftest import needs_triton
 
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.plan.hopper import candidates
 from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
 from tilewright.planning.targets import TARGETS
-from tilewright.runtime.devices import HOPPER_TRITONS
 
 pytestmark = needs_triton
-needs_gluon = pytest.mark.skipif(
-    not HAS_TRITON or not version("triton").startswith(HOPPER_TRITONS),
-    reason="needs Triton 3.8 or 3.9",
-)
-ARCHITECTURES = list({target.arch: name for name, target in TARGETS.items()}.values())
 
 
 def crossed(rows, columns):
@@ -36,14 +28,6 @@ def crossed(rows, columns):
         for i, row in enumerate(rows)
         for j, column in enumerate(columns)
     ]
-
-
-@pytest.fixture(scope="module")
-def elsewhere():
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-        pool = multiprocessing.get_context("spawn").Pool(1)
-    with pool:
-        yield lambda function, *args: pool.apply_async(function, args).get(timeout=300)
 
 
 @needs_gluon
@@ -95,7 +79,7 @@ def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
 
 
 @needs_gluon
-@pytest.mark.parametrize("frame", [candidates.FP8_WIDEST, candidates.FP8_TALL])
+@pytest.mark.parametrize("config", [candidates.FP8_WIDEST, candidates.FP8_TALL])
 def test_smem_scales_leave_one_loop_and_no_spills(elsewhere, config):
     compiled = elsewhere(offline.compile_hopper, (config, False), "fp8 blocks", False, True)
     assert compiled.code.count("WARPGROUP.DEPBAR") == config.warpgroups * config.blocks
@@ -103,18 +87,21 @@ def test_smem_scales_leave_one_loop_and_no_spills(elsewhere, config):
 
 
 @needs_gluon
-@pytest.mark.parametrize("matvecs", [False, True])
+@pytest.mark.parametrize("gemvs", [False, True])
 def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, gemvs):
     code = f"import offline; offline.compile_experts('h100', 1, None, {gemvs})"
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
-        [sys.executable, "-c", code], env=env, cwd=Path(__file__).parent, capture_output=True
+        [sys.executable, "-c", code],
+        env=env,
+        cwd=Path(offline.__file__).parent,
+        capture_output=True,
     )
     assert (done.returncode, done.stderr) == (0, b"") and any(tmp_path.iterdir())
 
 
 @needs_gluon
-@pytest.mark.parametrize("frame", candidates.MIXED_CONFIGS)
+@pytest.mark.parametrize("config", candidates.MIXED_CONFIGS)
 def test_hopper_kernels_decode_while_products_run(elsewhere, config):
     kernel = (replace(config, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)

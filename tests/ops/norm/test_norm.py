@@ -1,9 +1,9 @@
 import pytest
 import torch
 from calls import launching
+from compiling import elsewhere  # noqa: F401
 from conftest import assert_rounded, needs_triton
 from offline_norm import compile_norm
-from test_compile import elsewhere  # noqa: F401
 
 from tilewright.ops.norm import api as norm
 
@@ -98,6 +98,6 @@ def test_what_the_kernel_cannot_read_is_refused(changes, message):
 
 @needs_triton
 @pytest.mark.parametrize("target, load", [("h100", "ld.global.v4"), ("mi300x", "load_dwordx4")])
-def test_it_compiles_to_loads_of_16_bytes_that_follow_the_wait(elsewhere, target, load):  # noqa: F811
+def test_it_compiles_to_loads_of_16_bytes_that_follow_the_wait(elsewhere, target, load):
     before, found, _ = elsewhere(compile_norm, target).partition(load)
     assert found and ("griddepcontrol.wait" in before) == (target == "h100")
