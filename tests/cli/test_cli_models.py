@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -128,7 +129,8 @@ def test_a_checkpoint_that_cannot_answer_ends_with_one_line(
 
 def test_ctrl_c_while_the_command_starts_shows_no_traceback():
     words = [sys.executable, "-X", "importtime", "-m", "tilewright", "plan", "1", "1", "1"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background ignores it.
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         next(line for line in process.stderr if "torch" in line)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()

@@ -120,7 +120,9 @@ def test_it_times_real_calls_and_keeps_what_was_saved(file, ran):
 def test_a_plan_that_gives_another_result_is_not_saved(file, monkeypatch):
     calls = []
 
-    def writing_once(*args, out, **kwargs):
+    def writing_once(*args, out=None, real=tune.multiply, **kwargs):
+        if out is None:
+            return real(*args, **kwargs)
         calls.append(out.fill_(1) if not calls else out)
         return out
 

@@ -261,7 +261,7 @@ def test_a_graph_follows_the_batch_invariance_around_it():
     compiled(normal(5, 64), normal(48, 64))
     with tw.batch_invariant():
         compiled(normal(5, 64), normal(48, 64))
-    assert ["(None, None, None, True, None, False)" in code for code in graphs] == [False, True]
+    assert ["[True, False]" in code for code in graphs] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def plannable(function: Function) -> Function:
 
 
 def plan(op: Callable[..., Any], *args: Any, target: str | None = None, **kwargs: Any) -> Plan:
-    """What `op(*args, **kwargs)` launches. It raises what that call would.
+    """What `op(*args, **kwargs)` launches. It raises what that call would under `no_grad`.
 
     With a `target`, such as "h100", no GPU is needed, and meta tensors will do.
     """

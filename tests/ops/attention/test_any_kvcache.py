@@ -49,7 +49,7 @@ def kernels_of(scene):
     options = scene.options | ({"k": scene.k, "v": scene.v} if any(scene.new) else {})
     options |= {"cu_seqlens_q": scene.integers(scene.starts)} if scene.packed else {}
     plan = tw.plan(tw.attention_with_kvcache, scene.q, *scene.caches, **options)
-    return "append " * bool(plan.note) + plan.name.split("_")[1]
+    return "append " * bool(plan.note) + plan.name.split("_")[1].replace("prompt", "prefill")
 
 
 @examples(15)

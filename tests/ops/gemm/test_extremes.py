@@ -61,7 +61,7 @@ def test_small_float16_weights_of_one_sign_survive_a_checkpoint(portable, tmp_pa
     made = tw.patch(model, weights=format, block=(1, 32)).get_submodule(LAYER).weight
     assert format != "int4" or made.zero.unique().tolist() == [0, 15]
     assert (values_of(made) - original).abs().max() < (2.5e-4 if format == "mxfp4" else 4e-5)
-    tw.save(model, tmp_path)
+    tw.save(model, tmp_path, strict=False)
     loaded = tw.load(tmp_path, device=portable.device).get_submodule(LAYER).weight
     identity = torch.eye(64, dtype=torch.float16, device=portable.device)
     y = portable.linear(identity, tw.prepack(loaded), out_dtype=torch.float32)

@@ -56,11 +56,11 @@ def test_an_experts_tiles_go_in_bands_of_their_own(portable, monkeypatch):
     """In tiles of 16 rows and bands of 3, the experts have 2, 1, 0 and 7 rows of tiles."""
     mixture, counts = Mixture.on(portable, monkeypatch), torch.tensor([17, 3, 0, 100])
 
-    def in_small_bands(product, target, pins):
+    def in_small_bands(product, target, pins, at_hand):
         (option,) = options(
             product._replace(grouping=None), target, DataParallel(), Tile(16, 16, 32)
         )
-        launch = launch_of(option._replace(product=product), target)
+        launch = launch_of(option._replace(problem=product), target)
         launch = launch._replace(grid=launch.grid._replace(band=3))
         return launch, plan_of(launch, option.schedule, "")
 

@@ -116,7 +116,7 @@ def _launch(t: Tensors, numbers: tuple[float, ...], scales: Scales, how: tuple[A
     keys, static = tensor_keys(t), (scales[0] is not None, scales[1] is not None)
     op = Moe.of(mode.now, *keys, static, uses_tf32(t.x.dtype), *how)
     if t.x.shape[0] > MAX_TOKENS:
-        out = op.layer.output.empty() if t.out is None else t.out
+        out = t.x.new_empty(t.x.shape) if t.out is None else t.out
         for turn in turns(Tensors._make([*apart_from(out, (), t[:-1]), out]), MAX_TOKENS):
             _launch(turn, numbers, scales, (True, *how[1:]))
         return out

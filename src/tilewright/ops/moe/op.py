@@ -13,14 +13,16 @@ from tilewright.ops.gemm.launch.launcher import Launcher, at_hand
 from tilewright.ops.gemm.operands import in_kernel_order
 from tilewright.ops.moe import reference
 from tilewright.ops.moe.checks import MoeKey, Scales, Tensors, check
-from tilewright.ops.moe.plan import FIRST, SECOND, Layer
+from tilewright.ops.moe.plan import FIRST, MAX_TOKENS, SECOND, Layer
 from tilewright.ops.quantize.api import quantize_checked
 from tilewright.ops.quantize.op import Quantize, static_scales
+
+BY_TOKEN = ("x", "topk_weights", "topk_ids", "out")
 
 
 def turns(t: Tensors, most: int) -> list[Tensors]:
     """With at `most` so many tokens each."""
-    names = [x for x in ("x", "topk_weights", "topk_ids", "out") if getattr(t, x) is not None]
+    names = [x for x in BY_TOKEN if getattr(t, x) is not None]
     pieces = zip(*(getattr(t, name).split(most) for name in names), strict=True)
     return [t._replace(**dict(zip(names, piece, strict=True))) for piece in pieces]
 
@@ -33,6 +35,10 @@ class Moe(Op):
         layouts = Tensors._make(map(Layout.of, key.tensors))
         check(layouts, key)
         self.device = layouts.x.device
+        if layouts.x.shape[0] > MAX_TOKENS:  # Then it never runs, and plans the first of the turns.
+            whole = {name: x for name in BY_TOKEN if (x := getattr(layouts, name))}
+            first = {name: x._replace(shape=(MAX_TOKENS, x.shape[1])) for name, x in whole.items()}
+            layouts = layouts._replace(**first)
         self.layer = layer = Layer(
             layouts, key, self.target, self.modes.invariant, at_hand(self.gpu)
         )
