@@ -157,7 +157,8 @@ def finish_step(
         if block == BLOCKS - 1:
             landed = leave_stage(shape, now, following, CFG)
         own = acc[block * CHUNKS : (block + 1) * CHUNKS]
-        added += add_scaled(own, parts, of_m[block], of_n, CFG)
+        own = add_scaled(own, parts, of_m[block], of_n, CFG)
+        added += wgmma.pinned(own) if block < BLOCKS - 1 else own
     return added, parts, Step(following, ring.operands_at(shape, following.stage, CFG), landed)
 
 

@@ -138,3 +138,9 @@ def drain(acc: Acc, BUT_LAST: gl.constexpr = False) -> Acc:
     KINDS: gl.constexpr = _in_place(len(acc) * acc[0].numel // 128, "")
     TEXT: gl.constexpr = WAIT_FOR_PREVIOUS if BUT_LAST else "wgmma.wait_group.sync.aligned 0;"
     return inline_asm(TEXT, KINDS, acc, acc.type.types)
+
+
+@gluon.jit
+def pinned(acc: Acc) -> Acc:
+    """Worked out by here. LLVM might put that off past the next `wgmma`, and spill its inputs."""
+    return inline_asm("", _in_place(len(acc) * acc[0].numel // 128, ""), acc, acc.type.types)
