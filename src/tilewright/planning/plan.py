@@ -21,7 +21,7 @@ class Plan:
     smem_bytes: int  # of one CTA
     workspace_bytes: int
     note: str  # why a faster way was not open, or what is copied first
-    # For a product, `work[w]` lists worker w's `(tile, k_begin, k_end)`.
+    # For a GEMM, `work[w]` lists worker w's `(tile, k_begin, k_end)`.
     work: Sequence[list[WorkItem]] = field(repr=False)
 
     def __str__(self) -> str:

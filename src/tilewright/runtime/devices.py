@@ -45,7 +45,7 @@ def _vetoed(target: Target) -> Target:
 
 
 def describe(device: torch.device, dtype: torch.dtype, weights: str | None = None) -> str:
-    """What products of this dtype run on, in words."""
+    """What GEMMs of this dtype run on, in words."""
     target = target_of(device)
     if target is CPU:
         how = "the portable kernels, interpreted" if interpreting() else "the PyTorch reference"

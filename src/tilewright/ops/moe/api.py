@@ -61,9 +61,9 @@ def fused_moe(
         topk_weights: `[T, top_k]`.
         topk_ids: `[T, top_k]`. An id out of range adds nothing.
         activation: A name as for `linear`, or a pointwise `f(gate, up)`; `f(up)` if not `gated`.
-        gate_up_bias: `[E, 2I]`, added right after its product.
+        gate_up_bias: `[E, 2I]`, added right after its GEMM.
         down_bias: `[E, H]`, likewise, so before the routing weight.
-        input_dtype: "fp8" or "int8", to quantize both products' inputs to match their weights.
+        input_dtype: "fp8" or "int8", to quantize both GEMMs' inputs to match their weights.
         input_scale: A static scale for the first of those inputs.
         hidden_scale: One for the second.
         input_smooth: `[E, H]`, which multiplies the first input before it is quantized.

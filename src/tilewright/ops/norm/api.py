@@ -1,4 +1,4 @@
-"""`rms_norm`, which the decoder and the vLLM plugin run between products. It is not exported."""
+"""`rms_norm`, which the decoder and the vLLM plugin run between GEMMs. It is not exported."""
 
 from torch import Tensor
 

@@ -16,6 +16,7 @@ from tilewright.runtime.triton.compiler import Pointer, folded, hinted
 from tilewright.runtime.triton.program import Program
 
 ELEMENTS = 2048  # that a program holds at a time
+WHOLE_ROW = 16384  # or a row up to this long, since each further part waits for memory twice
 
 
 class Quantizer:
@@ -38,8 +39,10 @@ class Quantizer:
         (batch, rows, cols), (step, row, col) = seen.shape, seen.stride()
         offset = 0 if self.copies else source.offset_bytes
         matrix = Matrix(t.dtype, step * (batch > 1), row, col, offset)
-        part_cols = min(max(power_of_two(cols if static else block[1]), 16), ELEMENTS)
-        part_rows, rowwise = ELEMENTS // part_cols, block[0] == 1
+        rowwise, width = block[0] == 1, max(power_of_two(cols if static else block[1]), 16)
+        whole = rowwise and col == 1 and width <= WHOLE_ROW and not (static or factors)
+        part_cols = width if whole else min(width, ELEMENTS)
+        part_rows = max(ELEMENTS // part_cols, 1)
         patch = (part_rows if static or rowwise else block[0], part_cols if static else block[1])
         planes = (Plane(down, hinted(across, 16)) for down, across in ((rows, cols), block, patch))
         converts = target.arch == 90 and like.format.name == "fp8"
@@ -52,7 +55,8 @@ class Quantizer:
         parts = Plane(*map(folded, (cdiv(patch[0], part_rows), cdiv(patch[1], part_cols))))
         kept = (strides_of(matrix), *planes, Plane(down, folded(across)), parts, *constants)
         grid = batch * down * across
-        warps = 16 if grid <= target.sms else 4  # With SMs to spare, a thread's own time counts.
+        # With SMs to spare, only a thread's own time counts.
+        warps = 16 if grid <= target.sms else max(part_cols // 1024, 4)
         self.program = Program(
             tilewright_quantize, stand_ins, kept, grid, target, gpu, num_warps=warps
         )

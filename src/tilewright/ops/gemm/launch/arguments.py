@@ -1,4 +1,4 @@
-"""The arguments that both families' product kernels take."""
+"""The arguments that both families' GEMM kernels take."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Launches the Hopper product of matrices and vectors."""
+"""Launches the Hopper GEMV."""
 
 from typing import Any, cast
 

@@ -1,4 +1,4 @@
-"""Launches the Hopper product.
+"""Launches the Hopper GEMM.
 
 It has no way but the `direct` one, because the cluster's size and the amount of shared memory
 belong to the launch here, and not to the compiled kernel.

@@ -1,4 +1,4 @@
-"""Launches the portable product."""
+"""Launches the portable GEMM."""
 
 from collections.abc import Sequence
 from typing import Any, cast

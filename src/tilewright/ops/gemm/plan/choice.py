@@ -33,7 +33,7 @@ def _hopper_options(problem: GemmProblem, target: Target, pins: Pins, every: boo
     us = sum(
         COPY_START_US + 8 * size / target.bytes_per_us for size in _copies(problem, copied).values()
     )
-    # An empty product launches nothing, and is planned like the smallest real one.
+    # An empty GEMM launches nothing, and is planned like the smallest real one.
     real = copied._replace(batch=copied.batch or 1, m=copied.m or 1, n=copied.n or 1)
     found = hopper.options(real, target, pins, every)
     return [option._replace(us=option.us + us, problem=copied) for option in found]

@@ -1,4 +1,4 @@
-"""Picks the tiling of a grouped product, without knowing how the rows fall among the experts.
+"""Picks the tiling of a grouped GEMM, without knowing how the rows fall among the experts.
 
 It supposes that they fall at random, and asks the cost models about a batch of average tiles.
 """
@@ -27,10 +27,10 @@ SHORT_READS = 0.3  # more memory time, over the stages, where a step reads 128 b
 TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weights spares
 HALVED = 0.03  # of all the time, that such a block also spares
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
-DOUBLED = 0.01  # more time for the first product with two CTAs to an SM, which end unevenly
+DOUBLED = 0.01  # more time for the first GEMM with two CTAs to an SM, which end unevenly
 PINGPONG = 0.04  # likewise for groups in turn, whose smaller tiles gather more
 WIDEST = 0.15  # likewise for the tile config that gathers up to 256 rows
-EARLY_START_US = 1.0  # that the second product gains if it fits beside the first
+EARLY_START_US = 1.0  # that the second GEMM gains if it fits beside the first
 
 
 def _expected_tiles(problem: GemmProblem, height: int) -> float:
@@ -95,7 +95,7 @@ def _by_height(
 
 
 def _as_first_us(job: Job, us: Array) -> Array:
-    """What the first product takes, which gathers its rows and has the second one behind it."""
+    """What the first GEMM takes, which gathers its rows and has the second one behind it."""
     t = job.tilings
     us = us * (1 + PINGPONG * t.pingpong + DOUBLED * job.doubled * (1 - t.promotes))
     return us * (1 + WIDEST * (t.widest > 192)) - EARLY_START_US * (t.resident > 1)

@@ -53,11 +53,11 @@ class Pins(NamedTuple):
     tile: Tile | None = None
     pipeline: str | None = None
     invariant: bool = False  # whether a row's bits must not depend on the other rows
-    pick: str | None = None  # an `Option.identity`, which is taken if it is open to this product
+    pick: str | None = None  # an `Option.identity`, which is taken if it is open to this GEMM
 
 
 class Option(NamedTuple):
-    """One way to run a product, and how long it should take."""
+    """One way to run a GEMM, and how long it should take."""
 
     us: float
     problem: GemmProblem  # with the layouts that its operands have after any copies
@@ -66,7 +66,7 @@ class Option(NamedTuple):
 
     @property
     def identity(self) -> str:
-        """What tells it from the product's other options. Tuning files hold it."""
+        """What tells it from the GEMM's other options. Tuning files hold it."""
         tiling = self.tiling
         words = (tiling.family, tiling.tile(self.problem.epilogue.num_accs), tiling.label)
         return "_".join(map(str, (*words, f"smem{tiling.smem_bytes}", _named(self.schedule))))

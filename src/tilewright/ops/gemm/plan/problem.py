@@ -1,4 +1,4 @@
-"""A matrix product, described without its data."""
+"""A GEMM, described without its data."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ class Grouping(NamedTuple):
     """
 
     ids: torch.dtype | None
-    a_rows: int  # fewer than the product's where rows are gathered, several from each of these
+    a_rows: int  # fewer than the GEMM's where rows are gathered, several from each of these
     gathers: bool
     settled: bool  # whether the ids or the table are older than the kernel just before
     # Only `hopper/gemv.py` takes these two.

@@ -1,4 +1,4 @@
-"""What is worth timing for a product, and the name under which the winner is kept."""
+"""What is worth timing for a GEMM, and the name under which the winner is kept."""
 
 from collections import Counter
 
@@ -20,7 +20,7 @@ def _operand(matrix: Matrix, quant: QuantLayout | None) -> str:
 
 
 def key_of(problem: GemmProblem) -> str:
-    """Tuning files hold it. Products that differ only in a bias or an activation share one."""
+    """Tuning files hold it. GEMMs that differ only in a bias or an activation share one."""
     sizes = (problem.batch, problem.m, problem.n * problem.epilogue.num_accs, problem.k)
     a, b = map(_operand, (problem.a, problem.b), problem.quants)
     marks = {

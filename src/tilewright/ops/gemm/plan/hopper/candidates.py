@@ -152,7 +152,7 @@ PINNED_KS = (64, 128, 256)
 
 
 class Layouts(NamedTuple):
-    """What of a product decides which tilings are legal."""
+    """What of a GEMM decides which tilings are legal."""
 
     a_along_k: bool
     b_along_k: bool

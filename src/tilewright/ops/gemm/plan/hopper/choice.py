@@ -1,4 +1,4 @@
-"""Whether the Hopper family can run a product, and its best way to."""
+"""Whether the Hopper family can run a GEMM, and its best way to."""
 
 import numpy as np
 
@@ -68,7 +68,7 @@ def veto(problem: GemmProblem, target: Target) -> str:
 
 
 def with_copies(problem: GemmProblem) -> GemmProblem:
-    """The product after each operand that TMA cannot read is copied into aligned rows."""
+    """The GEMM after each operand that TMA cannot read is copied into aligned rows."""
 
     def aligned(matrix: Matrix, rows: int) -> Matrix:
         line = round_up(problem.k, 64)

@@ -210,7 +210,7 @@ def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> De
 
 
 def in_words(problem: GemmProblem) -> GemmProblem:
-    """The product as TMA sees it, with each pair of bytes as one element. K is that of MMA-N."""
+    """The GEMM as TMA sees it, with each pair of bytes as one element. K is that of MMA-N."""
     a, b = (
         Matrix(torch.float16, x.batch_stride // 2, x.row_stride // 2, 1, x.offset_bytes)
         if x.dtype.itemsize == 1

@@ -23,7 +23,7 @@ class Constants(NamedTuple):
     step: float = 0.0373  # barriers and branches
     shallow: float = 0.124  # more tensor time, over the number of stages
     padded_k: float = 0.409  # what K past the end costs, beside real K
-    promotion_step: float = 0.117  # for a block of fp8, from its first product to its last addition
+    promotion_step: float = 0.117  # for a block of fp8, from its first MMA to its last addition
     promotion_column: float = 0.000803
     promotion_scales: float = 0.0173  # likewise, for each operand that has scales along K
     promotion_tensor: float = 0.000809  # more tensor time
@@ -37,7 +37,7 @@ class Constants(NamedTuple):
     dequant_scales: float = 0.0185  # more, if each value is scaled
     dequant_jump: float = 0.0229  # more, if the loop serves several widths
     dequant_cluster: float = 0.00712
-    dequant_groups: float = 0.0574  # more, where each run of products is waited for
+    dequant_groups: float = 0.0574  # more, where each run of MMAs is waited for
     dequant_alone: float = 0.654  # times as long, if no other group fills the gaps
     dequant_late: float = 0.0148  # for each group, if no other kernel fits beside it
     dequant_column: float = 0.000395

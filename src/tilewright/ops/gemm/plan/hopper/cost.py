@@ -15,7 +15,7 @@ from tilewright.planning.targets import Target
 
 
 class Side(NamedTuple):
-    """MMA-M or MMA-N of a product under each tiling."""
+    """MMA-M or MMA-N of a GEMM under each tiling."""
 
     size: Array
     rows: Array  # that one CTA multiplies
@@ -32,7 +32,7 @@ class Side(NamedTuple):
 
 
 class Job(NamedTuple):
-    """All that the model knows of a product under each tiling."""
+    """All that the model knows of a GEMM under each tiling."""
 
     tilings: Columns
     mma_m: Side
@@ -129,7 +129,7 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     queueing = c.queueing * readers * job.mma_m.weight(c.queueing_odd_sector, 0)
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
-    # With fp8, a group's products and additions take turns. Only another group fills the gaps.
+    # With fp8, a group's MMAs and additions take turns. Only another group fills the gaps.
     in_turn = c.promotion_step + c.promotion_column * t.width
     in_turn = (
         t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
@@ -233,7 +233,7 @@ def estimate(job: Job, c: Constants = FITTED) -> Times:
 
 
 def among_others_us(job: Job) -> Array:
-    """What a product of few rows loses in a model, which timing it on its own does not show.
+    """What a GEMM of few rows loses in a model, which timing it on its own does not show.
 
     It starts while an unlike kernel still holds some SMs. If two of its CTAs fit one SM, the free
     SMs get two each, and those finish late. Short steps lose up to a microsecond, as does a single

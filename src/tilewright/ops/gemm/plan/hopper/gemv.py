@@ -1,4 +1,4 @@
-"""Where the pairs are not sorted, an experts' product may run as matrices times vectors."""
+"""Where the pairs are not sorted, a grouped GEMM may run as GEMVs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

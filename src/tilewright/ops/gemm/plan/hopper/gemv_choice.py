@@ -1,4 +1,4 @@
-"""The cost model for GEMVs, which picks their tiling or leaves a product to tiles."""
+"""The cost model for GEMVs, which picks their tiling or leaves a GEMM to tiles."""
 
 from typing import cast
 
@@ -17,7 +17,7 @@ NORM = 3.3  # by which a wave's three limits add up
 IN_STEP = 0.52  # how far a wave's programs end together, so that a last one starts apart
 END = 0.075  # of a wave, that the end takes
 LARGE_US = 0.2  # more, where a thread makes over four loads at a time
-SNUG = 0.97  # of the time, where four loads take whole rows of the first product
+SNUG = 0.97  # of the time, where four loads take whole rows of the first GEMM
 SPARE_US = 3.8  # beyond `memory_us`, which tiles and their launches would also take
 
 
@@ -51,7 +51,7 @@ def estimate_us(problem: GemmProblem, tiling: Gemv, target: Target) -> float:
 
 
 def tiling_of(problem: GemmProblem, target: Target) -> Gemv | None:
-    """For a product that the Hopper family can run. None where it takes tiles."""
+    """For a GEMM that the Hopper family can run. None where it takes tiles."""
     if not suits(problem):
         return None
     best = min(tilings(problem), key=lambda tiling: estimate_us(problem, tiling, target))

@@ -1,4 +1,4 @@
-"""The ways in which the Hopper kernel can tile a product.
+"""The ways in which the Hopper kernel can tile a GEMM.
 
 A `TileConfig` is compiled. A `Tiling` adds what only the launch decides: the width, the cluster and
 the number of stages. So a few kernels serve thousands of tilings.
@@ -71,7 +71,7 @@ class TileConfig:
 
     @property
     def favours_widest(self) -> bool:
-        """Whether that width has a loop of its own, which spares a jump that no products hide.
+        """Whether that width has a loop of its own, which spares a jump that no MMAs hide.
 
         `ptxas` would serialize two loops that keep decoded values in flight, as one group's do.
         """
@@ -143,7 +143,7 @@ class Cluster(NamedTuple):
 @dataclass(frozen=True)
 class Tiling:
     config: TileConfig
-    swap_ab: bool  # whether MMA-M is the product's N
+    swap_ab: bool  # whether MMA-M is the GEMM's N
     width: int
     cluster: Cluster
     resident: int  # CTAs that the shared memory of an SM is divided among
