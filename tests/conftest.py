@@ -152,3 +152,18 @@ def assert_rounded(got, expected, slack=1e-5):
     torch.testing.assert_close(
         got.double(), expected, rtol=half_ulp + slack, atol=slack, equal_nan=True
     )
+
+
+def some(cases, every=2):
+    """One in `every` runs by default, and the others under `-m exhaustive`."""
+    seldom = pytest.mark.exhaustive
+    return [pytest.param(*case, marks=[seldom] * (i % every > 0)) for i, case in enumerate(cases)]
+
+
+def crossed(rows, columns, every=4):
+    """Likewise of all pairs, in diagonals, so that every row and column has its turn."""
+    return [
+        pytest.param(row, *column, marks=[pytest.mark.exhaustive] * ((i + j) % every > 0))
+        for i, row in enumerate(rows)
+        for j, column in enumerate(columns)
+    ]

@@ -11,7 +11,7 @@ import offline
 import pytest
 import torch
 from compiling import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
-from conftest import needs_triton
+from conftest import crossed, needs_triton, some
 
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.plan.hopper import candidates
@@ -19,30 +19,23 @@ from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
 from tilewright.planning.targets import TARGETS
 
 pytestmark = needs_triton
-
-
-def crossed(rows, columns):
-    """Every pair. A third of them, with each row and column among them, run by default."""
-    return [
-        pytest.param(row, *column, marks=[pytest.mark.exhaustive] if (i + j) % 3 else [])
-        for i, row in enumerate(rows)
-        for j, column in enumerate(columns)
-    ]
+# Each tile config twice, with `swap_ab` first in every other one.
+BY_TURNS = [(x, bool((i + j) % 2)) for i, x in enumerate(candidates.TILE_CONFIGS) for j in (0, 1)]
 
 
 @needs_gluon
 @pytest.mark.parametrize(
     "kernel, kind, shares",
     [
-        *((kernel, "plain", False) for kernel in candidates.ALL_KERNELS),
-        *((kernel, "plain", True) for kernel in candidates.SHARING_KERNELS),
+        *some([(kernel, "plain", False) for kernel in BY_TURNS]),
+        *some([(kernel, "plain", True) for kernel in candidates.SHARING_KERNELS], 3),
         ((candidates.FLAT, False), "gated", False),
         ((candidates.THIN, True), "static weights", False),
         *crossed(
             candidates.WHOLE_TILE_KERNELS[:6],
             [("gated", True), ("residual", False), ("transposed", False)],
         ),
-        *((kernel, "residual", False) for kernel in candidates.WHOLE_TILE_KERNELS[6:]),
+        *some([(kernel, "residual", False) for kernel in candidates.WHOLE_TILE_KERNELS[6:]], 3),
     ],
 )
 def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, shares):
@@ -63,13 +56,14 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
     [
         *((kernel, "fp8 rows") for kernel in candidates.FP8_KERNELS[1::2]),
         *((kernel, "fp8 blocks") for kernel in candidates.FP8_KERNELS[::2]),
+        ((candidates.FP8_TALL, False), "fp8 gated"),
     ],
 )
 def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
     config, products = kernel[0], compiled.code.count("QGMMA")
     # The widest may have a loop of its own, and every fourth step has a copy that loads scales.
-    copies = 2 if kind == "fp8 rows" else 4
+    copies = 4 if kind == "fp8 blocks" else 2
     assert (
         0
         < compiled.code.count("WARPGROUP.DEPBAR")
@@ -87,7 +81,7 @@ def test_smem_scales_leave_one_loop_and_no_spills(elsewhere, config):
 
 
 @needs_gluon
-@pytest.mark.parametrize("gemvs", [False, True])
+@pytest.mark.parametrize("gemvs", some([[True], [False]]))
 def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, gemvs):
     code = f"import offline; offline.compile_experts('h100', 1, None, {gemvs})"
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
@@ -101,7 +95,7 @@ def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, gemvs)
 
 
 @needs_gluon
-@pytest.mark.parametrize("config", candidates.MIXED_CONFIGS)
+@pytest.mark.parametrize("config", some([[config] for config in candidates.MIXED_CONFIGS]))
 def test_hopper_kernels_decode_while_products_run(elsewhere, config):
     kernel = (replace(config, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
@@ -112,8 +106,7 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, config):
 
 
 @needs_gluon
-@pytest.mark.parametrize("tokens", [1, 8000])
-@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+@pytest.mark.parametrize("tokens, format", crossed([1, 8000], [["int4"], [None], ["fp8"]], 2))
 def test_experts_compile_for_hopper(elsewhere, tokens, format):
     first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
     assert ("LDGSTS" in first.code) == (tokens > 1) and "LDGSTS" not in second.code
@@ -143,7 +136,7 @@ def test_rows_are_read_in_vectors_and_a_tokens_all_at_once(elsewhere):
     assert codes["combine"].split("FADD")[0].count("LDG.E.128") == 8
 
 
-@pytest.mark.parametrize("target", [name for name in ARCHITECTURES if TARGETS[name].arch != 90])
+@pytest.mark.parametrize("target", some([[x] for x in ARCHITECTURES if TARGETS[x].arch != 90], 3))
 def test_experts_compile_for_other_targets(elsewhere, target):
     for compiled in elsewhere(offline.compile_experts, target, 300, None):
         assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes

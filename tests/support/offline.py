@@ -65,6 +65,8 @@ def product_of(kind, dtype=torch.bfloat16, m=1000):
     plain = GemmProblem(1, m, n, k, a, b, out)
     if kind == "int4":
         return int4_product(plain)
+    if kind == "fp8 gated":
+        return fp8_product(plain, 1, k)._replace(epilogue=Epilogue(gate=GATES["silu"][0]))
     if kind.startswith("fp8"):
         return fp8_product(plain, *{"fp8 rows": (1, k), "fp8 blocks": (128, 128)}[kind])
     function, _ = trace_epilogue(lambda acc, r: F.gelu(acc) * 0.5 + r, [torch.zeros(1)])

@@ -34,6 +34,7 @@ HOPPER = {
     "residual": (offline.compile_hopper, (candidates.MEDIUM, False), "residual", False),
     "static weights": (offline.compile_hopper, (candidates.THIN, True), "static weights", False),
     "fp8": (offline.compile_hopper, (candidates.FP8_TINY, True), "fp8 rows", False),
+    "fp8 gated": (offline.compile_hopper, (candidates.FP8_TALL, True), "fp8 gated", False),
     "smem": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
     "int4": (offline.compile_hopper, (INT4_CONFIG, True), "int4", False),
     "experts": (offline.compile_experts, "h100", 100, None),
@@ -44,6 +45,7 @@ if __name__ == "__main__":
     release = version("triton")
     families = [PORTABLE, HOPPER] if release.startswith(HOPPER_TRITONS) else [PORTABLE]
     for kinds in families:
-        for function, *arguments in kinds.values():
-            function(*arguments)
+        for kind, (function, *arguments) in kinds.items():
+            compiled = function(*arguments)
+            assert function is not offline.compile_hopper or compiled.spilled_bytes <= 64, kind
     print(f"{sum(map(len, families))} kinds of kernel compile under Triton {release}.")

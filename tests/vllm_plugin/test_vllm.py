@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from by_name import call
-from conftest import needs_vllm
+from conftest import needs_vllm, some
 from tiny_models import assert_near
 from vllm_folders import KINDS, tiny, write
 
@@ -53,8 +53,9 @@ def assert_logits(got, expected, kind):
 @pytest.mark.parametrize(
     "family, kind",
     [
-        *(("llama", kind) for kind in (None, *KINDS)),
-        *(("qwen3_moe", kind) for kind in (None, *KINDS) if kind != "fp8 weights"),
+        *some([("llama", kind) for kind in (None, *KINDS)]),
+        seldom("qwen3_moe", None),
+        *some([("qwen3_moe", kind) for kind in KINDS if kind != "fp8 weights"]),
         seldom("gpt_oss", None),
         ("gpt_oss", "mxfp4"),
     ],

@@ -15,18 +15,19 @@ def store_fp8(
 ) -> None:
     """One row's codes, as `tilewright_quantize` finds them. `HOW` is a `launch.Rounding`."""
     BLOCK: tl.constexpr = HOW.block
+    FORMAT: tl.constexpr = HOW.format
     BLOCKS: tl.constexpr = values.numel // BLOCK
     values, blocks = values.reshape(BLOCKS, BLOCK), tl.arange(0, BLOCKS)[:, None]
     if HOW.static:
         scale = tl.load(scales + blocks * 0)
     else:
         sizes = tl.where(tl.abs(values) <= FLOAT32_MAX, tl.abs(values), 0.0)
-        scale, _ = choose_scales(tl.max(sizes, 1, keep_dims=True), None, HOW.format)
+        scale, _ = choose_scales(tl.max(sizes, 1, keep_dims=True), None, FORMAT)
         tl.store(scales + blocks, scale, blocks * BLOCK < WIDTH)
     if HOW.converts:
         codes = divided(values, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
-        codes = encode(divided(values, scale), 0, HOW.format).to(tl.uint8)
+        codes = encode(divided(values, scale), 0, FORMAT).to(tl.uint8)
     cols = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     tl.store(out + cols, codes, cols < WIDTH)
 
