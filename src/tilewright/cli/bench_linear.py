@@ -144,10 +144,8 @@ def bench(
         raise ValueError("--prequantized goes with --activations, got none")
     formats = weights, activations, block_of(block), symmetric, prequantized
     layer = Layer(*formats, gate, epilogue, bias, residual)
-    words, rates = (
-        describe(device, dtype.torch, weights),
-        {"tflops": "TFLOP/s", "host_ratio": "host"},
-    )
+    words = describe(device, dtype.torch, weights)
+    rates = {"tflops": "TFLOP/s", "host_ratio": "host"}
     report.run(
         report.Subject("M x N x K", rates, words, layer._asdict()),
         lambda shape: measure(shape, layer, dtype.torch, device, with_peers),

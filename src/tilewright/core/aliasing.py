@@ -9,11 +9,13 @@ from tilewright.core.layouts import Layout, bare_key
 from tilewright.formats.quantized import Quantized
 
 
-def overlap(first: Tensor, second: Tensor) -> bool:
+def overlap(first: Tensor, second: Tensor | None) -> bool:
     """Whether the stretches of memory that they lie in meet."""
     if isinstance(second, Quantized):
-        return any(part is not None and overlap(first, part) for part in second.parts[:3])
-    if first.is_meta or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
+        return any(overlap(first, part) for part in second.parts[:3])
+    if second is None or first.is_meta:
+        return False
+    if first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
         return False
     (begin, end), (other_begin, other_end) = (
         (t.data_ptr(), t.data_ptr() + Layout.of(bare_key(t)).span_bytes) for t in (first, second)
@@ -35,8 +37,3 @@ def apart_from(
     return [t.clone() if overlap(out, t) else t for t in operands] + [
         t.clone() if t is not None and overlap(out, t) and not is_out(t) else t for t in pointwise
     ]
-
-
-def check_apart(workspace: Tensor, tensors: Iterable[Tensor | None]) -> None:
-    if any(tensor is not None and overlap(workspace, tensor) for tensor in tensors):
-        raise ValueError("workspace shares memory with another argument: want memory of its own")

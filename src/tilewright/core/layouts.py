@@ -87,15 +87,10 @@ def check_dense(argument: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         came = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"{argument} must be a dense tensor, got {came}")
-    if type(tensor) is Quantized:
+    if isinstance(tensor, Quantized):
         raise TypeError(f"{argument} is Quantized: want a plain tensor")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        _refuse_tangent(argument, tensor)
-
-
-def _refuse_tangent(argument: str, tensor: Tensor) -> None:
-    """A kernel would drop it. The reference is made of PyTorch's operations, which carry it."""
-    if not tensor.is_cpu or interpreting():
+    dual = forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    if dual and (not tensor.is_cpu or interpreting()):  # Only the reference carries it along.
         came = f"{argument} has a tangent, and the kernels have no forward-mode gradient"
         raise ValueError(f"{came}: want a tensor without one")
 

@@ -57,7 +57,7 @@ quant_key = lru_cache(maxsize=4096)(QuantKey)
 
 def keys_of(argument: str, operand: Tensor) -> tuple[Key, QuantKey | None]:
     """A `Quantized` remembers its own, for as long as its parts stay where they are."""
-    if type(operand) is not Quantized:
+    if not isinstance(operand, Quantized):
         return key_of(argument, operand), None
     parts, memo = operand.parts, operand.memo  # its parts, their addresses, and its keys
     data, scale, zero, _, block, format, _, shuffled = parts
@@ -74,22 +74,24 @@ def autocast(operand: Tensor) -> Tensor:
     if not plain or operand.is_meta or operand.dtype not in VALUE_DTYPES:
         return operand
     kind = operand.device.type
-    return (
-        operand.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else operand
-    )
+    enabled = torch.is_autocast_enabled(kind)
+    return operand.to(torch.get_autocast_dtype(kind)) if enabled else operand
 
 
 def uses_tf32(*dtypes: torch.dtype) -> bool:
     return torch.float32 in dtypes and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
-def check_static_scale(argument: str, scale: object, x: Tensor) -> None:
+def check_static_scale(argument: str, scale: object, x: Tensor, input_dtype: object) -> None:
+    if input_dtype is None:
+        raise ValueError(f"{argument} needs an input_dtype, 'fp8' or 'int8', got None")
+    check_dense("x", x)
     if isinstance(scale, Tensor):
         check_dense(argument, scale)
         if scale.numel() != 1:
             raise ValueError(f"{argument} is {list(scale.shape)}: want one element")
         check_blocks(argument, scale, SCALE_DTYPES, scale.shape, x)
-    elif scale is not None and not (isinstance(scale, Real) and 0 < float(scale) < inf):
+    elif not (isinstance(scale, Real) and 0 < float(scale) < inf):
         raise ValueError(f"{argument} must be positive and finite, or a tensor, got {scale!r}")
 
 

@@ -19,7 +19,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+    return 1 << max(at_least - 1, 0).bit_length()
 
 
 class Tile(NamedTuple):

@@ -110,11 +110,7 @@ class Kernel:
     """One launch. `dropped` names the call's tensors that are not its business."""
 
     def __init__(
-        self,
-        problem: Problem,
-        launch: Append | Prefill | Decode,
-        target: Target,
-        gpu: int | None,
+        self, problem: Problem, launch: Append | Prefill | Decode, target: Target, gpu: int | None
     ) -> None:
         self.launch, self.gpu, options = launch, gpu, {"num_warps": launch.tiling.warps}
         if isinstance(launch, Append):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.core import custom
-from tilewright.core.aliasing import apart_from, check_apart
+from tilewright.core.aliasing import apart_from, overlap
 from tilewright.core.layouts import check_dense
 from tilewright.core.op import plannable
 from tilewright.core.operands import autocast
@@ -169,8 +169,8 @@ def _launch(
 ) -> Tensor:
     rows, b, scales, into = lined_up(options, a, b, input_scale, out)
     op = gemm_of(options, rows, b, bias, aux, into, scales, workspace)
-    if workspace is not None:
-        check_apart(workspace, (out, a, b, bias, *aux))
+    if workspace is not None and any(overlap(workspace, t) for t in (out, a, b, bias, *aux)):
+        raise ValueError("workspace shares memory with another argument: want memory of its own")
     if into is None:
         result = op.run(rows, b, bias, aux, None, scales, workspace, numbers)
         return result[0] if rows is not a and rows.dim() > a.dim() else result

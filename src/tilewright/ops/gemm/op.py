@@ -30,16 +30,8 @@ from tilewright.runtime.tuning import picks_for
 A, B, OUT = range(3)  # places among a kernel's tensors; those of the epilogue follow
 
 
-def gemm_of(
-    options: Options,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None,
-    aux: Sequence[Tensor],
-    out: Tensor | None,
-    input_scales: Tensor | None,
-    workspace: Tensor | None,
-) -> "Gemm":
+def gemm_of(options: Options, a: Tensor, b: Tensor, *rest: Any) -> "Gemm":
+    bias, aux, out, input_scales, workspace = rest
     a_key, a_quant = keys_of("x" if options.linear else "a", a)
     b_key, b_quant = keys_of("weight" if options.linear else "b", b)
     return Gemm.of(
@@ -89,21 +81,15 @@ class Gemm(Op):
         if (format := key.options.input_dtype) and (weight := key.quants[B]):
             check_input(Layout.of(key.a))
             static, block = key.input_scales, weight.input_block(key.input_scales)
-            self.quantize = step = Quantize(
-                self.modes, key.a, format, block, True, static and static[2]
-            )
-            stored = (
-                step.data,
-                static if static and step.like.format.has_nan else step.scale,
-                None,
-            )
+            step = Quantize(self.modes, key.a, format, block, True, static and static[2])
+            scale = static if static and step.like.format.has_nan else step.scale
+            self.quantize, stored = step, (step.data, scale, None)
             key = key._replace(quants=(quant_key(format, block, False, False, stored), weight))
         self.out = check(key)
         self.linear, self.epilogue, self.device = key.options.linear, key.epilogue, self.out.device
         self.problem = problem = self._problem(key)
-        self.launch, self.plan = choose(
-            problem, self.target, self._pins(key.options.pins), at_hand(self.gpu)
-        )
+        pins = self._pins(key.options.pins)
+        self.launch, self.plan = choose(problem, self.target, pins, at_hand(self.gpu))
         for place, new in ((A, self.launch.problem.a), (B, self.launch.problem.b)):
             if new != (problem.a, problem.b)[place]:
                 self.copies[place] = self._padded(place, new)
@@ -118,11 +104,8 @@ class Gemm(Op):
                     raise ValueError(f"{name} is {pinned}: under tw.batch_invariant(), want None")
             return pins._replace(invariant=True)
         for_another_card = self.modes.planning and self.modes.planning.target
-        if (
-            pins != NO_PINS
-            or for_another_card
-            or (self.device.type == "cpu" and not interpreting())
-        ):
+        on_reference = self.device.type == "cpu" and not interpreting()
+        if pins != NO_PINS or for_another_card or on_reference:
             return pins
         return Pins(pick=picks_for(self.target).get(tuning.key_of(self.problem)))
 
@@ -233,9 +216,8 @@ class Gemm(Op):
             room, (data, scale, zero) = memory.empty_on_gpu(*scratch), weight.memo[1]
             codes = room.data_ptr()
             quantize((x.data_ptr(), codes, codes + scales_at, None, None, None), stream)
-            aux = (
-                map(Tensor.data_ptr, self._pointwise(bias, aux, out)) if self.has_pointwise else ()
-            )
+            if self.has_pointwise:
+                aux = map(Tensor.data_ptr, self._pointwise(bias, aux, out))
             addresses = (codes, data, out.data_ptr(), *aux, codes + scales_at, None, scale, zero)
             workspace = codes + workspace_at if workspace is None else workspace
             launcher(addresses, numbers, workspace, stream)

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tilewright.core.layouts import check_dense
 from tilewright.core.operands import check_static_scale, unpermuted
 from tilewright.formats.numbers import FORMATS, INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
@@ -14,22 +13,18 @@ from tilewright.ops.quantize.op import static_scales
 
 def in_kernel_order(a: Tensor | tuple[Any, ...], b: Tensor, others: list[Any]) -> list[Any]:
     """The data of both operands, the others, and then the operands' scales and zero points."""
-    of_a = a if isinstance(a, tuple) else a.parts if type(a) is Quantized else (a, None, None)
-    of_b = b.parts if type(b) is Quantized else (b, None, None)
+    of_a = a if isinstance(a, tuple) else a.parts if isinstance(a, Quantized) else (a, None, None)
+    of_b = b.parts if isinstance(b, Quantized) else (b, None, None)
     return [of_a[0], of_b[0], *others, of_a[1], of_a[2], of_b[1], of_b[2]]
 
 
 def check_input_dtype(x: Tensor, weight: Tensor, input_dtype: object, input_scale: object) -> None:
-    if input_dtype is None:
-        raise ValueError("input_scale needs an input_dtype, 'fp8' or 'int8', got None")
-    if input_dtype not in INPUT_FORMATS:
-        named_format("input_dtype", input_dtype, INPUT_FORMATS)
-    if type(x) is Quantized or type(weight) is not Quantized:
+    if input_scale is not None:
+        check_static_scale("input_scale", input_scale, x, input_dtype)
+    named_format("input_dtype", input_dtype, INPUT_FORMATS)
+    if isinstance(x, Quantized) or not isinstance(weight, Quantized):
         came = f"x is a {type(x).__name__} and weight a {type(weight).__name__}"
         raise TypeError(f"{came}: with input_dtype, want a plain x and a Quantized weight")
-    if input_scale is not None or type(x) is not Tensor:
-        check_dense("x", x)
-        check_static_scale("input_scale", input_scale, x)
 
 
 def lined_up(
@@ -39,11 +34,10 @@ def lined_up(
 
     Codes have at least two dimensions, so a vector to be quantized becomes a row, as does `out`.
     """
-    if type(a) is Quantized and a.parts.perm is not None:
-        raise ValueError(
-            f"{'x' if options.linear else 'a'} has a perm: only the second operand may"
-        )
-    if type(b) is not Quantized:
+    if isinstance(a, Quantized) and a.parts.perm is not None:
+        name = "x" if options.linear else "a"
+        raise ValueError(f"{name} has a perm: only the second operand may")
+    if not isinstance(b, Quantized):
         return a, b, None, out
     if (perm := b.parts.perm) is not None and isinstance(a, Tensor):
         if isinstance(a, Quantized) or b.transposed == options.linear:
@@ -51,15 +45,10 @@ def lined_up(
             raise ValueError(f"{'weight' if options.linear else 'b'} has a perm: want {wanted}")
         if a.shape[-1:] == perm.shape:  # If not, the checks will say so.
             a, b = a.index_select(-1, perm), unpermuted(b)
-    if options.input_dtype is None:
+    if (format := options.input_dtype) is None or not isinstance(a, Tensor):
         return a, b, None, out
     if a.dim() == 1:
         a, out = a[None], out[None] if isinstance(out, Tensor) else out
     if input_scale is None:
         return a, b, None, out
-    return (
-        a,
-        b,
-        static_scales(input_scale, (*a.shape[:-1], 1), a, FORMATS[options.input_dtype]),
-        out,
-    )
+    return a, b, static_scales(input_scale, (*a.shape[:-1], 1), a, FORMATS[format]), out

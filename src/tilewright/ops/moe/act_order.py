@@ -37,16 +37,15 @@ class ActOrder(Moe):
 
     def launch(self, t: Tensors, inputs: Any, how: Any, stream: int) -> Tensor:
         (experts, activation, known), order = how, self.order(t, stream)
-        _, tokens, _, tables = order
         if self.layer.sorts:  # Rows past the last live one hold anything.
-            known = known[tokens.clamp(0, len(known) - 1)]
+            known = known[order[1].clamp(0, len(known) - 1)]
         sums = []
         for rows, (weight, _) in zip(inputs, experts.first, strict=True):
-            rest = [self.results[FIRST].empty(), tables[FIRST], tokens]
             rows = self.quantized(FIRST, rows, None, stream)
-            sums.append(self.gemm(FIRST, rows, weight, rest, (), stream))
+            sums.append(self.first(t._replace(gate_up=weight), rows, order, (), stream))
         rows = activation(torch.cat(sums, 1)).gather(1, experts.down.orders[known])
-        return self.second_half(t, self.quantized(SECOND, rows, None, stream), order, stream)
+        rows = self.second(t, self.quantized(SECOND, rows, None, stream), order, stream)
+        return self.combined(t, rows, order, stream)
 
 
 def _pairs(

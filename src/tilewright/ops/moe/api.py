@@ -81,9 +81,8 @@ def fused_moe(
 
 def _check_inputs(t: Tensors, input_dtype: str | None, scales: Scales) -> None:
     for name, scale in zip(("input_scale", "hidden_scale"), scales, strict=True):
-        if scale is not None and input_dtype is None:
-            raise ValueError(f"{name} needs an input_dtype, 'fp8' or 'int8', got None")
-        check_static_scale(name, scale, t.x)
+        if scale is not None:
+            check_static_scale(name, scale, t.x, input_dtype)
     named_format("input_dtype", input_dtype, INPUT_FORMATS)
     if not (isinstance(t.gate_up, Quantized) and isinstance(t.down, Quantized)):
         came = f"gate_up is a {type(t.gate_up).__name__} and down a {type(t.down).__name__}"
@@ -138,8 +137,7 @@ def _copies(t: Tensors) -> dict[str, Any]:
         return ordered | {"gate_up": unpermuted(t.gate_up)}
     if t.out is None:
         return {}
-    last = {name: x for name in LAST_READ if (x := getattr(t, name)) is not None}
-    return {name: x.clone() for name, x in last.items() if overlap(t.out, x)}
+    return {name: x.clone() for name in LAST_READ if overlap(t.out, x := getattr(t, name))}
 
 
 def _real(*arguments: Any) -> Tensor:

@@ -79,11 +79,8 @@ class Mover:
         self.place = self._program(tilewright_sort_pairs, given, kept, stretches)
 
     def _combine(self, layer: Layer, places: Any) -> Program:
-        pairs, out, row_bytes = (
-            self.pairs,
-            matrix_of(layer.output),
-            self.hidden * layer.dtype.itemsize,
-        )
+        pairs, out = self.pairs, matrix_of(layer.output)
+        row_bytes = self.hidden * layer.dtype.itemsize
         fits = pairs.count * row_bytes <= MOST_DISCARDED_BYTES and row_bytes % LINE_BYTES == 0
         discards = fits and (self.target.backend, self.target.arch) == ("cuda", 90)
         constants = map(tl.constexpr, (min(pairs.top_k, 8), COLS, layer.sorts, discards))

@@ -39,10 +39,8 @@ class Moe(Op):
             whole = {name: x for name in BY_TOKEN if (x := getattr(layouts, name))}
             first = {name: x._replace(shape=(MAX_TOKENS, x.shape[1])) for name, x in whole.items()}
             layouts = layouts._replace(**first)
-        self.layer = layer = Layer(
-            layouts, key, self.target, self.modes.invariant, at_hand(self.gpu)
-        )
-        self.plan = layer.plan
+        layer = Layer(layouts, key, self.target, self.modes.invariant, at_hand(self.gpu))
+        self.layer, self.plan = layer, layer.plan
         # What the two GEMMs make. The first's input is also spread to the second's shape.
         shapes = ((layer.pairs, size) for size in layer.sizes[::-1])
         self.results = [Layout.contiguous(shape, layer.dtype, self.device) for shape in shapes]
@@ -79,12 +77,10 @@ class Moe(Op):
         return self.launch
 
     def _quantizer(self, which: int, source: Layout, factors: Any) -> tuple[Quantize, Any] | None:
-        if not self.key.input_dtype or self.layer.merges[which]:
+        format, static = self.key.input_dtype, torch.float32 if self.key.static[which] else None
+        if not format or self.layer.merges[which]:
             return None
-        static = torch.float32 if self.key.static[which] else None
-        op = Quantize(
-            self.modes, source, self.key.input_dtype, self.layer.blocks[which], True, static
-        )
+        op = Quantize(self.modes, source, format, self.layer.blocks[which], True, static)
         return op, op.compile(factors)
 
     def quantized(self, which: int, t: Tensor, scale: Any, stream: int, factors: Any = None) -> Any:
@@ -106,49 +102,48 @@ class Moe(Op):
         self.mover.spread((t.x, rows, factors), stream)
         return rows
 
-    def gemm(
-        self, which: int, a: Any, weight: Tensor, rest: list[Any], numbers: Any, stream: int
-    ) -> Tensor:
+    def _gemm(self, which: int, a: Any, weight: Tensor, rest: list[Any], *call: Any) -> Tensor:
         """`rest` are the result, the epilogue's tensors and the grouping's."""
-        quantized = self.key.quants[which]
-        tensors = in_kernel_order(a, weight, rest) if quantized else [a, weight, *rest]
-        self.launchers[which](tensors, numbers, None, stream)
+        tensors = in_kernel_order(a, weight, rest) if self.key.quants[which] else [a, weight, *rest]
+        self.launchers[which](tensors, *call)
         return rest[0]
 
-    def second_half(self, t: Tensors, rows: Any, order: tuple[Any, ...], stream: int) -> Tensor:
-        """From the second GEMM's input on. `order` is as `Sorted`."""
-        (places, _, weights, tables), merges = order, self.layer.merges[SECOND]
-        rest = [self._out(t) if merges else self.results[SECOND].empty()]
+    def first(self, t: Tensors, rows: Any, order: Any, numbers: Any, stream: int) -> Tensor:
+        (_, tokens, _, tables), rest = order, [self.results[FIRST].empty()]
+        if t.gate_up_bias is not None:
+            num_accs = self.key.epilogue.num_accs
+            rest += reference.halves(t.gate_up_bias, self.key.interleaved, num_accs)
+        rest += [] if t.hidden_smooth is None else [t.hidden_smooth]
+        rest += (tables[FIRST], tokens)
+        return self._gemm(FIRST, rows, t.gate_up, rest, numbers, None, stream)
+
+    def second(self, t: Tensors, rows: Any, order: Any, stream: int) -> Tensor:
+        _, _, weights, tables = order
+        rest = [self._out(t) if self.layer.merges[SECOND] else self.results[SECOND].empty()]
         rest += [] if t.down_bias is None else [t.down_bias]
         rest += [] if self.key.weight_on_input else [weights]
-        rows = self.gemm(SECOND, rows, t.down, [*rest, tables[SECOND], None], (), stream)
-        if merges:
+        return self._gemm(SECOND, rows, t.down, [*rest, tables[SECOND], None], (), None, stream)
+
+    def combined(self, t: Tensors, rows: Tensor, order: Any, stream: int) -> Tensor:
+        if self.layer.merges[SECOND]:
             return rows
         if not (self.key.summed or self.layer.sorts):
             return rows.unflatten(0, t.topk_ids.shape)
-        out = self._out(t)
-        self.mover.combine((rows, places, out), stream)
+        self.mover.combine((rows, order[0], out := self._out(t)), stream)
         return out
 
     def order(self, t: Tensors, stream: int) -> tuple[Any, ...]:
+        """Of the pairs, as `Sorted`."""
         if self.layer.sorts:
             return self.mover.sort(t.topk_ids, t.expert_map, t.topk_weights, stream)
         return t.topk_ids, None, t.topk_weights, (t.topk_ids, t.topk_ids)
 
     def launch(self, t: Tensors, numbers: Any, scales: Any, stream: int) -> Tensor:
         """Each step's input is freed before the next."""
-        _, tokens, _, tables = order = self.order(t, stream)
-        aux: list[Tensor] = []
-        if (bias := t.gate_up_bias) is not None:
-            halves = self.key.epilogue.num_accs
-            aux += (bias[:, ::2], bias[:, 1::2]) if self.key.interleaved else bias.chunk(halves, 1)
-        aux += [] if t.hidden_smooth is None else [t.hidden_smooth]
-        rows = self._first_input(t, scales[FIRST], stream)
-        rest = [*aux, tables[FIRST], tokens]
-        rows = self.gemm(
-            FIRST, rows, t.gate_up, [self.results[FIRST].empty(), *rest], numbers, stream
-        )
+        order = self.order(t, stream)
+        rows = self.first(t, self._first_input(t, scales[FIRST], stream), order, numbers, stream)
         if isinstance(t.down, Quantized) and t.down.perm is not None:
             rows = rows.index_select(1, t.down.perm)
         rows = self.quantized(SECOND, rows, scales[SECOND], stream)
-        return self.second_half(t, rows, order, stream)
+        rows = self.second(t, rows, order, stream)
+        return self.combined(t, rows, order, stream)

@@ -12,6 +12,17 @@ from tilewright.ops.moe.checks import MoeKey, Tensors
 from tilewright.pointwise.expression import Epilogue
 
 
+def halves(t: Tensor, interleaved: bool, num_accs: int) -> Sequence[Tensor]:
+    """The gate's columns and the up's, or without a gate, all."""
+    return (t[:, ::2], t[:, 1::2]) if interleaved else t.chunk(num_accs, 1)
+
+
+def _linear(x: Tensor, weight: Tensor, biases: Tensor | None, e: int) -> Tensor:
+    out = torch.empty(len(x), len(weight), dtype=torch.float32, device=x.device)
+    gemm(x, weight.mT, out, Epilogue(biases is not None), [] if biases is None else [biases[e]], ())
+    return out
+
+
 def _local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
     if expert_map is None:
         return ids
@@ -30,25 +41,14 @@ def experts(
         weights = t.topk_weights[tokens, slots, None].float()
         rows = t.x[tokens].float() * (1 if t.input_smooth is None else t.input_smooth[e])
         rows = rounded(0, rows * weights if key.weight_on_input else rows)
-        sums = total.new_empty(len(tokens), t.gate_up.shape[1])
-        bias = [] if t.gate_up_bias is None else [t.gate_up_bias[e]]
-        gemm(rows, t.gate_up[e].mT, sums, Epilogue(bool(bias)), bias, ())
-        halves = (
-            (sums[:, ::2], sums[:, 1::2])
-            if key.interleaved
-            else sums.chunk(key.epilogue.num_accs, 1)
-        )
+        sums = _linear(rows, t.gate_up[e], t.gate_up_bias, e)
+        accs = halves(sums, key.interleaved, key.epilogue.num_accs)
         smooth = [] if t.hidden_smooth is None else [t.hidden_smooth[e]]
-        hidden = key.epilogue._replace(bias=False).evaluate(halves, smooth, numbers).to(t.x.dtype)
+        hidden = key.epilogue._replace(bias=False).evaluate(accs, smooth, numbers).to(t.x.dtype)
         down = t.down[e]
         if isinstance(down, Quantized) and down.perm is not None:
             hidden, down = hidden[:, down.perm], unpermuted(down)
-        y, bias = (
-            total.new_empty(len(tokens), len(down)),
-            [] if t.down_bias is None else [t.down_bias[e]],
-        )
-        gemm(rounded(1, hidden), down.mT, y, Epilogue(bool(bias)), bias, ())
-        total.index_add_(
-            0, tokens, (y if key.weight_on_input else y * weights).to(t.x.dtype).float()
-        )
+        y = _linear(rounded(1, hidden), down, t.down_bias, e)
+        y = y if key.weight_on_input else y * weights
+        total.index_add_(0, tokens, y.to(t.x.dtype).float())
     return total.to((t.x if t.out is None else t.out).dtype)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tilewright.ops.gemm.api import linear
 from tilewright.ops.moe.checks import Options, Tensors
+from tilewright.ops.moe.reference import halves
 from tilewright.pointwise.activations import trace_hidden
 
 
@@ -33,18 +34,14 @@ def run(t: Tensors, options: Options) -> Tensor:
     )
     epilogue, numbers = trace_hidden(options.activation, options.gated, False)
     results: list[Tensor] = []
-    product = partial(linear, input_dtype=options.input_dtype)
+    gemm = partial(linear, input_dtype=options.input_dtype)
     for e, rows in enumerate(t.x[pairs // top_k].split(counts)):
         if results and not len(rows):  # The first always runs, so that the result has a gradient.
             continue
-        sums = product(rows, first[e], first_bias[e], input_scale=options.input_scale)
-        halves = (
-            (sums[:, ::2], sums[:, 1::2])
-            if options.interleaved
-            else sums.chunk(epilogue.num_accs, 1)
-        )
-        rows = epilogue.evaluate(halves, (), numbers).to(sums.dtype)
-        results.append(product(rows, second[e], second_bias[e], input_scale=options.hidden_scale))
+        sums = gemm(rows, first[e], first_bias[e], input_scale=options.input_scale)
+        accs = halves(sums, options.interleaved, epilogue.num_accs)
+        rows = epilogue.evaluate(accs, (), numbers).to(sums.dtype)
+        results.append(gemm(rows, second[e], second_bias[e], input_scale=options.hidden_scale))
     weighted = torch.cat(results) * t.topk_weights.flatten()[pairs, None].float()
     by_token = weighted.new_zeros(len(ids), hidden).index_copy(0, pairs, weighted)
     return by_token.view(tokens, top_k, hidden).sum(1).to(results[0].dtype)

@@ -30,7 +30,7 @@ class Route(Op):
     def compile(self) -> Callable[..., Any]:
         from tilewright.ops.route.launch import router
 
-        self.program = program = router(*self.inputs, self.routing, self.target, self.gpu)
+        self.program = program = router(self.inputs, self.routing, self.target, self.gpu)
 
         def launch(logits: Tensor, bias: Any, padding: Any, scale: float, stream: int) -> Any:
             results = self.weights.empty(), self.ids.empty()

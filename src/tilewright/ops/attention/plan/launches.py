@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from tilewright.ops.attention.plan import tilings
-from tilewright.ops.attention.plan.problem import Problem, power_of_2, width_of
+from tilewright.ops.attention.plan.problem import Problem, width_of
 from tilewright.ops.attention.plan.tilings import MERGED_FLOATS, AppendTiling, Tiling
-from tilewright.planning.matrix import Tile, cdiv, round_up
+from tilewright.planning.matrix import Tile, cdiv, power_of_two, round_up
 from tilewright.planning.plan import Plan
 from tilewright.planning.schedules import DataParallel, StreamK
 from tilewright.planning.targets import Target
@@ -60,7 +60,7 @@ class Launches(NamedTuple):
 
 def _append(problem: Problem, target: Target) -> Append:
     tiling = tilings.append_tiling(problem, target)
-    heads = tiling.kv_heads * min(power_of_2(problem.group), 4)
+    heads = tiling.kv_heads * min(power_of_two(problem.group), 4)
     parts = cdiv(problem.kv_heads, tiling.kv_heads)
     if problem.pairs and not problem.options.attends:
         parts = max(parts, cdiv(problem.kv_heads * problem.group, heads))
@@ -92,7 +92,7 @@ def _decode(problem: Problem, target: Target) -> Decode:
     scan = next((scan for scan in SCANS if problem.batch <= scan), SCANS[-1])
     fused = problem.views.k is not None and 0 < problem.new <= FEW_TOKENS
     appended = 0 if not fused else 1 if problem.new == 1 else 4
-    partial_rows, width = min(power_of_2(rows), tiling.rows), width_of(problem.value_size)
+    partial_rows, width = min(power_of_two(rows), tiling.rows), width_of(problem.value_size)
     floats = partial_rows * width + round_up(partial_rows, 32)  # whole cache lines
     merged = MERGED_FLOATS * tiling.warps * target.warp_size // (partial_rows * width)
     merged = min(max(merged, 1), 16)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright.formats.numbers import Format
+from tilewright.planning.matrix import power_of_two
 
 MAX_HEAD_SIZE = 256
 MAX_LENGTH = 2**29 - 1  # of a sequence, so that a position plus a window fits 32 bits
@@ -108,11 +109,6 @@ class Problem(NamedTuple):
         return self.key_size**-0.5 if given is None else given
 
 
-def power_of_2(size: int) -> int:
-    """The least that is `size` or more."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def width_of(head_size: int) -> int:
     """Of the tile that holds a head. Tensor cores take no less than 16."""
-    return max(power_of_2(head_size), 16)
+    return max(power_of_two(head_size), 16)

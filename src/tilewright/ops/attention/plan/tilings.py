@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tilewright.ops.attention.plan.problem import Problem, power_of_2, width_of
-from tilewright.planning.matrix import VECTOR_BYTES, cdiv
+from tilewright.ops.attention.plan.problem import Problem, width_of
+from tilewright.planning.matrix import VECTOR_BYTES, cdiv, power_of_two
 from tilewright.planning.targets import Target
 
 SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
@@ -80,7 +80,7 @@ def _tile_rows(problem: Problem, most: int) -> int:
         most = 32 if max(problem.key_size, problem.value_size) <= 128 else 16
     if problem.invariant:  # The longest sequence of the batch must not shape the tile.
         return min(most, 64)
-    return min(max(power_of_2(problem.queries * problem.group), 16), most)
+    return min(max(power_of_two(problem.queries * problem.group), 16), most)
 
 
 def decode_tiling(problem: Problem, target: Target) -> Tiling:
@@ -111,5 +111,5 @@ def prefill_tiling(problem: Problem, target: Target) -> Tiling:
 def append_tiling(problem: Problem, target: Target) -> AppendTiling:
     """A thread takes 16 bytes of a key, and of each query in its group."""
     threads = cdiv(width_of(problem.key_size) * problem.dtype.itemsize, VECTOR_BYTES)
-    kv_heads = min(power_of_2(problem.kv_heads), max(2 * target.warp_size // threads, 1))
+    kv_heads = min(power_of_two(problem.kv_heads), max(2 * target.warp_size // threads, 1))
     return AppendTiling(kv_heads, cdiv(kv_heads * threads, target.warp_size))

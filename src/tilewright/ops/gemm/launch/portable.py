@@ -65,10 +65,8 @@ class PortableKernel:
         if self.dense:
             pipeline, operands = dense.multiply, cast(Any, _dense_operands(problem, target))
         else:
-            pipeline, operands = (
-                quantized.multiply,
-                _quantized_operands(problem, tiling.shape.k, target),
-            )
+            pipeline = quantized.multiply
+            operands = _quantized_operands(problem, tiling.shape.k, target)
             pairs = zip((problem.a, problem.b), problem.quants, strict=True)
             pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
         parts = (*tiling.shape, tiling.num_accs, pipeline, device_function(problem.epilogue))
