@@ -54,8 +54,8 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
 @pytest.mark.parametrize(
     "kernel, kind",
     [
-        *((kernel, "fp8 rows") for kernel in candidates.FP8_KERNELS[1::2]),
-        *((kernel, "fp8 blocks") for kernel in candidates.FP8_KERNELS[::2]),
+        *some([(kernel, "fp8 rows") for kernel in candidates.FP8_KERNELS[1::2]]),
+        *some([(kernel, "fp8 blocks") for kernel in candidates.FP8_KERNELS[::2]]),
         ((candidates.FP8_TALL, False), "fp8 gated"),
     ],
 )

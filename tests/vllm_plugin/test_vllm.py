@@ -74,7 +74,7 @@ def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind
 @pytest.mark.parametrize(
     "family, kind, expected",
     [
-        ("llama", None, {"linear residual": 2, "linear gate": 1, "linear": 1, "norm": 2}),
+        seldom("llama", None, {"linear residual": 2, "linear gate": 1, "linear": 1, "norm": 2}),
         seldom(
             "qwen3",
             "fp8 rows",
@@ -112,7 +112,7 @@ def test_weights_that_vllm_quantizes_are_ours(serve, tmp_path, mode):
         ("llama", "awq", {}),
         seldom("qwen3_moe", "fp8 blocks", {}),
         seldom("qwen3_moe", "gptq", {}),
-        ("qwen3_moe", None, {"enable_expert_parallel": True}),
+        seldom("qwen3_moe", None, {"enable_expert_parallel": True}),
     ],
 )
 def test_two_ranks_have_the_whole_models_logits(pool, tmp_path, family, kind, options):

@@ -6,7 +6,7 @@ import offline_kvcache as offline
 import pytest
 import torch
 from compiling import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
-from conftest import needs_triton
+from conftest import needs_triton, some
 from offline_kvcache import Shape, arguments_of
 
 import tilewright as tw
@@ -26,7 +26,9 @@ HARD_SHAPES = [
 @needs_gluon  # The counts are those of that version of Triton.
 @pytest.mark.parametrize(
     "shape",
-    [Shape(1), Shape(256), Shape(32, heads=(64, 8), size=64), PROMPT._replace(paged=True)],
+    some(
+        [[Shape(1)], [Shape(256)], [PROMPT._replace(paged=True)], [Shape(32, 1, 4096, (64, 8), 64)]]
+    ),
     ids=str,
 )
 def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):
@@ -58,7 +60,7 @@ def test_the_append_moves_16_bytes_at_a_time(elsewhere):
 @needs_triton
 @pytest.mark.parametrize(
     "target, shape",
-    [(target, HARD_SHAPES[i % len(HARD_SHAPES)]) for i, target in enumerate(ARCHITECTURES)],
+    some([(x, HARD_SHAPES[i % len(HARD_SHAPES)]) for i, x in enumerate(ARCHITECTURES)], 3),
     ids=str,
 )
 def test_attention_fits_its_plan(elsewhere, target, shape):

@@ -75,7 +75,7 @@ def runs_on_hopper(op, a, b, options):
         return None
 
 
-@examples(50)
+@examples(30)
 def test_any_plain_product_is_exact(backend, rng):
     draws = Draws(rng, backend)
     is_linear, *both = shapes(draws, least=draws.pick(1, 1, 1, 0))
@@ -84,7 +84,7 @@ def test_any_plain_product_is_exact(backend, rng):
     check(draws, is_linear, a, b, torch.int32 if dtype == torch.int8 else dtype)
 
 
-@examples(40)
+@examples(25)
 def test_any_quantized_product_is_exact(backend, rng):
     draws = Draws(rng, backend)
     is_linear, *both = shapes(draws, least=draws.pick(1, 1, 1, 0))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tilewright.core import custom
-from tilewright.core.layouts import bare_key
+from tilewright.core.layouts import check_dense, key_of
 from tilewright.core.modes import mode
 from tilewright.core.op import plannable
-from tilewright.ops.attention.arguments import attention_options, sorted_out
+from tilewright.ops.attention.arguments import attention_options, names_of, sorted_out
 from tilewright.ops.attention.op import Attention
 from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
 
@@ -137,6 +137,9 @@ def _run(t: Tensors, options: Options, length: int | None) -> tuple[Tensor | Non
     """The result or the rotated queries, and the log-sum-exp."""
     if not custom.tracing():
         return _launch(t, options, length)
+    for name, tensor in zip(names_of(options), t, strict=True):
+        if tensor is not None:
+            check_dense(name, tensor)
     writes = t.k is not None and t.k_cache is not None
     op = _append if not options.attends else _append_and_attend if writes else _attend
     out, lse = op(*t[:INPUTS], length, *options)
@@ -144,7 +147,8 @@ def _run(t: Tensors, options: Options, length: int | None) -> tuple[Tensor | Non
 
 
 def _launch(t: Tensors, options: Options, length: int | None) -> Any:
-    keys = tuple([None if x is None else bare_key(x) for x in t])
+    named = zip(names_of(options), t, strict=True)
+    keys = tuple([None if x is None else key_of(name, x) for name, x in named])
     op = Attention.of(mode.now, keys, options, length is not None)
     length = op.length_of(length)
     results = op.run(t, length)

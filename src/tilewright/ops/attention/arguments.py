@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.core.layouts import check_dense
 from tilewright.core.operands import check_untracked
 from tilewright.ops.attention.plan.problem import Options, Tensors
 
@@ -93,8 +92,5 @@ def sorted_out(
     options = Options(attends, bool(causal), bool(interleaved), k_scale, v_scale, *attention)
     if lengths is not t.lengths or k_scales is not t.k_scale or v_scales is not t.v_scale:
         t = t._replace(lengths=lengths, k_scale=k_scales, v_scale=v_scales)
-    for name, tensor in zip(names_of(options), t, strict=True):
-        if tensor is not None:
-            check_dense(name, tensor)
     check_untracked("attention_with_kvcache" if attends else "append_kv", names_of(options), t)
     return t, options, length

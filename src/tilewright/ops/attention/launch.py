@@ -107,29 +107,34 @@ def _kernel_of(launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]
 
 
 class Kernel:
-    """One launch. `dropped` names the call's tensors that are not its business."""
+    """One launch. `places` are those of the call's tensors that are its business."""
 
     def __init__(
         self, problem: Problem, launch: Append | Prefill | Decode, target: Target, gpu: int | None
     ) -> None:
         self.launch, self.gpu, options = launch, gpu, {"num_warps": launch.tiling.warps}
         if isinstance(launch, Append):
-            self.dropped = NO_QUERIES if problem.options.attends else {}
+            dropped = NO_QUERIES if problem.options.attends else {}
         else:
-            self.dropped = {} if isinstance(launch, Decode) and launch.appended else NO_NEW_KEYS
+            dropped = {} if isinstance(launch, Decode) and launch.appended else NO_NEW_KEYS
             options["num_stages"] = stages_of(launch.tiling, problem, target)
             if launch.tiling.registers:
                 options["maxnreg"] = launch.tiling.registers
-        views, (kernel, own) = problem.views._replace(**self.dropped), _kernel_of(launch)
+        views, (kernel, own) = problem.views._replace(**dropped), _kernel_of(launch)
         stand_ins = (_each(_pointer, views), 0, *[WORKSPACE] * isinstance(launch, Decode))
         kept = (_call(problem, views, target), *own)
+        self.places = [i for i, view in enumerate(views) if view]
         self.program = Program(kernel, stand_ins, kept, launch.grid, target, gpu, **options)
 
     def __call__(self, tensors: Tensors, length: int, stream: int) -> None:
-        if self.dropped:
-            tensors = tensors._replace(**self.dropped)
+        given: Any = [None] * len(tensors)
+        for i in self.places:
+            given[i] = tensors[i] if self.gpu is None else tensors[i].data_ptr()
+        fresh = (Tensors._make(given), length)
         if not isinstance(self.launch, Decode):
-            return self.program((tensors, length), stream)
+            return self.program.launch(fresh, stream)
         partials = scratch(self.launch.workspace_floats, self.gpu)
         counters = counters_for(self.launch.grid, self.gpu, stream)
-        return self.program((tensors, length, (partials, counters)), stream)
+        if self.gpu is None:
+            return self.program.launch((*fresh, (partials, counters)), stream)
+        return self.program.launch((*fresh, (partials.data_ptr(), counters.data_ptr())), stream)
