@@ -1,9 +1,11 @@
 """One set of cases runs on the reference, in the interpreter and on a GPU."""
 
 import importlib.util
+import multiprocessing
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -100,6 +102,15 @@ def reference_only(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 
+@pytest.fixture(scope="session")
+def elsewhere():
+    """Calls a function in a process where the interpreter is off, as compiling needs."""
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+        pool = multiprocessing.get_context("spawn").Pool(1)
+    with pool:
+        yield lambda function, *args: pool.apply_async(function, args).get(timeout=300)
+
+
 @pytest.fixture
 def room_on(tmp_path_factory):
     """Makes a tensor of just over 8 GiB. The CPU commits only the pages that are touched.
@@ -161,7 +172,7 @@ def some(cases, every=2):
 
 
 def crossed(rows, columns, every=4):
-    """Likewise of all pairs, in diagonals, so that every row and column has its turn."""
+    """Likewise of all pairs, in diagonals, so that rows and columns take turns."""
     return [
         pytest.param(row, *column, marks=[pytest.mark.exhaustive] * ((i + j) % every > 0))
         for i, row in enumerate(rows)

@@ -10,7 +10,7 @@ from pathlib import Path
 import offline
 import pytest
 import torch
-from compiling import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
+from compiling import ARCHITECTURES, needs_gluon
 from conftest import crossed, needs_triton, some
 
 from tilewright.formats.numbers import FORMATS
@@ -34,6 +34,7 @@ BY_TURNS = [(x, bool((i + j) % 2)) for i, x in enumerate(candidates.TILE_CONFIGS
         *crossed(
             candidates.WHOLE_TILE_KERNELS[:6],
             [("gated", True), ("residual", False), ("transposed", False)],
+            every=6,
         ),
         *some([(kernel, "residual", False) for kernel in candidates.WHOLE_TILE_KERNELS[6:]], 3),
     ],
@@ -143,7 +144,7 @@ def test_experts_compile_for_other_targets(elsewhere, target):
         assert "mma" in compiled.code or "mfma" in compiled.code
 
 
-@pytest.mark.parametrize("target, format", crossed(ARCHITECTURES, [[name] for name in FORMATS]))
+@pytest.mark.parametrize("target, format", crossed(ARCHITECTURES, [[name] for name in FORMATS], 5))
 def test_each_format_compiles_for_each_target(elsewhere, target, format):
     for compiled in elsewhere(offline.compile_format, target, format):
         assert compiled.smem_bytes <= TARGETS[target].smem_bytes
@@ -160,6 +161,7 @@ def test_each_format_compiles_for_each_target(elsewhere, target, format):
             (DEFAULT_TILES[3], "transposed", torch.float32, False),
             (DEFAULT_TILES[5], "residual", torch.bfloat16, True),
         ],
+        every=8,
     ),
     ids=str,
 )

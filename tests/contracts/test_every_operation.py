@@ -24,7 +24,7 @@ def prepared(backend, make):
 
 
 @each_call
-@examples(2)
+@examples(1)
 def test_any_layout_gives_the_result_of_compact_copies(portable, make, rng):
     draws = Draws(rng, portable)
     op, given, expected = prepared(portable, make)

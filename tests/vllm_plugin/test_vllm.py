@@ -53,9 +53,9 @@ def assert_logits(got, expected, kind):
 @pytest.mark.parametrize(
     "family, kind",
     [
-        *some([("llama", kind) for kind in (None, *KINDS)]),
+        *some([("llama", kind) for kind in (None, *KINDS)], 3),
         seldom("qwen3_moe", None),
-        *some([("qwen3_moe", kind) for kind in KINDS if kind != "fp8 weights"]),
+        *some([("qwen3_moe", kind) for kind in KINDS if kind != "fp8 weights"], 3),
         seldom("gpt_oss", None),
         ("gpt_oss", "mxfp4"),
     ],

@@ -5,7 +5,7 @@ import re
 import offline_kvcache as offline
 import pytest
 import torch
-from compiling import ARCHITECTURES, elsewhere, needs_gluon  # noqa: F401
+from compiling import ARCHITECTURES, needs_gluon
 from conftest import needs_triton, some
 from offline_kvcache import Shape, arguments_of
 

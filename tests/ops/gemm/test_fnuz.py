@@ -8,7 +8,7 @@ import offline
 import pytest
 import torch
 from codes import STORAGE, TABLES, all_codes, coded, values_of
-from compiling import elsewhere, needs_gluon  # noqa: F401
+from compiling import needs_gluon
 from conftest import GPU, TARGET, Backend, exact, plan_anew
 
 import tilewright as tw

@@ -1,7 +1,6 @@
 import pytest
 import torch
 from calls import launching
-from compiling import elsewhere  # noqa: F401
 from conftest import assert_rounded, needs_triton
 from offline_norm import compile_norm
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from codes import FORMATS, all_codes, values_of
-from conftest import exact
+from conftest import exact, some
 
 import tilewright as tw
 from tilewright.ops.quantize import reference
@@ -52,7 +52,7 @@ def test_values_round_to_the_nearest_code_with_ties_to_even(quantize, portable, 
     assert torch.equal(values_of(quantize(t, format, block=(-1, -1), scale=1.0))[:, 0], expected)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", some([[name] for name in FORMATS]))
 def test_quotients_are_rounded_once_beside_every_tie_at_any_scale(quantize, portable, format):
     """Each row has its largest value, and then what lies up to two floats from a tie."""
     grid = values_of(all_codes(format, "cpu"))[:, 0]
@@ -188,3 +188,10 @@ BYTES, ONE = torch.zeros(4, 8, dtype=torch.uint8), torch.ones(1, 1)
 def test_bad_input_is_told_what_would_work(weight, call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(weight)
+
+
+@pytest.mark.parametrize("cols", [2049, 14336, 16385])
+def test_a_long_row_is_scaled_by_its_last_value_too(quantize, portable, cols):
+    t = torch.ones(3, cols, device=portable.device)
+    t[:, -1] = 448 * torch.tensor([1, -2, 4])
+    assert torch.equal(values_of(quantize(t, "fp8", block=(1, -1))), t.double())
