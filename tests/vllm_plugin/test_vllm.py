@@ -28,6 +28,7 @@ def pool(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     (folder / "libcuda.so.1").symlink_to(Path(torch.__file__).parent / "lib" / "libc10.so")
     changes = {"LD_LIBRARY_PATH": str(folder), "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+    changes["TORCHINDUCTOR_CACHE_DIR"] = str(folder)  # A graph from its cache skips our pass.
     with mock.patch.dict(os.environ, changes, VLLM_DISABLE_COMPILE_CACHE="1"):
         made = multiprocessing.get_context("spawn").Pool(2)
     with made:
