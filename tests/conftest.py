@@ -165,16 +165,20 @@ def assert_rounded(got, expected, slack=1e-5):
     )
 
 
+def seldom(*case):
+    """It runs only under `-m exhaustive`."""
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
 def some(cases, every=2):
-    """One in `every` runs by default, and the others under `-m exhaustive`."""
-    seldom = pytest.mark.exhaustive
-    return [pytest.param(*case, marks=[seldom] * (i % every > 0)) for i, case in enumerate(cases)]
+    """One in `every` runs by default."""
+    return [(seldom if i % every else pytest.param)(*case) for i, case in enumerate(cases)]
 
 
 def crossed(rows, columns, every=4):
     """Likewise of all pairs, in diagonals, so that rows and columns take turns."""
     return [
-        pytest.param(row, *column, marks=[pytest.mark.exhaustive] * ((i + j) % every > 0))
+        (seldom if (i + j) % every else pytest.param)(row, *column)
         for i, row in enumerate(rows)
         for j, column in enumerate(columns)
     ]

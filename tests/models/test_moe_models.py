@@ -12,7 +12,6 @@ from mixtures import Mixture
 from transformers.integrations import moe
 
 import tilewright as tw
-from tilewright.ops.moe.checks import MoeKey
 from tilewright.ops.moe.op import Moe
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -142,7 +141,8 @@ def test_formats_and_skip_reach_the_experts_and_spare_the_routers(reference_only
     }
     assert not any(".gate." in name or ".router." in name for name in coded)
     assert ours(IDS).logits.isfinite().all()
-    assert [MoeKey(*key).input_dtype for _, *key in fusions] == ["int8", None]
+    assert [Moe(*key).layer.blocks for key in fusions] == [[(1, 32)] * 2, [None] * 2]
+    assert [Moe(*key).key.input_dtype for key in fusions] == ["int8", None]
     inputs = routed(Backend("reference", "cpu"), torch.float32)
     expected = experts_of(in_float64(stock, ours))(*doubled(inputs))
     # Two roundings to int8, each of about 2^-7.5 of a row.

@@ -9,17 +9,13 @@ from unittest import mock
 import pytest
 import torch
 from by_name import call
-from conftest import needs_vllm, some
+from conftest import needs_vllm, seldom, some
 from tiny_models import assert_near
 from vllm_folders import KINDS, tiny, write
 
 pytestmark = [needs_vllm, pytest.mark.vllm]
 IDS = torch.arange(12) * 7
 QUANTIZED_INPUTS = ("fp8", "fp8 static", "fp8 blocks", "fp8 rows")
-
-
-def seldom(*case):
-    return pytest.param(*case, marks=pytest.mark.exhaustive)
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ from tilewright.ops.gemm.plan.hopper import candidates, choice
 
 
 @pytest.mark.parametrize("kernel", candidates.ALL_KERNELS, ids=name_of)
-def test_widths_and_clusters(hopper, force, kernel):
+def test_widths_and_clusters(hopper, force, kernel):  # noqa: F811
     picks = force(kernel)
     for m, n, k in draws():
         x, weight = hopper.integers(m, k), hopper.integers(n, k)
@@ -33,7 +33,7 @@ def test_widths_and_clusters(hopper, force, kernel):
 
 
 @pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS, ids=name_of)
-def test_gate_bias_and_residual(hopper, force, kernel):
+def test_gate_bias_and_residual(hopper, force, kernel):  # noqa: F811
     picks = force(kernel)
     for m, n, k in draws(SIZES[1:]):
         x, weight, bias = hopper.integers(m, k), hopper.integers(2 * n, k), hopper.integers(2 * n)
@@ -45,7 +45,7 @@ def test_gate_bias_and_residual(hopper, force, kernel):
 
 
 @pytest.mark.parametrize("gated", [False, True])
-def test_rows_that_a_stage_lacks_reach_no_result(hopper, force, gated):
+def test_rows_that_a_stage_lacks_reach_no_result(hopper, force, gated):  # noqa: F811
     picks = force((candidates.FLAT, False))
     for m, n, k in draws([(1, 8, 8), (5, 200, 520), (16, 3000, 2312)]):
         x, weight = hopper.integers(m, k), hopper.integers(n * (1 + gated), k)
@@ -57,7 +57,7 @@ def test_rows_that_a_stage_lacks_reach_no_result(hopper, force, gated):
 
 
 @pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS, ids=name_of)
-def test_outputs_that_tma_cannot_write(hopper, force, kernel):
+def test_outputs_that_tma_cannot_write(hopper, force, kernel):  # noqa: F811
     picks = force(kernel)
     for m, n, k in draws([(13, 201, 72), (333, 1001, 72)]):
         x, weight = hopper.integers(m, k), hopper.integers(n, k)
@@ -68,7 +68,7 @@ def test_outputs_that_tma_cannot_write(hopper, force, kernel):
 
 
 @pytest.mark.parametrize("kernel", candidates.WHOLE_TILE_KERNELS[:8], ids=name_of)
-def test_batches_of_transposed_matrices(hopper, force, kernel):
+def test_batches_of_transposed_matrices(hopper, force, kernel):  # noqa: F811
     picks = force(kernel)
     for m, n, k in draws([(8, 200, 520), (328, 456, 200)]):
         a, b, r = (hopper.integers(3, *shape) for shape in ((k, m), (k, n), (n, m)))
@@ -79,7 +79,7 @@ def test_batches_of_transposed_matrices(hopper, force, kernel):
 @pytest.mark.parametrize(
     "kernel", [k for k in candidates.WHOLE_TILE_KERNELS if not k[0].pingpong], ids=name_of
 )
-def test_shared_tiles(hopper, force, kernel):
+def test_shared_tiles(hopper, force, kernel):  # noqa: F811
     picks, rng = force(kernel), random.Random(1)
     for m, n, k in draws(SIZES[2:4]):
         x, weight, r = hopper.integers(m, k), hopper.integers(n, k), hopper.integers(m, n)
@@ -98,7 +98,7 @@ FP8_PAIRINGS = {
 @pytest.mark.parametrize("pairing", FP8_PAIRINGS)
 @pytest.mark.parametrize("kernel", candidates.FP8_KERNELS, ids=name_of)
 @pytest.mark.parametrize("fused", [False, True])
-def test_fp8(hopper, force, kernel, pairing, fused):
+def test_fp8(hopper, force, kernel, pairing, fused):  # noqa: F811
     picks, (a, b) = force(kernel), FP8_PAIRINGS[pairing]
     for m, n, k in draws([(3, 208, 144), (333, 1008, 1104)]):
         x, weight = coded(hopper, (m, k), a), coded(hopper, (n, k), b)
@@ -161,7 +161,7 @@ MIXED = {
 
 @pytest.mark.parametrize("pairing", MIXED)
 @pytest.mark.parametrize("config", range(len(candidates.MIXED_CONFIGS)))
-def test_quantized_weights(hopper, force, config, pairing):
+def test_quantized_weights(hopper, force, config, pairing):  # noqa: F811
     """The kinds of kernel take turns, so that each tile config and format meets them all."""
     (dtype, kind, scale_dtype), turn = MIXED[pairing], config + list(MIXED).index(pairing)
     bits = FORMATS[kind[0]].bits

@@ -44,7 +44,7 @@ def test_they_wait_in_all_of_an_sm(n, k):
         pytest.param(candidates.SHARING_KERNELS[0], tw.StreamK(), id="shared"),
     ],
 )
-def test_rings_of_any_length_are_filled_early(hopper, force, kernel, schedule):
+def test_rings_of_any_length_are_filled_early(hopper, force, kernel, schedule):  # noqa: F811
     picks = force(kernel)
     for m, n, k in draws(FEW_ROWS):
         x, weight = hopper.integers(m, k), hopper.integers(n, k)
