@@ -77,7 +77,10 @@ def write_with_the_maker(folder, preset):
         ("FP8_DYNAMIC", "fp8", "fp8"),
         ("FP8_BLOCK", "fp8", "fp8"),
         ("MXFP4A16", "mxfp4", None),
-        ("MXFP8A16", "fp8", None),
+        ("MXFP8A16", "mxfp8", None),
+        ("MXFP8", "mxfp8", "fp8"),
+        ("NVFP4A16", "nvfp4", None),
+        ("NVFP4", "nvfp4", None),
     ],
 )
 def test_we_read_what_the_maker_writes(tmp_path, preset, format, inputs):
@@ -164,6 +167,18 @@ def test_experts_that_stock_transformers_cannot_join_are_still_valid(tmp_path, o
     assert_same_values(tw.load(tmp_path), model)
 
 
+@pytest.mark.parametrize("weights", ["nvfp4", "mxfp8"])
+def test_stock_transformers_decodes_our_microscaled_layers(tmp_path, weights):
+    """It rounds nvfp4's values to bfloat16, so they agree to that dtype's last bit."""
+    tw.save(model := tw.patch(tiny(), weights=weights), tmp_path)
+    opened = stock(tmp_path)
+    opened(IDS)
+    assert len(formats_of(model)) == 7 and tw.load(tmp_path).dtype == torch.float32
+    for name in formats_of(model):
+        got, expected = opened.get_parameter(name).double(), values_of(model.get_parameter(name))
+        torch.testing.assert_close(got, expected, rtol=2**-8 * (weights == "nvfp4"), atol=0)
+
+
 @pytest.mark.parametrize("weights, dtype", [("mxfp4", torch.float16), ("fp8", torch.float32)])
 def test_stock_transformers_decodes_our_floats(tmp_path, weights, dtype):
     """It rounds some of them to bfloat16, so values are compared in the dtype that it gives."""
@@ -185,6 +200,8 @@ def test_stock_transformers_decodes_our_floats(tmp_path, weights, dtype):
         ("mixtral", {"weights": "fp8"}, "vLLM .*w1.weight: want fp8 activations"),
         ("llama", {"weights": "fp8", "block": (1, 32)}, "vLLM .* want fp8 by rows"),
         ("llama", {"weights": "int4", "activations": "fp8"}, "vLLM .* want int8 or plain inputs"),
+        ("mixtral", {"weights": "nvfp4"}, "transformers .* only in the layout 'modelopt'"),
+        ("llama", {"weights": "nvfp4", "activations": "fp8"}, "vLLM .* want plain inputs"),
         ("llama", {"weights": "int8", "skip": "up_proj"}, "vLLM .*up_proj.weight both plain"),
     ],
 )

@@ -22,7 +22,14 @@ def test_every_code_in_every_layout(format, block, zeros):
             "format": format.name,
             "zero": torch.randn(shape) if zeros else None,
         }
-        t = tw.Quantized(data.view(format.storage), torch.randn(shape), **parts)
+        scale = torch.randn(shape)
+        if format.has_global_scale:  # in place of zero points: one for a matrix, or for each row
+            factors = torch.rand(2, shape[1] if zeros else 1, 1)
+            parts, scale = (
+                parts | {"zero": None, "global_scale": factors},
+                scale.to(format.scale_dtype),
+            )
+        t = tw.Quantized(data.view(format.storage), scale, **parts)
         for view in (t, tw.prepack(t), tw.prepack(t).mT[1], t[:1].expand(3, -1, -1)):
             expected = view.dequantize(torch.float32)
             torch.testing.assert_close(values_of(view), expected, rtol=0, atol=0, equal_nan=True)

@@ -7,6 +7,7 @@ import torch
 import tilewright as tw
 
 FORMATS = ("fp8", "bf8", "int8", "int4", "mxfp4")
+MICROSCALED = {"nvfp4": (1, 16), "mxfp8": (1, 32)}  # further formats, each with its usual block
 STORAGE = {"fp8": torch.float8_e4m3fn, "bf8": torch.float8_e5m2, "int8": torch.int8}
 
 
@@ -30,6 +31,9 @@ TABLES = {
 }
 
 
+TABLES |= {"nvfp4": TABLES["mxfp4"], "mxfp8": TABLES["fp8"]}
+
+
 def values_of(q):
     """In float64. A plain tensor is its own value."""
     if not isinstance(q, tw.Quantized):
@@ -37,7 +41,7 @@ def values_of(q):
     if q.transposed:
         return values_of(q.mT).mT
     codes = q.qdata.view(torch.uint8).long()
-    if q.format not in STORAGE:
+    if len(TABLES[q.format]) == 16:
         codes = torch.stack([codes % 16, codes // 16], -1).flatten(-2)
     rows, cols = (
         torch.arange(size, device=q.device) // (size if side == -1 else side)
@@ -47,6 +51,8 @@ def values_of(q):
     zero = 8 * (q.format == "int4") if q.zero is None else q.zero.double()[at]
     table = torch.tensor(TABLES[q.format], dtype=torch.float64, device=q.device)
     stored = (table[codes] - zero) * q.scale.float().double()[at]
+    if q.format == "nvfp4":
+        stored = stored * q.global_scale.double().expand(q.scale.shape)[at]
     return stored if q.perm is None else torch.empty_like(stored).index_copy(-1, q.perm, stored)
 
 
@@ -62,8 +68,8 @@ def coded(backend, shape, kind, scale_dtype=torch.float32):
     if isinstance(kind, torch.dtype):
         return backend.integers(*shape, dtype=kind)
     format, block, *zero_dtype = kind
-    if format in STORAGE:
-        data = backend.integers(*shape, dtype=STORAGE[format])
+    if len(TABLES[format]) == 256:
+        data = backend.integers(*shape, dtype=STORAGE[format.removeprefix("mx")])
     else:
         sizes = (*shape[:-1], shape[-1] // 2)
         data = torch.randint(256, sizes, generator=backend.generator).to(
@@ -75,5 +81,10 @@ def coded(backend, shape, kind, scale_dtype=torch.float32):
     scale = (2 ** (backend.integers(*shape[:-2], *blocks, dtype=torch.float32) // 3)).to(
         scale_dtype
     )
+    if format == "nvfp4":
+        factor = 2 ** backend.integers(*shape[:-2], 1, 1, dtype=torch.float32)
+        scale = scale.to(torch.float8_e4m3fn)
+        return tw.Quantized(data, scale, block=block, format=format, global_scale=factor)
+    scale = scale.to(torch.float8_e8m0fnu) if format == "mxfp8" else scale
     zero = backend.integers(*scale.shape).abs().to(*zero_dtype) if zero_dtype else None
     return tw.Quantized(data, scale, block=block, format=format, zero=zero)

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tilewright.formats.quantized import Block, Quantized, scale_shape
-from tilewright.ops.quantize.api import prepack, quantize
+from tilewright.formats.ranges import global_scale_of
+from tilewright.models.weights import Recipe
+from tilewright.ops.quantize.api import prepack
 
 PIECE_ELEMENTS = 2**17  # On the CPU, quantizing takes several float32 copies of its input.
 
@@ -23,10 +24,13 @@ def regridded(weight: Quantized, block: Block) -> Quantized:
         for count, new, old in zip(counts, block, parts.sides, strict=True)
     )
 
-    def repeated(t: Any) -> Any:
-        return None if t is None else t.index_select(-2, rows).index_select(-1, cols)
+    def repeated(t: Tensor) -> Tensor:
+        return t.index_select(-2, rows).index_select(-1, cols)
 
-    parts = parts._replace(scale=repeated(parts.scale), zero=repeated(parts.zero), block=block)
+    extra = parts.global_scale if parts.zero is None else repeated(parts.zero)
+    if parts.global_scale is not None and parts.global_scale.shape[-2] > 1:
+        extra = parts.global_scale.index_select(-2, rows)
+    parts = parts._replace(scale=repeated(parts.scale), extra=extra, block=block)
     return Quantized.of(parts, weight.dtype)
 
 
@@ -78,17 +82,21 @@ def stacked(matrices: Iterable[Tensor], count: int) -> Tensor:
     return stack
 
 
-def quantized(weight: Tensor, format: str, block: Block, symmetric: bool) -> Tensor:
-    """`tw.quantize`, with the same bits."""
+def quantized(weight: Tensor, recipe: Recipe) -> Tensor:
+    """`recipe.rounded`, with the same bits."""
     if weight.dim() == 3:
-        return stacked((quantized(one, format, block, symmetric) for one in weight), len(weight))
-    round_off = partial(quantize, format=format, block=block, symmetric=symmetric)
-    if not weight.is_cpu or block[0] == -1:
-        return round_off(weight)
-    outline = prepack(round_off(weight.to("meta")))
+        return stacked((quantized(one, recipe) for one in weight), len(weight))
+    if not weight.is_cpu or (side := recipe.block[0]) == -1:
+        return recipe.rounded(weight)
+    if recipe.has_global_scale and recipe.global_scale is None:
+        recipe = recipe._replace(global_scale=float(global_scale_of(weight)))
+    outline = prepack(recipe.rounded(weight.to("meta")))
     parts = outline.parts.each(lambda part: torch.empty_like(part, device="cpu"))
     whole = Quantized.of(parts, weight.dtype)
-    rows = max(PIECE_ELEMENTS // (weight.shape[1] * block[0]), 1) * block[0]
+    rows = max(PIECE_ELEMENTS // (weight.shape[1] * side), 1) * side
     for target, piece in zip(whole.split(rows), weight.split(rows), strict=True):
-        target.copy_(round_off(piece))
+        # What the pieces share is a global scale, which each sets to the same.
+        Quantized.of(target.parts._replace(borrowed=False), whole.dtype).copy_(
+            recipe.rounded(piece)
+        )
     return whole

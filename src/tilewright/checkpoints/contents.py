@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.checkpoints import encoding, engines
+from tilewright.checkpoints import encoding, engines, modelopt
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.files import POINTER
-from tilewright.checkpoints.progress import tracked
 from tilewright.checkpoints.skeleton import EXACT_DTYPE, owner_of
 from tilewright.checkpoints.twin import Twin
 from tilewright.formats.quantized import Quantized
 from tilewright.models.calibration import Inputs, inputs_of
+from tilewright.models.progress import tracked
 
 
 def _is_tied(first: Tensor, second: Tensor) -> bool:
@@ -34,10 +34,12 @@ class Contents:
     Args:
         strict: Refuse what transformers or vLLM would not open.
         carried: Further tensors, which are written as they are.
+        layout: Whose format holds the quantized weights.
     """
 
-    def __init__(self, model: Any, strict: bool, carried: dict[str, Tensor]) -> None:
-        self.model, self.extra = model, dict(carried)
+    def __init__(self, model: Any, strict: bool, carried: dict[str, Tensor], layout: str) -> None:
+        self.model, self.extra, self.layout = model, dict(carried), layout
+        self.side_files: dict[str, dict[str, Any]] = {}  # of JSON, by name
         self.state = {_uncompiled(name): t for name, t in model.state_dict().items()}
         self.config = copy.deepcopy(model.config)
         self.config.architectures, self.config.dtype = [type(model).__name__], model.dtype
@@ -58,7 +60,7 @@ class Contents:
             self._describe()
         self._drop_ties()
         if quantized and strict:
-            engines.check(self.layers, self.twin.model)
+            engines.check(self.layers, self.twin.model, layout != "modelopt")
 
     def _drop_ties(self) -> None:
         """One flag stands for all of them, so if one is broken, every tensor is written."""
@@ -89,8 +91,10 @@ class Contents:
         own = {key.removesuffix(".weight") for key in held if key.endswith(".weight")}
         return own | {x for key in keys if key.endswith(".weight") for x in self.twin.aliases(key)}
 
-    def _layer(self, key: str, name: str) -> engines.Layer:
-        return engines.Layer(key, name, self.schemes.get(key), self.twin.is_converted(key))
+    def _layer(self, key: str, name: str, weight: Quantized | None = None) -> engines.Layer:
+        scaled = weight is not None and weight.global_scale is not None
+        scale = float(encoding.global_scale_in(weight)) if scaled else None  # type: ignore[arg-type]
+        return engines.Layer(key, name, self.schemes.get(key), self.twin.is_converted(key), scale)
 
     def _describe_plain(self, name: str, t: Tensor) -> None:
         like = torch.empty_like(t, device="meta")
@@ -112,7 +116,7 @@ class Contents:
             if not isinstance(t, Quantized):
                 self._describe_plain(name, t)
                 continue
-            with naming(f"compressed-tensors cannot hold {name}", RuntimeError):
+            with naming(f"{self.layout} cannot hold {name}", RuntimeError):
                 outline = self._found(name, torch.empty(t.shape, device="meta")).items()
                 if not all(key.endswith(".weight") and m.dim() == 2 for key, m in outline):
                     raise ValueError("this model's files stack the experts: want a matrix for each")
@@ -124,7 +128,7 @@ class Contents:
             names[next(iter(found))] = self._names(name, t, [*found])
             matrices |= found
         self.schemes = encoding.harmonized(self.schemes, matrices)
-        self.layers += [self._layer(key, name) for key, name in owners.items()]
+        self.layers += [self._layer(key, name, matrices[key]) for key, name in owners.items()]
         for path, scales in self.caches.items():
             self.extra |= self.twin.on_disk(encoding.cache_tensors_of(path, scales))
         for name, t in self.extra.items():
@@ -132,9 +136,23 @@ class Contents:
                 self.ignored.add(name.removesuffix(".weight"))
         self._ignore_stacks([name for name, t in self.extra.items() if t.dim() == 3])
         layers = {name: self.schemes[key] for key, own in names.items() for name in sorted(own)}
+        if self.layout == "modelopt":
+            self._describe_for_modelopt(layers)
+        else:
+            self._describe_for_transformers(layers)
+
+    def _describe_for_modelopt(self, layers: dict[str, encoding.Scheme]) -> None:
+        if self.caches:
+            came = "layout is 'modelopt', and the model has scales for its cache"
+            raise ValueError(f"{came}: want 'compressed-tensors', which is written with them")
+        self.config.quantization_config = described = modelopt.config_of(layers, self.ignored)
+        self.side_files[modelopt.SIDE_FILE] = modelopt.side_file_of(described)
+
+    def _describe_for_transformers(self, layers: dict[str, encoding.Scheme]) -> None:
         described = encoding.config_of(layers, self.ignored, self.caches.values())
         self.config.quantization_config = described
-        if self.config.dtype != torch.bfloat16 and any(x.exponents for x in self.schemes.values()):
+        microscaled = any(x.exponents or x.format == "nvfp4" for x in self.schemes.values())
+        if self.config.dtype != torch.bfloat16 and microscaled:
             setattr(self.config, EXACT_DTYPE, str(self.config.dtype).removeprefix("torch."))
             self.config.dtype = torch.bfloat16
 
@@ -144,10 +162,11 @@ class Contents:
         others = self.twin.on_disk({name: t for name, t in self.state.items() if t.dim() != 3})
         others |= self.extra
         steps: list[Any] = [*others, *stacks]
+        encode = modelopt.tensors_of if self.layout == "modelopt" else encoding.tensors_of
         for step in tracked(steps, "Saving"):
             found = {step: others.pop(step)} if isinstance(step, str) else self._found(*step)
             for name, t in found.items():
                 if isinstance(t, Quantized):
-                    yield from encoding.tensors_of(name, t, self.schemes[name]).items()
+                    yield from encode(name, t, self.schemes[name]).items()
                 else:
                     yield name, t

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tilewright.checkpoints import words
 from tilewright.checkpoints.chunks import regridded
-from tilewright.checkpoints.readers.compressed import MXFP4, MXFP8, PACKED
+from tilewright.checkpoints.readers.compressed import MXFP4, MXFP8, NVFP4, PACKED
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.calibration import CacheScales, Inputs
@@ -31,13 +31,19 @@ class Scheme(NamedTuple):
         if self.format == self.activations == "int8" and self.symmetric and self.block[1] == -1:
             return "int-quantized"
         floats = MXFP8 if self.exponents else "float-quantized"
-        return {"fp8": floats, "mxfp4": MXFP4}.get(self.format, PACKED)
+        return {"fp8": floats, "mxfp4": MXFP4, "nvfp4": NVFP4}.get(self.format, PACKED)
+
+
+def global_scale_in(weight: Quantized) -> Tensor:
+    """Of a matrix that has one."""
+    assert weight.global_scale is not None
+    return weight.global_scale[0, 0]
 
 
 def _check(weight: Quantized) -> None:
     format, zero = weight.parts.format, weight.zero
     if weight.format == "bf8":
-        raise ValueError("it is bf8: want int4, int8, fp8 or mxfp4")
+        raise ValueError("it is bf8: want int4, int8, fp8, mxfp4, nvfp4 or mxfp8")
     if weight.perm is not None:
         raise ValueError("it has a perm (act-order): want columns in their own order")
     if weight.transposed:
@@ -48,9 +54,14 @@ def _check(weight: Quantized) -> None:
     ):
         came = f"it is {weight!r}, with scales of {weight.scale.dtype}"
         raise ValueError(f"{came}: want whole blocks of (1, 32), with e8m0 scales")
-    if not weight.scale.float().isfinite().all():
+    if weight.global_scale is not None:
+        if weight.block != (1, 16) or weight.shape[1] % 16:
+            raise ValueError(f"it is {weight!r}: want whole blocks of (1, 16)")
+        if (weight.global_scale != global_scale_in(weight)).any() or global_scale_in(weight) <= 0:
+            raise ValueError("its global scales differ, or are not positive: want one that is")
+    if not weight.parts.full_scale.isfinite().all():
         raise ValueError("its scales hold NaN or infinity: want a weight of finite values")
-    if weight.format == "fp8" and (weight.qdata.view(torch.uint8) & 127).max() == 127:
+    if format.codes.name == "fp8" and (weight.qdata.view(torch.uint8) & 127).max() == 127:
         raise ValueError("its codes hold NaN: want a weight of finite values")
     if zero is not None and format.lowest is None:
         raise ValueError(f"it is {format.name} with zero points: want them only for integers")
@@ -64,12 +75,12 @@ def scheme_of(weight: Quantized, inputs: Inputs, of_expert: bool) -> Scheme:
     """Engines read 2-D blocks only of fp8, so other scales are repeated for each row."""
     _check(weight)
     (rows, cols), length = weight.block, weight.shape[1]
-    static = inputs.scale is not None
+    format, static = weight.parts.format.codes.name, inputs.scale is not None
     # Experts may have one scale for a matrix only if they have one for its inputs too.
     lone = cols == -1 and weight.scale.numel() == 1 and (static or not of_expert)
-    if weight.format == "fp8" and lone:
+    if format == "fp8" and lone:
         block = (-1, -1)
-    elif weight.format == "fp8" and rows > 1 and cols != -1:
+    elif format == "fp8" and rows > 1 and cols != -1:
         block = (rows, cols)
     else:
         block = (1, cols if cols == -1 else math.gcd(cols, length))
@@ -78,9 +89,9 @@ def scheme_of(weight: Quantized, inputs: Inputs, of_expert: bool) -> Scheme:
         elif block[1] != cols and block[1] < SMALLEST_GROUP:
             came = f"it has {length} columns in groups of {cols}"
             raise ValueError(f"{came}: want both to be multiples of {SMALLEST_GROUP}")
-    exponents = weight.scale.dtype == torch.float8_e8m0fnu and block == (1, 32)
-    rest = (static, bool(inputs.zero), exponents and weight.format in ("fp8", "mxfp4"))
-    return Scheme(weight.format, block, weight.zero is None, inputs.format, *rest)
+    exponents = weight.scale.dtype == torch.float8_e8m0fnu and block == weight.block == (1, 32)
+    rest = (static, bool(inputs.zero), exponents and format in ("fp8", "mxfp4"))
+    return Scheme(format, block, weight.zero is None, inputs.format, *rest)
 
 
 def harmonized(schemes: dict[str, Scheme], weights: dict[str, Any]) -> dict[str, Scheme]:
@@ -101,6 +112,10 @@ def tensors_of(name: str, weight: Quantized, scheme: Scheme) -> dict[str, Tensor
     if scheme.exponents:
         codes = f"{name}_packed" if scheme.format == "mxfp4" else name
         return {codes: weight.qdata, f"{name}_scale": weight.scale.view(torch.uint8)}
+    if scheme.layout == NVFP4:
+        divisor = global_scale_in(weight).reciprocal()[None]
+        parts = {"_packed": weight.qdata, "_scale": weight.scale, "_global_scale": divisor}
+        return {name + suffix: part for suffix, part in parts.items()}
     format, scale = FORMATS[scheme.format], weight.scale
     scale = scale if scale.dtype.itemsize in (2, 4) else scale.float()
     weight = regridded(Quantized.of(weight.parts._replace(scale=scale), weight.dtype), scheme.block)
@@ -146,6 +161,8 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         weights |= by_group if rows == 1 else {"strategy": "block", "block_structure": [rows, cols]}
     if scheme.exponents:
         weights["scale_dtype"] = str(torch.uint8)
+    if scheme.layout == NVFP4:
+        weights |= {"strategy": "tensor_group", "scale_dtype": str(torch.float8_e4m3fn)}
     if scheme.activations is not None:
         inputs = _numbers(scheme.activations, not scheme.shifted, not scheme.static)
         dynamic = {"strategy": "token"} if cols == -1 else by_group

@@ -4,17 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.checkpoints.encoding import Scheme
-from tilewright.checkpoints.readers.compressed import MXFP4, PACKED
+from tilewright.checkpoints.readers.compressed import MXFP4, NVFP4, PACKED
+from tilewright.models.weights import product_of
 
-# vLLM runs each of these as one product.
-JOINED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 BY_ROWS = ("fp8", (1, -1), False)  # with no static scale
 
 
@@ -23,6 +15,7 @@ class Layer(NamedTuple):
     parameter: str  # that it is, or is a part of
     scheme: Scheme | None  # if it is quantized
     converted: bool  # whether transformers has to stack, join or cut it
+    global_scale: float | None = None
 
     @property
     def experts(self) -> str | None:
@@ -33,7 +26,7 @@ class Layer(NamedTuple):
 
 def _is_packed(scheme: Scheme | None) -> bool:
     """Then its layer has no `weight` until the first pass."""
-    return scheme is not None and scheme.layout in (PACKED, MXFP4)
+    return scheme is not None and scheme.layout in (PACKED, MXFP4, NVFP4)
 
 
 def _first_unpacked(model: Any, packed: Sequence[Layer]) -> Layer | None:
@@ -66,6 +59,8 @@ def _of_transformers(layers: Sequence[Layer], model: Any) -> Iterator[tuple[Laye
             )
         elif scheme != schemes[0]:
             yield layer, "all experts quantized alike"
+        elif scheme.layout == NVFP4:  # It would leave out their global scales.
+            yield layer, "experts in nvfp4 only in the layout 'modelopt', which is for vLLM"
         elif scheme.block[1] != -1 if scheme.format == "fp8" else not _is_packed(scheme):
             yield layer, "experts in int4, in int8 with plain inputs, in fp8 by rows, or in mxfp4"
         elif not scheme.symmetric:
@@ -79,6 +74,8 @@ def _wanted_by_vllm(scheme: Scheme, of_expert: bool) -> str | None:
     (rows, cols), inputs = scheme.block, scheme.activations
     if scheme.exponents:
         return "fp8 or plain inputs for such scales" if inputs == "int8" or scheme.static else None
+    if scheme.layout == NVFP4:
+        return "plain inputs for nvfp4" if inputs else None
     if scheme.format == "fp8":
         if rows == 1 and cols != -1:
             return "fp8 by rows, by blocks of rows or by tensor"
@@ -97,18 +94,20 @@ def _wanted_by_vllm(scheme: Scheme, of_expert: bool) -> str | None:
 
 def _of_vllm(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
     firsts: dict[tuple[str, ...], Layer] = {}
+    leaders: dict[tuple[str, ...], Layer] = {}  # likewise, but each expert has its own
     for layer in layers:
         if layer.scheme and (wanted := _wanted_by_vllm(layer.scheme, bool(layer.experts))):
             yield layer, wanted
-        parent, _, own = layer.stored.removesuffix(".weight").rpartition(".")
-        joined = next(((parent, *names) for names in JOINED if own in names), (layer.stored,))
+        joined = product_of(layer.stored.removesuffix(".weight"))
         first = firsts.setdefault((layer.experts,) if layer.experts else joined, layer)
         if first.scheme != layer.scheme:
             yield layer, f"it and {first.stored} both plain, or quantized alike"
+        if (first := leaders.setdefault(joined, layer)).global_scale != layer.global_scale:
+            yield layer, f"it and {first.stored} to have one global scale, as tw.patch gives them"
 
 
-def check(layers: Sequence[Layer], empty_model: Any) -> None:
-    objections = {"transformers": _of_transformers(layers, empty_model)}
+def check(layers: Sequence[Layer], empty_model: Any, for_transformers: bool) -> None:
+    objections = {"transformers": _of_transformers(layers, empty_model)} if for_transformers else {}
     for engine, found in (objections | {"vLLM": _of_vllm(layers)}).items():
         for layer, wanted in found:
             otherwise = "With strict=False, or --no-strict, it is saved for tw.load"

@@ -1,6 +1,6 @@
 """Puts stored weights into an empty model, one parameter at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,7 @@ from tilewright.checkpoints import chunks
 from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.fitting import fitted, one_of
 from tilewright.checkpoints.mapping import Place
-from tilewright.checkpoints.progress import tracked
 from tilewright.checkpoints.readers.stored import Stored
-from tilewright.checkpoints.recipes import Recipe
 from tilewright.checkpoints.separate import SeparateExperts, linear_on
 from tilewright.checkpoints.shards import Part
 from tilewright.checkpoints.skeleton import owner_of, tie
@@ -21,8 +19,10 @@ from tilewright.models.calibration import Inputs, set_expert_scales, set_inputs
 from tilewright.models.classes import is_transposed, linear_classes
 from tilewright.models.cuts import WHOLE, Cut
 from tilewright.models.experts import fusable_layers, weight_names
+from tilewright.models.progress import tracked
 from tilewright.models.routers import patch_routers
 from tilewright.models.sharding import Sharding
+from tilewright.models.weights import Recipe
 from tilewright.ops.quantize.api import prepack
 
 
@@ -33,7 +33,7 @@ def _check_plain(t: Tensor, recipe: Recipe | None) -> None:
 
 def _cooked(t: Tensor, recipe: Recipe | None) -> Tensor:
     _check_plain(t, recipe)
-    return t if recipe is None else chunks.quantized(t, *recipe)
+    return t if recipe is None else chunks.quantized(t, recipe)
 
 
 class Filler:
@@ -51,6 +51,7 @@ class Filler:
         self.cuts: dict[str, Cut] = {}  # of parameters that can be read just as they are cut
         self.parts: dict[str, Part] = {}  # of linear layers' weights
         self.columns: dict[str, Tensor] = {}  # the inputs that a part in act-order takes
+        self.separated = set[str]()  # the stacks whose experts have become linear layers
         self.shows_progress = sharding is None or sharding.ranks.rank == 0
         if sharding is not None:
             self.cuts = dict(sharding.cuts)
@@ -58,13 +59,8 @@ class Filler:
                 self.parts[name] = Part(self.cuts.pop(name), sharding.ranks, recipes.get(name))
 
     def fill(self, places: dict[str, Place]) -> None:
-        done = set[str]()
         for name in tracked([*places], "Loading", self.shows_progress):
-            path = name.rpartition(".")[0]
-            with naming(f"{name} cannot be loaded"):
-                if name not in done and not self._fill(name, places):
-                    self._separate(path, places)
-                    done |= {f"{path}.{one}" for one in weight_names(self.experts[path])}
+            self.fill_one(name, places)
         tie(self.model)
         for name in [name for name in self.recipes if name not in places]:  # It was tied.
             layer, attribute = owner_of(self.model, name)
@@ -73,7 +69,17 @@ class Filler:
             elif not weight.is_meta:
                 self._put(name, weight.detach(), Inputs())
                 self.model.all_tied_weights_keys.pop(name, None)
-        if missing := [name for name, t in self.model.state_dict().items() if t.is_meta]:
+
+    def fill_one(self, name: str, places: dict[str, Place]) -> None:
+        path = name.rpartition(".")[0]
+        with naming(f"{name} cannot be loaded"):
+            if name not in self.separated and not self._fill(name, places):
+                self._separate(path, places)
+                self.separated |= {f"{path}.{one}" for one in weight_names(self.experts[path])}
+
+    def check_filled(self, names: Iterable[str]) -> None:
+        names = (name for name in names if name not in self.separated)
+        if missing := [name for name in names if getattr(*owner_of(self.model, name)).is_meta]:
             came = f"the checkpoint has no weights for {', '.join(missing[:3])}"
             raise ValueError(came + f" and {len(missing) - 3} more" * (len(missing) > 3))
 

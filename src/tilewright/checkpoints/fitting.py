@@ -14,7 +14,7 @@ def _check_range(t: Tensor, dtype: torch.dtype) -> None:
     most = torch.finfo(dtype).max
     if isinstance(t, Quantized):
         reach = 2 * t.parts.format.largest + 1
-        if dtype != torch.float16 or t.scale.float().abs().max() * reach <= most:
+        if dtype != torch.float16 or t.parts.full_scale.abs().max() * reach <= most:
             return
         t = t.dequantize(torch.float32)
     elif dtype == t.dtype or (dtype != torch.float16 and t.dtype != torch.float64) or not t.numel():

@@ -9,6 +9,7 @@ import torch
 from tilewright.checkpoints.errors import naming
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.models.calibrating.batches import IDS, UNSHARDED, listed
 from tilewright.models.patch import patch
 from tilewright.nn.ranks import Ranks
 
@@ -24,7 +25,7 @@ def load(
 ) -> Any:
     """A causal language model of transformers, patched, from a plain or a quantized checkpoint.
 
-    It reads GPTQ, AWQ, AutoRound, compressed-tensors, FP8, ModelOpt's FP8 and MXFP4. Quantized
+    It reads GPTQ, AWQ, AutoRound, compressed-tensors, FP8, ModelOpt and MXFP4. Quantized
     weights stay so, and those that `weights` asks for are quantized as they are read. No code from
     the checkpoint runs.
 
@@ -36,6 +37,7 @@ def load(
         group: A process group to shard experts and linear layers over, for inference. All its
             ranks make this call, and each reads and holds its own part.
         options: Those of `patch`. `activations` alone applies to weights that come quantized.
+            `calibration` may also hold texts, and with it only one block is plain at a time.
     """
     from tilewright.checkpoints.files import Source
     from tilewright.checkpoints.reading import read_model
@@ -45,6 +47,10 @@ def load(
         raise TypeError(f"name_or_folder must be a string or a path, got {came}")
     if not isinstance(revision, str | None):
         raise TypeError(f"revision must be a string, got {type(revision).__name__}")
+    if options.get("calibration") is not None:
+        if group is not None:
+            raise ValueError(f"calibration is given with a group: want the model {UNSHARDED}")
+        options["calibration"] = listed(options["calibration"], f"texts, or of {IDS}")
     device, ranks = checked(device, dtype, options), None if group is None else Ranks(group)
     return read_model(Source(name_or_folder, revision), device, dtype, options, ranks).model
 
@@ -70,5 +76,5 @@ def checked(
     if (activations := options.get("activations")) is not None:
         named_format("activations", activations, INPUT_FORMATS)
     alone: dict[str, Any] = {"activations": None} if options.get("weights") is None else {}
-    patch(torch.nn.Module(), **options | alone)
+    patch(torch.nn.Module(), **options | (alone or {"calibration": None}))
     return _usable(device)

@@ -9,8 +9,21 @@ import torch
 
 from tilewright.nn.ranks import is_sharded
 
+LAYOUTS = ("compressed-tensors", "modelopt")
 
-def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, strict: bool = True) -> None:
+
+def check_layout(argument: str, layout: object) -> None:
+    if layout not in LAYOUTS:
+        raise ValueError(f"{argument} must be {' or '.join(map(repr, LAYOUTS))}, got {layout!r}")
+
+
+def save(
+    model: torch.nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    layout: str = "compressed-tensors",
+) -> None:
     """Write a transformers model as a checkpoint, in compressed-tensors' format if it is quantized.
 
     What cannot be saved is refused by name, before anything is written. At every moment `folder`
@@ -18,6 +31,7 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, strict: bool
 
     Args:
         strict: Refuse what stock transformers or vLLM would not open. `load` opens it either way.
+        layout: "modelopt" writes NVFP4 or MXFP8 as ModelOpt does, for vLLM and not transformers.
     """
     from transformers import PreTrainedModel
 
@@ -32,13 +46,14 @@ def save(model: torch.nn.Module, folder: str | os.PathLike[str], *, strict: bool
         raise TypeError(f"folder must be a string or a path, got {type(folder).__name__}")
     if not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, got {strict!r}")
+    check_layout("layout", layout)
     if is_sharded(model):
         came = f"model is a sharded {type(model).__name__}, and this rank has only its own part"
         raise ValueError(f"{came}: want one that was loaded with group=None")
     if getattr(model.config, "quantization_config", None):
         came = "model was quantized by transformers or another library"
         raise ValueError(f"{came}: want its own save_pretrained, or one from tw.load")
-    target, contents = target_folder(folder), Contents(model, strict, {})
+    target, contents = target_folder(folder), Contents(model, strict, {}, layout)
     _check_nothing_is_lost(model, contents.twin.mapping, target)
     with staged(target) as stage:
         write(contents, stage)
@@ -64,6 +79,7 @@ def _check_nothing_is_lost(model: Any, mapping: Any, folder: Path) -> None:
             return
         unused = spare.foreign(mapping.places(stored)[1])
     pruned = set(spare.surplus(mapping, unused))
-    if lost := [one.name for one in unused if one.name not in pruned]:
+    lost = [one.name for one in unused if one.name not in pruned]
+    if lost := lost + [one.unread for one in stored if one.unread in shards.names]:
         came = f"folder is the model's own, and has {len(lost)} tensors that were not loaded"
         raise ValueError(f"{came}, such as {lost[0]}: want another folder, to keep them")

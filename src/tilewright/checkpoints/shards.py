@@ -11,10 +11,10 @@ from torch import Tensor
 from tilewright.checkpoints import chunks
 from tilewright.checkpoints.encoding import SMALLEST_GROUP
 from tilewright.checkpoints.readers.stored import Stored
-from tilewright.checkpoints.recipes import Recipe
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.cuts import WHOLE, Cut
+from tilewright.models.weights import Recipe
 from tilewright.nn.ranks import Ranks
 
 WORD = 8  # the most codes that are packed together
@@ -32,6 +32,8 @@ class Part:
             return WHOLE
         if stored.keys:
             return self.cut.widened(math.lcm(stored.block[dim], WORD))
+        if self.recipe and self.recipe.searches and self.recipe.block[dim] == -1:
+            return WHOLE  # A search looks at every value of a block.
         return self.cut.widened(max(self.recipe.block[dim], 1)) if self.recipe else self.cut
 
     def trimmed(self, t: Tensor, cover: Cut) -> tuple[Tensor, Tensor | None]:
@@ -40,7 +42,7 @@ class Part:
         if self.recipe is not None:
             self._block_for(self.recipe.block, self.recipe.format)  # It refuses bad sizes first.
             shares_scales = self.recipe.block[cut.dim] == -1 and not cover.is_whole
-            t = chunks.quantized(self._with_extremes(t) if shares_scales else t, *self.recipe)
+            t = chunks.quantized(self._with_extremes(t) if shares_scales else t, self.recipe)
         if isinstance(t, Quantized):
             if t.perm is not None and cut.dim == 1:
                 columns = t.perm[cut.start : cut.stop].clone()

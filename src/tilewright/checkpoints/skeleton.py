@@ -14,8 +14,8 @@ from tilewright.checkpoints.errors import naming
 from tilewright.checkpoints.files import CONFIG, GENERATION, POINTER, Source
 from tilewright.formats.quantized import Quantized
 
-# transformers decodes MX formats to bfloat16 in any model. So that it runs them, a saved config
-# names that dtype, and has the model's own in this field.
+# transformers decodes MX formats and NVFP4 to bfloat16 in any model. So that it runs them, a saved
+# config names that dtype, and has the model's own in this field.
 EXACT_DTYPE = "exact_dtype"
 # What transformers raises for a field of the wrong type or size.
 BAD_FIELD = (StrictDataclassError, ArithmeticError, AttributeError, LookupError, RuntimeError)

@@ -13,6 +13,7 @@ from tilewright.checkpoints.readers.stored import Stored
 UNNEEDED = re.compile(
     r"\.inv_freq$|\.(cos|sin)_cached$|position_ids$|\.masked_bias$|\.(attn|attention)\.bias$"
     r"|[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$"
+    r"|\.input_global_scale$"
 )
 NUMBERED = re.compile(r"(.*?)\.(\d+)\.")
 DRAFTING = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")  # in a layer that predicts ahead
@@ -70,4 +71,4 @@ def check(mapping: Mapping, unused: Sequence[Stored]) -> None:
 def report(model: Any, unused: Iterable[Stored]) -> None:
     if names := [one.name for one in unused if not _is_expected(model, one.name)]:
         came = f"{type(model).__name__} has no use for {len(names)} of the checkpoint's tensors"
-        warnings.warn(f"{came}, such as {', '.join(names[:3])}", stacklevel=4)
+        warnings.warn(f"{came}, such as {', '.join(names[:3])}", stacklevel=6)

@@ -39,6 +39,8 @@ def write(contents: Contents, stage: Stage) -> None:
         held.append(list(shard))
         size += sum(t.nbytes for t in shard.values())
     contents.config.to_json_file(folder / CONFIG)
+    for file, fields in contents.side_files.items():
+        (folder / file).write_text(json.dumps(fields, indent=2))
     if contents.model.can_generate():
         contents.model.generation_config.to_json_file(folder / GENERATION)
     places, count = dict[str, str](), len(held)

@@ -8,6 +8,7 @@ import torch
 import typer
 
 from tilewright.checkpoints.load import checked
+from tilewright.checkpoints.texts import tokenizer_of
 from tilewright.cli import prompts as text
 from tilewright.cli.options import Activations, DType, Revision, Weights
 from tilewright.cli.torchrun import group_and_device, on_every_rank
@@ -112,7 +113,7 @@ def generate(
     checked(device, wanted, patching)
     source = Source(model, revision)
     network = _opened(source, device, wanted, group, **patching)
-    tokenizer, tokens = text.tokenizer_of(source), network.get_input_embeddings().weight.shape[0]
+    tokenizer, tokens = tokenizer_of(source), network.get_input_embeddings().weight.shape[0]
     pad = next(iter(text.end_tokens(network.generation_config, tokens)), 0)
     rows = [text.encoded(tokenizer, prompt, tokens) for prompt in prompts]
     ids, mask = text.left_padded(rows, pad, device)

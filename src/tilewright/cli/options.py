@@ -7,11 +7,10 @@ from typing import Annotated
 import torch
 import typer
 
+from tilewright.formats.numbers import FORMATS
 from tilewright.planning.matrix import MAX_COUNT
 
-Weights = Annotated[
-    str | None, typer.Option(help="Quantize the weights: int4, int8, fp8, bf8 or mxfp4.")
-]
+Weights = Annotated[str | None, typer.Option(help=f"Quantize the weights: {', '.join(FORMATS)}.")]
 Activations = Annotated[
     str | None, typer.Option(help="With --weights, the inputs too: fp8 or int8.")
 ]

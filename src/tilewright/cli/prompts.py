@@ -8,22 +8,6 @@ from torch import Tensor
 from tilewright.checkpoints.errors import naming
 
 
-def tokenizer_of(source: Any) -> Any:
-    from transformers import AutoTokenizer
-
-    with naming(
-        f"the tokenizer of {source.name} cannot be read", Exception
-    ):  # as its parser raises
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            source.location, revision=source.revision, trust_remote_code=False
-        )
-    # Without its files, transformers makes one that knows only the special tokens.
-    files = ("tokenizer.json", "tokenizer_config.json", *tokenizer.vocab_files_names.values())
-    if not any(map(source.path, files)) or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-        raise ValueError(f"{source.name} has no tokenizer: want its files beside the weights")
-    return tokenizer
-
-
 def end_tokens(generation_config: Any, count: int) -> list[int]:
     """Those among the model's `count` tokens."""
     found = {}

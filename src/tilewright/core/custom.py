@@ -78,8 +78,8 @@ def _split(*arguments: Any) -> list[Any]:
     plain, others, quants = list(arguments), [], []
     for place, t in enumerate(arguments):
         if isinstance(t, Quantized):
-            plain[place], scale, zero, perm, block, _, _, shuffled = t.parts
-            others += [scale, zero, perm]
+            plain[place], scale, extra, perm, block, _, _, shuffled = t.parts
+            others += [scale, extra, perm]
             dtype = VALUE_DTYPES.index(t.dtype)
             quants.append((place, block, t.format, shuffled, dtype, t.transposed))
     return [*plain, others, repr(tuple(quants))]
@@ -91,8 +91,8 @@ def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
     def called(*arguments: Any) -> Any:
         *whole, (invariant, static_weights), others, quants = arguments
         for i, (place, block, format, shuffled, dtype, transposed) in enumerate(parsed(quants)):
-            scale, zero, perm = others[3 * i : 3 * i + 3]
-            parts = Parts(whole[place], scale, zero, perm, block, FORMATS[format], False, shuffled)
+            scale, extra, perm = others[3 * i : 3 * i + 3]
+            parts = Parts(whole[place], scale, extra, perm, block, FORMATS[format], False, shuffled)
             whole[place] = Quantized.of(parts, VALUE_DTYPES[dtype], transposed)
         if (invariant, static_weights) == mode.now[:2]:
             return function(*whole)

@@ -33,7 +33,7 @@ class QuantKey:
     block: Block
     transposed: bool
     shuffled: bool
-    stored: tuple[Key, Key, Key | None]  # the data, the scales and the zero points
+    stored: tuple[Key, Key, Key | None]  # the data, the scales, and an extra for each block
 
     @property
     def sides(self) -> Block:
@@ -46,10 +46,12 @@ class QuantKey:
 
     def layout(self, flipped: bool, scale: Matrix, zero: Matrix | None) -> QuantLayout:
         """`flipped` says that the parts are stored as `[K, rows]`."""
-        format = FORMATS[self.name]
+        format, extra, along = FORMATS[self.name].codes, self.stored[2], ""
+        if extra and format.has_global_scale:
+            along = "k" if flipped and extra[0][-2] > 1 and extra[1][-2] else "rows"
         nibbles = "" if format.bits == 8 else "rows" if flipped else "k"
         rows, k = self.sides[::-1] if flipped else self.sides
-        return QuantLayout(format, nibbles, rows, k, scale, zero, self.shuffled)
+        return QuantLayout(format, nibbles, rows, k, scale, zero, self.shuffled, along)
 
 
 quant_key = lru_cache(maxsize=4096)(QuantKey)
@@ -60,10 +62,11 @@ def keys_of(argument: str, operand: Tensor) -> tuple[Key, QuantKey | None]:
     if not isinstance(operand, Quantized):
         return key_of(argument, operand), None
     parts, memo = operand.parts, operand.memo  # its parts, their addresses, and its keys
-    data, scale, zero, _, block, format, _, shuffled = parts
-    places = (data.data_ptr(), scale.data_ptr(), None if zero is None else zero.data_ptr())
+    data, scale, extra, _, block, format, _, shuffled = parts
+    places = (data.data_ptr(), scale.data_ptr(), None if extra is None else extra.data_ptr())
     if memo is None or memo[0] is not parts or memo[1] != places:
-        stored = (bare_key(data), bare_key(scale), None if zero is None else bare_key(zero))
+        by_block = None if extra is None else bare_key(extra.expand(scale.shape))
+        stored = (bare_key(data), bare_key(scale), by_block)
         coded = quant_key(format.name, block, operand.transposed, shuffled, stored)
         operand.memo = memo = parts, places, (bare_key(operand), coded)
     return memo[2]

@@ -23,7 +23,7 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
         size, sign = (codes & (SIGN - 1)).to(tl.uint16), (codes & SIGN).to(tl.uint16)
         bits = size << (10 - FORMAT.mantissa_bits) | sign << (16 - FORMAT.bits)
-        if FORMAT.name == "fp8":
+        if FORMAT.mantissa_bits == 3:  # e4m3
             bits = tl.where(size == 0x7F, 0x7E00, bits)
         values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * (1 << (15 - FORMAT.bias))
     return values

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
-from tilewright.device.codes import nearest_even
+from tilewright.device.codes import decode, encode, nearest_even
+from tilewright.formats.ranges import ERROR_LIMIT
 from tilewright.runtime.triton.interpreter import fma
 
 FLOAT32_MAX = tl.constexpr(3.4028234663852886e38)
 FLOAT32_TINY = tl.constexpr(1.1754943508222875e-38)
+MOST_ERROR = tl.constexpr(ERROR_LIMIT)
 
 
 @triton.jit
@@ -20,6 +22,9 @@ def choose_scales(
     if FORMAT.name == "mxfp4":
         exponent = tl.maximum((size.to(tl.int32, bitcast=True) >> 23 & 255) - 2, 1)
         scale = (exponent << 23).to(tl.float32, bitcast=True)
+    elif FORMAT.name == "mxfp8":  # The sum carries if the size would be past 448.
+        exponent = tl.minimum((size.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23 & 255, 254)
+        scale = (tl.maximum(exponent - 8, 1) << 23).to(tl.float32, bitcast=True)
     else:
         STEPS: tl.constexpr = (1 << FORMAT.bits) - 1.0 if ZEROS else FORMAT.largest
         steps = size * 0.0 + STEPS
@@ -45,3 +50,45 @@ def divided(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     rough = values * inverse
     exact = fma(fma(-scale, rough, values), inverse, rough)
     return tl.where(tl.abs(rough) < 2.0**32, exact, rough)
+
+
+@triton.jit
+def stored_scale(scale: tl.tensor, step: tl.tensor, SCALE_FORMAT: tl.constexpr) -> tl.tensor:
+    """The nearest positive number of that format, or the one so many codes further."""
+    code = tl.maximum(encode(scale, 0.0, SCALE_FORMAT), 1) + step
+    return decode(tl.minimum(tl.maximum(code, 1), 0x7E), SCALE_FORMAT).to(tl.float32)
+
+
+@triton.jit
+def candidate(
+    scale: tl.tensor,
+    step: tl.tensor,
+    SHRINK: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SCALE_FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """As in `formats.ranges`."""
+    if FORMAT.has_exponent_scales:
+        HIGHEST: tl.constexpr = 252 if FORMAT.bits == 4 else 246
+        exponent = (scale.to(tl.int32, bitcast=True) >> 23) + step
+        other = (tl.minimum(tl.maximum(exponent, 1), HIGHEST) << 23).to(tl.float32, bitcast=True)
+    elif FORMAT.has_global_scale:
+        other = stored_scale(scale, step, SCALE_FORMAT)
+    else:
+        other = tl.maximum(scale * (step * SHRINK + 1.0), FLOAT32_TINY)
+    return other
+
+
+@triton.jit
+def squared_errors(
+    scaled: tl.tensor, zero: tl.tensor, UNITS: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """Of rounding, as the integers of `formats.ranges`. No product is added, so none is fused."""
+    if FORMAT.lowest is not None:
+        lowest = FORMAT.lowest - zero
+        rounded = tl.maximum(nearest_even(scaled), lowest)
+        rounded = tl.minimum(rounded, lowest + ((1 << FORMAT.bits) - 1))
+    else:
+        rounded = decode(encode(scaled, zero, FORMAT), FORMAT).to(tl.float32)
+    error = rounded - scaled
+    return tl.minimum(error * error * UNITS, MOST_ERROR).to(tl.int32)

@@ -20,6 +20,27 @@ class Format:
     bias: int = 0
     has_nan: bool = False
 
+    # Saved files hold the fields, so all else follows from the name.
+    @property
+    def has_exponent_scales(self) -> bool:
+        return self.name in ("mxfp4", "mxfp8")
+
+    @property
+    def has_global_scale(self) -> bool:
+        return self.name == "nvfp4"
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        """Of the scales that quantizing finds."""
+        if self.has_exponent_scales:
+            return torch.float8_e8m0fnu
+        return torch.float8_e4m3fn if self.has_global_scale else torch.float32
+
+    @property
+    def codes(self) -> "Format":
+        """What it is to a product, which tells the kind of a scale by its dtype."""
+        return FORMATS["fp8"] if self.name == "mxfp8" else self
+
 
 FORMATS = {
     format.name: format
@@ -29,6 +50,8 @@ FORMATS = {
         Format("int8", 8, torch.int8, 127.0, lowest=-128),
         Format("int4", 4, torch.uint8, 7.0, lowest=0, zero=8),
         Format("mxfp4", 4, torch.uint8, 6.0, mantissa_bits=1, bias=1),
+        Format("nvfp4", 4, torch.uint8, 6.0, mantissa_bits=1, bias=1),
+        Format("mxfp8", 8, torch.float8_e4m3fn, 448.0, mantissa_bits=3, bias=7, has_nan=True),
     )
 }
 INPUT_FORMATS = ("fp8", "int8")  # that a plain input can be quantized to on each call
@@ -66,6 +89,18 @@ def encode(values: Tensor, format: Format) -> Tensor:
         codes = (size * 2 ** (1 - binade)).round() + 2 * binade + 8 * (values < 0)
     codes = codes.to(format.storage)
     return codes if format.bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
+
+
+def nearest(values: Tensor, format: Format, zero: Tensor | None = None) -> Tensor:
+    """What the nearest codes mean, less their zero point, in float32 and in few steps."""
+    if format.lowest is not None:
+        lowest = format.lowest - (format.zero if zero is None else zero)
+        return values.round().clamp_min_(lowest).clamp_max_(lowest + (2**format.bits - 1))
+    held = values.clamp(-format.largest, format.largest)
+    binade = (held.view(torch.int32) & 0x7F800000).view(torch.float32)
+    # Beside this number, float32 has just the format's precision left.
+    large = binade.clamp_min_(2.0 ** (1 - format.bias)).mul_(1.5 * 2 ** (23 - format.mantissa_bits))
+    return held.add_(large).sub_(large)
 
 
 def _regrouped(data: Tensor, outer: int) -> Tensor:

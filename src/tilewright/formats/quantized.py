@@ -1,6 +1,8 @@
 """`Quantized`, a tensor whose value is `(codes - zero) * scale`."""
 
 from collections.abc import Callable, Sequence
+from math import inf
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,8 +14,6 @@ VALUE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 WIDE_FLOATS = (*VALUE_DTYPES, torch.float64)
 SCALE_DTYPES = (*WIDE_FLOATS, torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu)
 ZERO_DTYPES = (*WIDE_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-PUBLIC_NAMES = ("qdata", "scale", "zero", "perm")
-PRIVATE_NAMES = ("_codes", "_scale", "_zero", "perm")
 Block = tuple[int, int]
 
 
@@ -22,12 +22,27 @@ class Parts(NamedTuple):
 
     data: Tensor
     scale: Tensor
-    zero: Tensor | None
+    extra: Tensor | None  # the zero points or the global scales, since no format has both
     perm: Tensor | None
     block: Block
     format: Format
     borrowed: bool = False  # whether a slice's scales also serve what was cut off
     shuffled: bool = False  # whether `data` has been through `shuffle`
+
+    @property
+    def zero(self) -> Tensor | None:
+        return None if self.format.has_global_scale else self.extra
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """One for each matrix, or where matrices were joined, for each row of blocks."""
+        return self.extra if self.format.has_global_scale else None
+
+    @property
+    def full_scale(self) -> Tensor:
+        """Each block's in float32, times any global scale."""
+        scale = self.scale.float()
+        return scale if self.global_scale is None else scale * self.global_scale
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,9 +62,9 @@ class Parts(NamedTuple):
         )
 
     def each(self, function: Callable[[Tensor], Tensor]) -> "Parts":
-        """With `function` applied to the data, the scales and the zero points."""
-        zero = None if self.zero is None else function(self.zero)
-        return self._replace(data=function(self.data), scale=function(self.scale), zero=zero)
+        """With `function` applied to the data, the scales and the extra."""
+        extra = None if self.extra is None else function(self.extra)
+        return self._replace(data=function(self.data), scale=function(self.scale), extra=extra)
 
 
 def check_block(block: Any) -> Block:
@@ -96,8 +111,26 @@ def check_blocks(
         raise ValueError(f"{argument} is on {t.device}: want {like.device}, where the data is")
 
 
+def global_scales(given: Any, format: Format, batch: Sequence[int], like: Tensor) -> Tensor:
+    """`[*batch, 1, 1]`, from one number for all matrices or one for each."""
+    shape = (*batch, 1, 1)
+    if not format.has_global_scale:
+        raise ValueError(f"global_scale is given with {format.name!r}: want it only with 'nvfp4'")
+    if isinstance(given, Real):
+        if not 0 < float(given) < inf:
+            raise ValueError(f"global_scale must be positive and finite, got {given}")
+        return torch.full(shape, float(given), dtype=torch.float32, device=like.device)
+    if isinstance(given, Tensor) and given.shape != shape:
+        if given.shape != tuple(batch) and given.numel() != 1:
+            came = f"global_scale is {list(given.shape)}"
+            raise ValueError(f"{came}: want one element, or {list(shape)}, one for each matrix")
+        given = given.reshape(shape) if given.numel() != 1 else given.reshape(()).repeat(shape)
+    check_blocks("global_scale", given, (torch.float32,), shape, like)
+    return given
+
+
 def _checked(
-    data: Tensor, scale: Any, zero: Tensor | None, perm: Tensor | None, block: Any, name: Any
+    data: Tensor, scale: Any, zero: Any, global_scale: Any, perm: Any, block: Any, name: Any
 ) -> Parts:
     if not isinstance(data, Tensor) or data.dim() < 2:
         came = list(data.shape) if isinstance(data, Tensor) else type(data).__name__
@@ -106,12 +139,22 @@ def _checked(
     if not fitting:
         wanted = "float8_e4m3fn, float8_e5m2, int8, or uint8 for a 4-bit format"
         raise TypeError(f"data is {data.dtype}: want {wanted}")
-    name = fitting[0] if name is None and len(fitting) == 1 else name
+    name = fitting[0] if name is None and data.dtype != torch.uint8 else name
     format = named_format(f"format, for data of {data.dtype},", name, fitting)
     parts = Parts(data, scale, zero, perm, check_block(block), format)
-    check_blocks("scale", scale, SCALE_DTYPES, scale_shape(parts.block, parts.shape), data)
+    dtypes = (format.scale_dtype,) if format.has_global_scale else SCALE_DTYPES
+    check_blocks("scale", scale, dtypes, scale_shape(parts.block, parts.shape), data)
     if zero is not None:
+        if format.has_global_scale:
+            raise ValueError(f"zero is given with {name!r}, which has no zero points: want None")
         check_blocks("zero", zero, ZERO_DTYPES, scale.shape, data)
+    if format.has_global_scale or global_scale is not None:
+        rows = (*scale.shape[:-1], 1)
+        if format.has_global_scale and getattr(global_scale, "shape", None) == rows:
+            check_blocks("global_scale", global_scale, (torch.float32,), rows, data)
+        else:
+            global_scale = global_scales(global_scale, format, rows[:-2], data)
+        parts = parts._replace(extra=global_scale)
     if perm is not None:
         check_blocks("perm", perm, (torch.int32, torch.int64), parts.shape[-1:], data)
         if not torch.equal(perm.sort().values.long(), torch.arange(len(perm), device=perm.device)):
@@ -128,9 +171,11 @@ class Quantized(Tensor):
         data: The codes. Those of 4 bits are uint8 `[..., R, C / 2]`, even columns in low nibbles.
         scale: `[..., ceil(R / rows), ceil(C / cols)]`, in any float dtype.
         block: The `(rows, cols)` that share a scale; -1 is a whole dimension.
-        format: "fp8", "bf8", "int8", "int4" or "mxfp4". For 8 bits, the dtype of `data` tells.
+        format: "fp8", "bf8", "int8", "int4", "mxfp4", "nvfp4" or "mxfp8". For the first three,
+            the dtype of `data` tells.
         zero: Like `scale`, integer or float. For int4 it is 8 by default, and otherwise 0.
         perm: Stored column `j` is the value's column `perm[j]`.
+        global_scale: For nvfp4, whose `scale` is e4m3: a float32 for each matrix, which multiplies.
     """
 
     parts: Parts
@@ -148,11 +193,12 @@ class Quantized(Tensor):
         zero: Tensor | None = None,
         perm: Tensor | None = None,
         dtype: torch.dtype = torch.bfloat16,
+        global_scale: Tensor | float | None = None,
         requires_grad: bool = False,
     ) -> "Quantized":
         if isinstance(data, Quantized) and scale is None:  # as accelerate remakes a parameter
             return torch.nn.Parameter(data, requires_grad)  # type: ignore[return-value]
-        made = cls.of(_checked(data, scale, zero, perm, block, format), dtype)
+        made = cls.of(_checked(data, scale, zero, global_scale, perm, block, format), dtype)
         return made.requires_grad_() if requires_grad else made  # type: ignore[return-value]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -187,6 +233,12 @@ class Quantized(Tensor):
         return None if self.parts.zero is None else self._oriented(self.parts.zero)
 
     @property
+    def global_scale(self) -> Tensor | None:
+        """`[..., 1, 1]`. Matrices that `cat` has joined keep their own, as one for each row."""
+        held = self.parts.global_scale
+        return None if held is None else self._oriented(held)
+
+    @property
     def perm(self) -> Tensor | None:
         return self.parts.perm
 
@@ -200,9 +252,12 @@ class Quantized(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The value as a plain tensor, worked out in float32 and rounded once."""
-        data, scale, zero, perm, _, format, *_ = parts = self.parts.ordered(False)
+        data, scale, _, perm, _, format, *_ = parts = self.parts.ordered(False)
+        zero = parts.zero
         offset = format.zero if zero is None else spread(zero, parts.sides, parts.shape)
         values = (decode(data, format) - offset) * spread(scale, parts.sides, parts.shape)
+        if parts.global_scale is not None:
+            values = values * spread(parts.global_scale, parts.sides, parts.shape)
         if perm is not None:
             values = values[..., perm.argsort()]
         return self._oriented(values.to(dtype or self.dtype))
@@ -241,8 +296,9 @@ class Quantized(Tensor):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Kernels trust the parts to fit together, and a file may be damaged."""
         self.__dict__.update(state)
-        data, scale, zero, _, block, format, *_ = self.parts
-        parts = _checked(data, scale, zero, None, block, format.name)
+        data, scale, _, _, block, format, *_ = saved = self.parts
+        parts = _checked(data, scale, saved.zero, saved.global_scale, None, block, format.name)
+        self.parts = saved._replace(extra=parts.extra)
         shape = Quantized.of(parts, self.dtype, self.transposed).shape
         if shape != self.shape:
             raise ValueError(f"the saved codes are {list(shape)}: want {list(self.shape)}")
@@ -250,13 +306,13 @@ class Quantized(Tensor):
     # `torch.compile` tells tensors apart by identity, so these are never fresh views.
     _codes = property(lambda self: self.parts.data)
     _scale = property(lambda self: self.parts.scale)
-    _zero = property(lambda self: self.parts.zero)
+    _extra = property(lambda self: self.parts.extra)
 
     # With these two, `Module.to` and `Parameter` treat it as a container of tensors.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         """By their public names where it can: of a graph's own tensors, only these can be read."""
         parts = self.parts
-        names = PRIVATE_NAMES if self.transposed or parts.shuffled else PUBLIC_NAMES
+        names = _names(parts.format, self.transposed or parts.shuffled)
         present = [name for name, t in zip(names, parts[:4], strict=True) if t is not None]
         return present, (parts.block, self.format, parts.shuffled, self.dtype, self.transposed)
 
@@ -265,8 +321,8 @@ class Quantized(Tensor):
         tensors: dict[str, Tensor], about: tuple[Any, ...], size: object, stride: object
     ) -> "Quantized":
         block, format, shuffled, dtype, transposed = about
-        data, scale, zero, perm = PRIVATE_NAMES if transposed or shuffled else PUBLIC_NAMES
-        stored = (tensors[data], tensors[scale], tensors.get(zero), tensors.get(perm))
+        data, scale, extra, perm = _names(FORMATS[format], transposed or shuffled)
+        stored = (tensors[data], tensors[scale], tensors.get(extra), tensors.get(perm))
         parts = Parts(*stored, block, FORMATS[format], shuffled=shuffled)
         return Quantized.of(parts, dtype, transposed)
 
@@ -301,6 +357,13 @@ class Quantized(Tensor):
                 f"{func.overloadpacket} takes no Quantized tensor: dequantize() it first"
             )
         return result
+
+
+def _names(format: Format, private: bool) -> tuple[str, ...]:
+    """Of the attributes that hold the tensors of `Parts`."""
+    if private:
+        return "_codes", "_scale", "_extra", "perm"
+    return "qdata", "scale", "global_scale" if format.has_global_scale else "zero", "perm"
 
 
 def _restored(

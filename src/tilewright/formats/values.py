@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.numbers import decode
-from tilewright.formats.quantized import Parts, Quantized
+from tilewright.formats.quantized import Parts, Quantized, spread
 
 MOST_KEPT_BYTES = 2**31
 
@@ -32,7 +32,7 @@ def _as_half(signed: Tensor, shift: int, mask: int, bias: int) -> Tensor:
 
 
 def _codes(parts: Parts) -> Tensor:
-    data, format = parts.data, parts.format
+    data, format = parts.data, parts.format.codes
     if parts.shuffled and data.is_contiguous() and data.storage_offset() % 2 == 0:
         if format.name == "int4":
             return _nibbles(parts).float()
@@ -62,6 +62,8 @@ def values_of(t: Quantized) -> Tensor:
         if zero is not None or parts.format.zero:
             groups.sub_(parts.format.zero if zero is None else zero[..., own, :])
         groups.mul_(scale[..., own, :])
+    if parts.global_scale is not None:
+        values.mul_(spread(parts.global_scale, parts.sides, parts.shape))
     return values.mT if t.transposed else values
 
 

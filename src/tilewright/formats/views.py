@@ -132,10 +132,12 @@ def _slice(
             borrowed=True
         )  # It is a copy, so writes would be lost.
     data = parts.data.narrow(dim, start // per_byte, len(cut) // per_byte)
+    shared = parts.global_scale is not None and parts.global_scale.shape[dim] == 1
     if side != -1:
         parts = parts.each(lambda part: aten.slice(part, dim, start // side, -(-end // side)))
-    borrowed = parts.borrowed or side == -1 or (end < size and end % side > 0)
-    return _like(t, parts._replace(data=data, borrowed=borrowed))
+    borrowed = parts.borrowed or shared or side == -1 or (end < size and end % side > 0)
+    extra = t.parts.extra if shared else parts.extra
+    return _like(t, parts._replace(data=data, extra=extra, borrowed=borrowed))
 
 
 @handles(aten.split, aten.split_with_sizes)
@@ -152,11 +154,28 @@ def _check_alike(operation: str, tensors: Sequence[Tensor]) -> None:
             return "a plain tensor"
         zero = None if t.zero is None else t.zero.dtype
         how = ", transposed" * t.transposed + ", with a perm" * (t.perm is not None)
-        return f"{t.format} in blocks of {t.block} (scale {t.scale.dtype}, zero {zero}{how})"
+        name = t.parts.format.codes.name
+        return f"{name} in blocks of {t.block} (scale {t.scale.dtype}, zero {zero}{how})"
 
     kinds = list(dict.fromkeys(map(kind, tensors)))
     if len(kinds) > 1:
         raise ValueError(f"{operation} got {' and '.join(kinds)}: want them quantized alike")
+
+
+def _agree(first: Tensor, second: Tensor) -> bool:
+    return first.is_meta or bool((first == second).all())
+
+
+def _joined_global_scales(all_parts: Sequence[Any], dim: int) -> Tensor:
+    """No value changes, so each row keeps the one that it has."""
+    held = [parts.global_scale for parts in all_parts]
+    if dim == -1:
+        if not all(_agree(held[0], one) for one in held):
+            raise ValueError("cat got differing global scales: want equal ones, or a join of rows")
+        return held[0].clone()
+    if dim == -2 or any(one.shape[-2] != 1 for one in held):
+        held = [parts.global_scale.expand(*parts.scale.shape[:-1], 1) for parts in all_parts]
+    return torch.cat(held, dim)
 
 
 @handles(aten.cat)
@@ -180,7 +199,8 @@ def _cat(tensors: Sequence[Quantized], dim: int = 0) -> Quantized:
         found = [getattr(parts, name) for parts in all_parts]
         return None if found[0] is None else torch.cat(found, dim)
 
-    stored = (joined("data"), joined("scale"), joined("zero"), first.perm)
+    extra = joined("zero") if first.global_scale is None else _joined_global_scales(all_parts, dim)
+    stored = (joined("data"), joined("scale"), extra, first.perm)
     return _like(first, Parts(*stored, (block[0], block[1]), first.parts.format, False, shuffled))
 
 
@@ -193,11 +213,17 @@ def _copy_into(to: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor
     if to.shape != source.shape:
         raise ValueError(f"copy_ got a source of {list(source.shape)}: want {list(to.shape)}")
     if to.parts.borrowed:
+        wanted = f"cut at the borders of {to.block}, and if it is prepacked, of {SHUFFLE} columns"
         raise ValueError(
             f"copy_ got a slice that shares scales with the rest of its tensor: want one that is "
-            f"cut at the borders of {to.block}, and if it is prepacked, of {SHUFFLE} columns"
+            f"{wanted if to.global_scale is None else 'whole, or one of those that cat joined'}"
         )
-    for old, new in zip(to.parts[:4], source.parts.ordered(to.parts.shuffled)[:4], strict=True):
+    parts, room = source.parts.ordered(to.parts.shuffled), to.parts.global_scale
+    if room is not None and parts.extra is not None and parts.extra.shape[-2] > room.shape[-2]:
+        if not _agree(parts.extra, first := parts.extra[..., :1, :]):
+            raise ValueError("copy_ got rows with differing global scales: want one for a matrix")
+        parts = parts._replace(extra=first)
+    for old, new in zip(to.parts[:4], parts[:4], strict=True):
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             old.copy_(new, non_blocking)
     return to

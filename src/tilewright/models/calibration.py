@@ -45,7 +45,9 @@ def inputs_of(layer: Any) -> Inputs:
 def set_expert_scales(layer: Any, name: str, scales: list[list[float]]) -> None:
     """`scales` are by expert and projection. One product has one, so it takes the greatest."""
     vars(layer).setdefault("expert_scales", {})[name] = scales
-    setattr(layer, "hidden_scale" if name == "down_proj" else "input_scale", max(map(max, scales)))
+    setattr(
+        layer, "hidden_scale" if name.startswith("down") else "input_scale", max(map(max, scales))
+    )
 
 
 def forget_inputs(layer: Any) -> None:

@@ -4,61 +4,30 @@ import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
-from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized, check_block
+from tilewright.formats.quantized import Block, check_block
+from tilewright.models.calibrating.batches import checked_batches
 from tilewright.models.classes import linear_classes, recast
 from tilewright.models.merge import merge_projections
 from tilewright.models.routers import patch_routers
 from tilewright.models.skipping import plain_experts, skipped
-from tilewright.nn import MoE
-from tilewright.ops.quantize.api import prepack, quantize
+from tilewright.models.weights import Job, Recipe, weights_in, with_global_scales
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 DEFAULT_BLOCKS = {
     "int4": (1, 128),
     "mxfp4": (1, 32),
+    "nvfp4": (1, 16),
+    "mxfp8": (1, 32),
     "int8": (1, -1),
     "fp8": (1, -1),
     "bf8": (1, -1),
 }
-
-
-class Weights(NamedTuple):
-    """The matrices of a layer."""
-
-    layer: Any
-    names: Sequence[str]
-    transposed: bool = False  # whether they are `[..., K, N]`
-
-    def along_k(self, name: str) -> torch.Tensor:
-        weight = getattr(self.layer, name)
-        return weight.mT if self.transposed else weight
-
-    def check(self, path: str, format: str, block: Block, offloads: bool) -> None:
-        """A dry run, so that a layer that cannot be quantized leaves the whole model as it was."""
-        for weight in map(self.along_k, self.names):
-            if isinstance(weight, Quantized) or weight.dtype not in VALUE_DTYPES:
-                came = f"{path} is {weight!r:.60}"
-                raise ValueError(f"{came}: want a plain float weight, or it in skip")
-            if offloads and weight.is_meta:
-                came = f"{path} is offloaded, so its weight is not here to be quantized"
-                raise ValueError(f"{came}: want it in skip, or tw.load(..., weights={format!r})")
-            try:
-                quantize(torch.empty_like(weight, device="meta"), format, block=block)
-            except ValueError as error:
-                came = f"{path} cannot be quantized"
-                raise ValueError(f"{came}, so put it in skip: {error}") from None
-
-    def quantize(self, format: str, block: Block) -> None:
-        for name in self.names:
-            codes = quantize(self.along_k(name), format, block=block, symmetric=format != "int4")
-            packed = prepack(codes).mT if self.transposed else prepack(codes)
-            setattr(self.layer, name, torch.nn.Parameter(packed, requires_grad=False))
 
 
 def _report(left: Iterable[tuple[str, str]]) -> None:
@@ -80,6 +49,7 @@ def patch(
     skip: Sequence[str] = ("lm_head",),
     merge: bool = False,
     head: bool = False,
+    calibration: Iterable[torch.Tensor] | None = None,
 ) -> Model:
     """Run the linear layers, experts and attention of `model` on our kernels, in place.
 
@@ -87,55 +57,55 @@ def patch(
     is left as it was, with the reason.
 
     Args:
-        weights: The format to quantize weights to. "int4" gets zero points.
+        weights: The format to quantize weights to. "int4" gets zero points, and the 4-bit formats
+            search each block's range.
         activations: "fp8" or "int8", to quantize those layers' inputs on each call.
         block: The `(rows, cols)` of a weight that share a scale. By default that is 128 of a row
-            for int4, 32 for mxfp4, and otherwise a whole row.
+            for int4, 32 for mxfp4 and mxfp8, 16 for nvfp4, and otherwise a whole row.
         skip: Modules, by any run of their dotted names, whose layers stay unquantized. Routers
             and peft's adapters always do, and so does the output head unless this is empty.
         merge: Run the Q, K and V projections as one product, and gate and up as one, wherever no
             gradient is needed. Their parameters become views of one tensor.
         head: Quantize the output head too, whatever `skip` is.
+        calibration: Token ids, each `[B, S]`. Weights are then rounded by GPTQ, inputs get static
+            scales, and those in int8 SmoothQuant's factors. If it fails, no weight has changed.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if weights is None and (activations is not None or block is not None):
         raise ValueError("activations and block need a format in weights, got weights=None")
+    if weights is None and calibration is not None:
+        raise ValueError("calibration needs a format in weights, got weights=None")
     if activations is not None:
         named_format("activations", activations, INPUT_FORMATS)
     for argument, flag in (("merge", merge), ("head", head)):
         if not isinstance(flag, bool):
             raise TypeError(f"{argument} must be True or False, got {flag!r}")
-    classes, found, mixtures = linear_classes(), {}, {}
-    left: list[tuple[str, str]] = []
-    for name, module in model.named_modules():
-        if ours := classes.get(type(module)):
-            names = getattr(ours, "matrices", ["weight"])
-            found[name] = Weights(module, names, getattr(ours, "is_transposed", False))
-        elif type(module) is MoE:
-            found[name] = Weights(module, ["gate_up", "down"])
-        elif isinstance(module, torch.nn.Linear):
-            left.append((name, f"a {type(module).__name__} may do more than multiply"))
+    classes, found, mixtures, jobs = linear_classes(), weights_in(model), {}, {}
+    left = [
+        (name, f"a {type(module).__name__} may do more than multiply")
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and name not in found
+    ]
     if "transformers.integrations.moe" in sys.modules:  # or else no model can hold its experts
         from tilewright.models import experts
 
         mixtures = experts.fusable_layers(model)
         left += experts.unfusable_layers(model).items()
-        for name, module in mixtures.items():
-            found[name] = Weights(module, experts.weight_names(module), module.is_transposed)
     if weights is not None:
         named_format("weights", weights)
-        block = check_block(block or DEFAULT_BLOCKS[weights])
+        recipe = Recipe(weights, check_block(block or DEFAULT_BLOCKS[weights]), weights != "int4")
         stays = skipped(model, skip, head)
-        chosen = {name: one for name, one in found.items() if not stays(name)}
+        jobs = {name: Job(one, recipe) for name, one in found.items() if not stays(name)}
         offloads = any(hasattr(module, "_hf_hook") for module in model.modules())
-        for name, one in chosen.items():
-            one.check(name, weights, block, offloads)
+        for name, job in jobs.items():
+            job.weights.check(name, recipe, offloads)
         known = {*found, *dict(left)}
         left += [(name, why) for name, why in plain_experts(model, known) if not stays(name)]
-        for one in chosen.values():
-            one.quantize(weights, block)
-            one.layer.input_dtype = activations
+    batches = None if calibration is None else checked_batches(calibration, model)
+    for job in () if batches else with_global_scales(jobs).values():
+        job.round()
+        job.weights.layer.input_dtype = activations
     for one in found.values():
         recast(one.layer, classes.get(type(one.layer), type(one.layer)))
     if mixtures:
@@ -145,6 +115,11 @@ def patch(
         from tilewright.models.attention import patch_attention
 
         left += patch_attention(model).items()
+    if batches:
+        from tilewright.models.calibrating.calibrate import calibrate, undone_on_error
+
+        with undone_on_error(model, jobs.values()):
+            calibrate(model, jobs, activations, batches)
     if merge:
         left += merge_projections(model).items()
     _report(left)

@@ -41,10 +41,10 @@ def _whole_weight(weights: Sequence[Any]) -> Tensor | None:
         return None
     if any(weight.shape[0] % first.block[0] for weight in weights[:-1]):
         return None
-    data, scale, zero = (_end_to_end([one[i] for one in parts]) for i in range(3))
-    if data is None or scale is None or (zero is None) != (first.zero is None):
+    data, scale, extra = (_end_to_end([one[i] for one in parts]) for i in range(3))
+    if data is None or scale is None or (extra is None) != (first.parts.extra is None):
         return None
-    return Quantized.of(first.parts._replace(data=data, scale=scale, zero=zero), first.dtype)
+    return Quantized.of(first.parts._replace(data=data, scale=scale, extra=extra), first.dtype)
 
 
 class Product(NamedTuple):

@@ -26,6 +26,8 @@ class MoE(torch.nn.Module):
     """
 
     input_dtype: str | None = None  # the format that the experts' inputs are quantized to
+    input_scale: float | None = None  # static scales for those of the two products
+    hidden_scale: float | None = None
     ranks: Ranks | None = None
     expert_map: Tensor  # if it is sharded
 
@@ -92,18 +94,24 @@ class MoE(torch.nn.Module):
         names = ("hidden", "intermediate", "experts", "top_k")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
+    def routing(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's weights, and the ids of its experts."""
+        logits = self.router(rows)
+        weights, ids = route(logits.detach(), self.top_k)
+        if logits.requires_grad:
+            weights = logits.gather(1, ids.long()).float().softmax(1)
+        return weights, ids
+
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"x must be a tensor, got {type(x).__name__}")
         if x.shape[-1:] != (self.hidden,):
             raise ValueError(f"x is {list(x.shape)}: want [..., {self.hidden}]")
         rows = x.reshape(-1, self.hidden)
-        logits = self.router(rows)
-        weights, ids = route(logits.detach(), self.top_k)
-        if logits.requires_grad:
-            weights = logits.gather(1, ids.long()).float().softmax(1)
-        tensors = Tensors(rows, self.gate_up, self.down, weights, ids)
-        options = Options(self.activation, input_dtype=self.input_dtype)
+        tensors = Tensors(rows, self.gate_up, self.down, *self.routing(rows))
+        options = Options(
+            self.activation, True, self.input_dtype, self.input_scale, self.hidden_scale
+        )
         if self.ranks is not None:
             return self._sum_of_ranks(self.ranks, tensors, options).view(x.shape)
         experts = unfused.run if unfused.needs_gradient(tensors) else run

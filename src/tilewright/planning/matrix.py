@@ -74,3 +74,6 @@ class QuantLayout(NamedTuple):
     scale: Matrix
     zero: Matrix | None
     shuffled: bool = False  # whether the nibbles are in the order of `formats.numbers.shuffle`
+    global_scale: str = (
+        ""  # If `zero` holds those instead: whether they differ by "rows" or by "k".
+    )

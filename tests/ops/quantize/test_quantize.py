@@ -162,7 +162,10 @@ BYTES, ONE = torch.zeros(4, 8, dtype=torch.uint8), torch.ones(1, 1)
             "needs 'int8' or 'int4'",
         ),
         (lambda w: tw.quantize(w, "fp8", block=(1, 1)), "t is Quantized: want a plain tensor"),
-        (lambda w: tw.Quantized(BYTES, ONE, block=(-1, -1)), "one of 'int4', 'mxfp4', got None"),
+        (
+            lambda w: tw.Quantized(BYTES, ONE, block=(-1, -1)),
+            "one of 'int4', 'mxfp4', 'nvfp4', got",
+        ),
         (
             lambda w: tw.Quantized(BYTES, ONE, block=(1, 5), format="int4"),
             r"scale is \[1, 1\]: want \[4, 4\]",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tilewright.checkpoints.files import CONFIG, Source
-from tilewright.checkpoints.readers import autoround, awq, compressed, fp8, gptq, mxfp4
+from tilewright.checkpoints.readers import autoround, awq, compressed, fp8, gptq, modelopt, mxfp4
 from tilewright.checkpoints.readers.settings import Settings
 from tilewright.checkpoints.readers.stored import Aliases, Read, Stored
 from tilewright.checkpoints.tensor_files import Shards
@@ -20,7 +20,7 @@ READERS = {
     "fp8": fp8.weights,
     "mxfp4": mxfp4.weights,
     "auto-round": autoround.weights,
-    "modelopt": fp8.modelopt_weights,
+    "modelopt": modelopt.weights,
 }
 FIELDS = ("quantization_config", "compression_config")
 # With the method that each implies.
@@ -53,7 +53,7 @@ def _read_finite(read: Read, cut: Cut = WHOLE) -> Tensor:
     for name, part in (("scales", t.scale), ("zero points", t.zero)):
         if part is not None and part.is_floating_point() and not part.float().isfinite().all():
             raise ValueError(f"its {name} hold NaN or infinity: want finite ones")
-    if t.format == "fp8" and (t.qdata.view(torch.uint8) & 127).max() == 127:
+    if t.parts.format.codes.name == "fp8" and (t.qdata.view(torch.uint8) & 127).max() == 127:
         raise ValueError("its codes hold NaN: want finite ones")
     return t
 

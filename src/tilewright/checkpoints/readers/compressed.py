@@ -18,13 +18,15 @@ from tilewright.checkpoints.readers.stored import (
     column_order,
     inputs_of,
     integers,
+    positive_scales,
 )
 from tilewright.checkpoints.tensor_files import Shards
 from tilewright.formats.quantized import Block, Quantized
 from tilewright.models.cuts import WHOLE, Cut
 
 PACKED, MXFP4, MXFP8 = "pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"
-LAYOUTS = (PACKED, MXFP4, MXFP8, "int-quantized", "float-quantized", "naive-quantized")
+NVFP4 = "nvfp4-pack-quantized"
+LAYOUTS = (PACKED, MXFP4, MXFP8, NVFP4, "int-quantized", "float-quantized", "naive-quantized")
 PARTS = ("", "_packed", "_scale", "_zero_point", "_shape", "_g_idx")
 
 
@@ -40,12 +42,13 @@ class Scheme(NamedTuple):
 
 def _block(weights: Settings) -> Block:
     implied = "group" if "group_size" in weights.fields else "tensor"
-    match weights.choice("strategy", ("tensor", "channel", "group", "block"), implied):
+    strategies = ("tensor", "channel", "group", "tensor_group", "block")
+    match weights.choice("strategy", strategies, implied):
         case "tensor":
             return -1, -1
         case "channel":
             return 1, -1
-        case "group":
+        case "group" | "tensor_group":
             return 1, weights.group_size("group_size")
     return weights.block("block_structure")
 
@@ -61,12 +64,16 @@ def _scheme(settings: Settings, group: Settings) -> Scheme:
         group.section("input_activations"),
         None,
     )
+    if layout == NVFP4 and inputs.fields.get("num_bits") == 4:  # Ours stay plain.
+        inputs = Settings({}, inputs.where)
     if inputs.fields:
         inputs.choice("num_bits", (8,), 8)
         activations = "fp8" if _is_float(inputs) else "int8"
     is_float, bits = _is_float(weights), weights.choice("num_bits", (4, 8), 8)
-    if (layout == MXFP4) != (is_float and bits == 4) or (layout == PACKED and is_float):
+    if (layout in (MXFP4, NVFP4)) != (is_float and bits == 4) or (layout == PACKED and is_float):
         weights.refuse("type", f"one that {layout} holds in {bits} bits")
+    if weights.fields.get("strategy") == "tensor_group" and layout != NVFP4:
+        weights.refuse("strategy", f"one that {layout} holds")
     symmetric = weights.get("symmetric", bool, is_float or None)
     dynamic = inputs.get("dynamic", bool, None)
     static = None if dynamic is None else not dynamic
@@ -133,13 +140,17 @@ def _read(
         return _read_packed(shards, name, scheme, order, cut)
     groups = cut.per(*scheme.block)
     scale = as_scale(shards.read(f"{name}_scale", cut=groups))
-    if scheme.layout == MXFP4:
+    if scheme.layout in (MXFP4, NVFP4):
         data = shards.matrix(f"{name}_packed", torch.uint8, cut=cut.per(1, 2))
-        return Quantized(data, scale, block=scheme.block, format="mxfp4")
+        if scheme.layout == MXFP4:
+            return Quantized(data, scale, block=scheme.block, format="mxfp4")
+        factor = positive_scales(shards, f"{name}_global_scale").reciprocal()  # Theirs divides.
+        return Quantized(data, scale, block=scheme.block, format="nvfp4", global_scale=factor)
     data = shards.matrix(name, torch.float8_e4m3fn if scheme.is_float else torch.int8, cut=cut)
     zero = None if scheme.symmetric else as_scale(shards.read(f"{name}_zero_point", cut=groups))
     data = data if order is None else data.index_select(1, order)
-    return Quantized(data, scale, block=scheme.block, zero=zero, perm=order)
+    format = "mxfp8" if scheme.layout == MXFP8 else None
+    return Quantized(data, scale, block=scheme.block, format=format, zero=zero, perm=order)
 
 
 def _is_symmetric(shards: Shards, name: str, scheme: Scheme) -> bool:
@@ -166,5 +177,7 @@ def weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[St
             with naming(layer):
                 order = column_order(groups, scheme.block[1])
         read, keys = partial(_read, shards, name, scheme, order), [name + part for part in PARTS]
+        keys += [f"{name}_global_scale"] * (scheme.layout == NVFP4)
         inputs = inputs_of(shards, name, scheme.activations, scheme.static)
-        yield Stored(name, read, keys, inputs, order is not None, scheme.block)
+        unread = f"{layer}.input_global_scale"
+        yield Stored(name, read, keys, inputs, order is not None, scheme.block, unread)

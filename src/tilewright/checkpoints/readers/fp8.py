@@ -45,7 +45,7 @@ def _scales(shards: Shards) -> dict[str, str]:
     return found
 
 
-def _weights(
+def stored(
     shards: Shards, given: Block | None, divides: bool, inputs: str | None, static: bool | None
 ) -> Iterator[Stored]:
     for name, scale in _scales(shards).items():
@@ -65,11 +65,4 @@ def weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[St
         settings.refuse("weight_scale_semantics", "'inverse' or 'multiplier'")
     given = settings.block("weight_block_size") if "weight_block_size" in settings.fields else None
     inputs = "fp8" if scheme or not meaning else None  # GPTQModel's is for weights alone.
-    return _weights(shards, given, meaning == "inverse", inputs, scheme and scheme == "static")
-
-
-def modelopt_weights(settings: Settings, shards: Shards, aliases: Aliases) -> Iterator[Stored]:
-    """Older releases keep the fields in a section."""
-    settings = settings if "quant_algo" in settings.fields else settings.section("quantization")
-    scheme = settings.choice("quant_algo", ("fp8", "fp8_per_channel_per_token"))
-    return _weights(shards, None, False, "fp8", scheme == "fp8")
+    return stored(shards, given, meaning == "inverse", inputs, scheme and scheme == "static")

@@ -31,6 +31,7 @@ class Stored(NamedTuple):
     inputs: Inputs = Inputs()  # how its layer's input is quantized
     permuted: bool = False
     block: Block = (1, 1)  # of a quantized one
+    unread: str = ""  # the name that a scale for inputs of 4 bits would have, since ours stay plain
 
 
 def positive_scales(shards: Shards, name: str) -> Tensor:

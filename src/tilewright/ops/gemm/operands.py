@@ -12,7 +12,7 @@ from tilewright.ops.quantize.op import static_scales
 
 
 def in_kernel_order(a: Tensor | tuple[Any, ...], b: Tensor, others: list[Any]) -> list[Any]:
-    """The data of both operands, the others, and then the operands' scales and zero points."""
+    """The data of both operands, the others, and then the operands' scales and extras."""
     of_a = a if isinstance(a, tuple) else a.parts if isinstance(a, Quantized) else (a, None, None)
     of_b = b.parts if isinstance(b, Quantized) else (b, None, None)
     return [of_a[0], of_b[0], *others, of_a[1], of_a[2], of_b[1], of_b[2]]

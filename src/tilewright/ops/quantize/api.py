@@ -17,11 +17,14 @@ from tilewright.formats.quantized import (
     Quantized,
     block_sides,
     check_block,
+    global_scales,
     scale_shape,
 )
+from tilewright.ops.quantize.gptq import gptq
 from tilewright.ops.quantize.op import Quantize, static_scales, unfilled
 from tilewright.runtime.devices import target_of
 
+__all__ = ["gptq", "prepack", "quantize", "quantize_checked"]
 Weight = TypeVar("Weight", bound=Tensor)
 
 
@@ -32,6 +35,8 @@ def quantize(
     block: Block,
     symmetric: bool = True,
     scale: Tensor | float | None = None,
+    search: bool = False,
+    global_scale: Tensor | float | None = None,
 ) -> Quantized:
     """`t` rounded to `format`, with a scale for each `block` of its last two dimensions.
 
@@ -39,10 +44,12 @@ def quantize(
     the format has none, its whole block becomes NaN.
 
     Args:
-        format: "fp8", "bf8", "int8", "int4" or "mxfp4".
+        format: "fp8", "bf8", "int8", "int4", "mxfp4", "nvfp4" or "mxfp8".
         block: The `(rows, cols)` that share a scale; -1 is a whole dimension.
         symmetric: Without it, int8 and int4 get zero points.
         scale: A static scale to use instead. Values past it saturate.
+        search: Try other ranges for each block too, and take that with the least squared error.
+        global_scale: For nvfp4, one to use instead of that which each matrix would get.
     """
     kind, block = named_format("format", format), check_block(block)
     if not isinstance(t, Tensor) or isinstance(t, Quantized) or t.dtype not in VALUE_DTYPES:
@@ -58,21 +65,35 @@ def quantize(
         raise ValueError(f"symmetric=False needs 'int8' or 'int4' and scale=None, got {came}")
     if isinstance(scale, Real) and not 0 < scale < float("inf"):
         raise ValueError(f"scale must be positive and finite, got {scale}")
+    if not isinstance(search, bool):
+        raise TypeError(f"search must be True or False, got {search!r}")
+    if scale is not None and (search or kind.has_global_scale):
+        came = "search=True" if search else "'nvfp4', which takes a global_scale"
+        raise ValueError(f"scale is given with {came}: want scale=None")
+    if global_scale is not None:
+        scale = global_scales(global_scale, kind, t.shape[:-2], t)
     if not custom.tracing():
-        return quantize_checked(t, kind, block, bool(symmetric), scale)
-    given = (list(block), bool(symmetric), custom.as_tensor(scale, t))
-    data, scales, zero = _custom(t.detach(), format, *given)
-    zero = None if symmetric else zero
-    return Quantized(data, scales, block=block, format=format, zero=zero, dtype=t.dtype)
+        return quantize_checked(t, kind, block, bool(symmetric), scale, search)
+    given = (list(block), bool(symmetric), custom.as_tensor(scale, t), search)
+    data, scales, extra = _custom(t.detach(), format, *given)
+    extras = (
+        {"global_scale": extra} if kind.has_global_scale else {} if symmetric else {"zero": extra}
+    )
+    return Quantized(data, scales, block=block, format=format, dtype=t.dtype, **extras)
 
 
 def quantize_checked(
-    t: Tensor, kind: Format, block: Block, symmetric: bool, scale: Tensor | float | None
+    t: Tensor, kind: Format, block: Block, symmetric: bool, scale: Any, search: bool = False
 ) -> Quantized:
-    static = None if scale is None else static_scales(scale, scale_shape(block, t.shape), t, kind)
-    dtype = None if static is None else static.dtype
-    op = Quantize.of(mode.now, bare_key(t), kind.name, block, symmetric, dtype)
-    return Quantized.of(op.run(t, static), t.dtype)
+    """`scale` is a static one, or for a format that has them, a tensor of global scales."""
+    dtype = None
+    if scale is not None and kind.has_global_scale:
+        scale = scale.detach().clone(memory_format=torch.contiguous_format)
+    elif scale is not None:
+        scale = static_scales(scale, scale_shape(block, t.shape), t, kind)
+        dtype = scale.dtype
+    op = Quantize.of(mode.now, bare_key(t), kind.name, block, symmetric, dtype, search)
+    return Quantized.of(op.run(t, scale), t.dtype)
 
 
 def _may_run_on_hopper(device: torch.device) -> bool:
@@ -104,27 +125,27 @@ def _prepack(weight: Quantized) -> Quantized:
     return Quantized.of(parts, weight.dtype, weight.transposed)
 
 
-def _real(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
-    made = quantize_checked(t, FORMATS[format], tuple(block), symmetric, scale)
+def _real(t: Tensor, format: str, block: Any, symmetric: bool, scale: Any, search: bool) -> Any:
+    made = quantize_checked(t, FORMATS[format], tuple(block), symmetric, scale, search)
     return _results(made.parts, scale)
 
 
-def _fake(t: Tensor, format: str, block: Any, symmetric: bool, scale: Tensor | None) -> Any:
+def _fake(t: Tensor, format: str, block: Any, symmetric: bool, scale: Any, search: bool) -> Any:
     parts = unfilled(t, FORMATS[format], tuple(block), symmetric)
-    if scale is not None:
+    if scale is not None and not parts.format.has_global_scale:
         parts = parts._replace(scale=static_scales(scale, parts.scale.shape, t, parts.format))
     return _results(parts, scale)
 
 
 def _results(parts: Parts, given: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """An op's results are tensors of their own, so absent zero points are an empty one."""
+    """An op's results are tensors of their own, so an absent extra is an empty one."""
     scale = parts.scale if given is None else parts.scale.clone()
-    return parts.data, scale, parts.data.new_empty(0) if parts.zero is None else parts.zero
+    return parts.data, scale, parts.data.new_empty(0) if parts.extra is None else parts.extra
 
 
 _custom = custom.define(
     "quantize",
-    "Tensor t, str format, int[2] block, bool symmetric, Tensor? scale",
+    "Tensor t, str format, int[2] block, bool symmetric, Tensor? scale, bool search",
     "(Tensor, Tensor, Tensor)",
     _real,
     _fake,

@@ -7,8 +7,9 @@ import triton.language as tl
 
 from tilewright.core.layouts import Layout
 from tilewright.device.arguments import pointer_to, strides_of
-from tilewright.formats.numbers import kernel_dtype
+from tilewright.formats.numbers import FORMATS, kernel_dtype
 from tilewright.formats.quantized import Parts
+from tilewright.formats.ranges import Search
 from tilewright.ops.quantize.portable import Plane, tilewright_quantize
 from tilewright.planning.matrix import Matrix, cdiv, power_of_two
 from tilewright.planning.targets import Target
@@ -27,6 +28,7 @@ class Quantizer:
         source: Layout,
         like: Parts,
         static: torch.dtype | None,
+        search: Search | None,
         factors: Any,
         target: Target,
         gpu: int | None,
@@ -34,7 +36,8 @@ class Quantizer:
         t = torch.empty_strided(source.shape, source.strides, dtype=source.dtype, device="meta")
         seen, block = t.reshape(-1, *t.shape[-2:]), like.sides
         self.copies = seen.untyped_storage() is not t.untyped_storage()
-        if block[0] == 1 and t.shape[-1] % block[1] == 0 and seen.is_contiguous() and not factors:
+        by_matrix = factors or (like.format.has_global_scale and len(seen) > 1)
+        if block[0] == 1 and t.shape[-1] % block[1] == 0 and seen.is_contiguous() and not by_matrix:
             seen = seen.view(1, -1, block[1])  # Then a program's blocks lie side by side.
         (batch, rows, cols), (step, row, col) = seen.shape, seen.stride()
         offset = 0 if self.copies else source.offset_bytes
@@ -46,9 +49,10 @@ class Quantizer:
         patch = (part_rows if static or rowwise else block[0], part_cols if static else block[1])
         planes = (Plane(down, hinted(across, 16)) for down, across in ((rows, cols), block, patch))
         converts = target.arch == 90 and like.format.name == "fp8"
-        constants = map(tl.constexpr, (part_rows, part_cols, rowwise, like.format, converts))
+        formats = (like.format, FORMATS["fp8"] if like.format.has_global_scale else None)
+        constants = map(tl.constexpr, (part_rows, part_cols, rowwise, *formats, search, converts))
         scale = static or like.scale.dtype
-        dtypes = (like.data.dtype, scale, None if like.zero is None else like.zero.dtype, static)
+        dtypes = (like.data.dtype, scale, None if like.extra is None else like.extra.dtype, static)
         others = [x and Pointer(kernel_dtype(x), aligned=i == 0) for i, x in enumerate(dtypes)]
         stand_ins = (pointer_to(matrix), *others, factors)
         down, across = cdiv(rows, patch[0]), cdiv(cols, patch[1])

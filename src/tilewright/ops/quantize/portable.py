@@ -10,7 +10,14 @@ from tilewright.device.codes import encode, widen_scale
 from tilewright.device.pairs import Factors, multiplied
 from tilewright.device.partition import divide
 from tilewright.device.pdl import await_inputs
-from tilewright.device.scales import FLOAT32_MAX, choose_scales, divided
+from tilewright.device.scales import (
+    FLOAT32_MAX,
+    candidate,
+    choose_scales,
+    divided,
+    squared_errors,
+    stored_scale,
+)
 from tilewright.runtime.triton.interpreter import bound, widen
 
 
@@ -52,11 +59,50 @@ def store_scales(at: tl.tensor, scale: tl.tensor, really: tl.tensor) -> None:
 
 
 @triton.jit
+def searched(
+    source: Source,
+    first: Plane,
+    end: Plane,
+    parts: Plane,
+    scale: tl.tensor,
+    zero: tl.tensor,
+    global_scale: tl.tensor,
+    ROWWISE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SCALE_FORMAT: tl.constexpr,
+    SEARCH: tl.constexpr,
+) -> tl.tensor:
+    """The candidate with the least error. `first` has the rows and columns of the first part."""
+    ROWS: tl.constexpr = first.rows.shape[0]
+    COLS: tl.constexpr = first.cols.shape[1]
+    SHRINK: tl.constexpr = SEARCH.shrink
+    UNITS: tl.constexpr = SEARCH.units
+    best, least = scale, tl.full([ROWS, 1], float("inf"), tl.float32)
+    for number in range(SEARCH.count):
+        step = number + SEARCH.first
+        other = candidate(scale, step, SHRINK, FORMAT, SCALE_FORMAT)
+        total = tl.zeros([ROWS, 1], tl.int64)
+        for i in range(bound(tl.cast(parts.rows, tl.int32))):
+            for j in range(bound(tl.cast(parts.cols, tl.int32))):
+                values, _ = load_part(source, first.rows + i * ROWS, first.cols + j * COLS, end)
+                finite = tl.where(tl.abs(values) <= FLOAT32_MAX, values, 0.0)
+                errors = squared_errors(divided(finite, other * global_scale), zero, UNITS, FORMAT)
+                total += tl.sum(errors.to(tl.int64), 1, keep_dims=True)
+        if not ROWWISE:
+            total = tl.broadcast_to(tl.sum(total, 0, keep_dims=True), (ROWS, 1))
+        ratio = tl.div_rn(other, scale)
+        error = total.to(tl.float32) * ratio * ratio
+        better = (error < least) | ((error == least) & (other == scale))
+        best, least = tl.where(better, other, best), tl.minimum(error, least)
+    return best
+
+
+@triton.jit
 def tilewright_quantize(
     t: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
-    zeros: tl.tensor,
+    extras: tl.tensor,
     given: tl.tensor,
     factors: tl.tuple,
     strides: Strides,
@@ -69,6 +115,8 @@ def tilewright_quantize(
     COLS: tl.constexpr,
     ROWWISE: tl.constexpr,
     FORMAT: tl.constexpr,
+    SCALE_FORMAT: tl.constexpr,
+    SEARCH: tl.constexpr,
     CONVERTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
@@ -76,7 +124,10 @@ def tilewright_quantize(
 
     With `given` scales it is any rectangle, and `scales` starts as their copy. Where a format has
     no code for NaN, the block's scale becomes NaN. `CONVERTS` leaves fp8's rounding to the card.
+    `extras` are the zero points that it writes, or with a `SCALE_FORMAT` the global scales that it
+    reads.
     """
+    ZEROS: tl.constexpr = extras is not None and SCALE_FORMAT is None
     line, across = divide(tl.program_id(0), tl.cast(patches.cols, tl.int32))
     matrix, down = divide(line, patches.rows)
     batch, top, left = matrix.to(tl.int64), down * patch.rows, across * patch.cols
@@ -94,7 +145,7 @@ def tilewright_quantize(
                     Source(t, strides, factors, first_pair), row + rows, col + cols, end
                 )
                 finite = tl.where(tl.abs(values) <= FLOAT32_MAX, values, 0.0)
-                if zeros is None:
+                if not ZEROS:
                     above = tl.maximum(above, tl.abs(finite))
                 else:
                     above, below = tl.maximum(above, finite), tl.maximum(below, -finite)
@@ -102,13 +153,35 @@ def tilewright_quantize(
         found = [tl.max(x, 1, keep_dims=True) for x in (above, below, spoiled)]
         if not ROWWISE:
             found = [tl.broadcast_to(tl.max(x, 0, keep_dims=True), (ROWS, 1)) for x in found]
-        scale, zero = choose_scales(found[0], None if zeros is None else found[1], FORMAT)
+        scale, zero = choose_scales(found[0], found[1] if ZEROS else None, FORMAT)
+        global_scale = 1.0
+        if SCALE_FORMAT is not None:
+            global_scale = tl.load(extras + batch) + tl.zeros_like(scale)
+            scale = stored_scale(tl.div_rn(scale, global_scale), 0, SCALE_FORMAT)
+        if SEARCH is not None:
+            scale = searched(
+                Source(t, strides, factors, first_pair),
+                Plane(top + rows, left + cols),
+                end,
+                parts,
+                scale,
+                zero,
+                global_scale,
+                ROWWISE,
+                FORMAT,
+                SCALE_FORMAT,
+                SEARCH,
+            )
         index = (batch * size.rows + top + rows if ROWWISE else line + rows) * patches.cols + across
         writes = top + rows < end.rows if ROWWISE else rows == 0
         shown = scale if FORMAT.has_nan else tl.where(found[2] > 0, float("nan"), scale)
-        store_scales(scales + index, shown, writes)
-        if zeros is not None:
-            tl.store(zeros + index, zero.to(tl.int32), writes)
+        if SCALE_FORMAT is None:
+            store_scales(scales + index, shown, writes)
+        else:
+            tl.store(scales + index, encode(shown, 0.0, SCALE_FORMAT).to(tl.uint8), writes)
+            scale *= global_scale
+        if ZEROS:
+            tl.store(extras + index, zero.to(tl.int32), writes)
     PER_BYTE: tl.constexpr = 8 // FORMAT.bits
     for i in range(bound(tl.cast(parts.rows, tl.int32))):
         for j in range(bound(tl.cast(parts.cols, tl.int32))):

@@ -11,7 +11,7 @@ from tilewright.planning.targets import Target
 PROMOTE_EVERY = 128  # terms, at most, before Hopper's short fp8 sums move to float32
 SHORTEST_STEP = 32
 AMD_FP8 = ("gfx942", "gfx950")
-SCALE_FORMATS = {format.storage: format for format in FORMATS.values() if format.has_nan}
+SCALE_FORMATS = {FORMATS[name].storage: FORMATS[name] for name in ("fp8", "bf8")}
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,25 @@ class Dequant:
     eight_bit: str = ""  # the format in which it meets 8-bit tensor cores, if it does
     shuffled: bool = False
     fnuz: bool = False  # whether those tensor cores take AMD's FNUZ floats, and not the OCP ones
+    global_scales: str = ""  # likewise "element" or "sum", if they take the zero points' place
 
 
 def has_fp8(target: Target) -> bool:
     return target.arch >= 89 if isinstance(target.arch, int) else target.arch in AMD_FP8
 
 
+def _global_scales(quant: QuantLayout, k: int) -> str:
+    """An e2m1 code times an e4m3 scale is exact in any dtype, so this one waits if it can."""
+    return quant.global_scale and ("sum" if k and quant.global_scale == "rows" else "element")
+
+
 def _scales(quant: QuantLayout | None, k: int, step: int) -> str:
     if quant is None:
         return ""
+    if _global_scales(quant, k) == "element":
+        return "element"
     # Codes less a byte-sized zero point are small integers, which every dtype holds exactly.
-    if quant.zero is not None and quant.zero.dtype != quant.format.storage:
+    if quant.zero and not quant.global_scale and quant.zero.dtype != quant.format.storage:
         return "element"
     whole = 0 < k <= quant.block_k  # With no K there may be no scale to read.
     return "sum" if whole else "element" if quant.block_k % step else "step"
@@ -71,7 +79,10 @@ def dequants(problem: GemmProblem, step: int, target: Target) -> tuple[Dequant, 
         eight_bit = ["", ""]
     fnuz = target.arch == "gfx942" and eight_bit[0] in ("fp8", "bf8")
     return tuple(
-        Dequant(x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled, fnuz)
+        Dequant(
+            *(x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled, fnuz),
+            global_scales=_global_scales(x, problem.k),
+        )
         if x
         else Dequant()
         for x, how, eight in zip(problem.quants, scales, eight_bit, strict=True)

@@ -22,7 +22,7 @@ class Operand(NamedTuple):
 
     data: Strides
     scale: Strides | None
-    zero: Strides | None
+    zero: Strides | None  # or of the global scales, which are read as one for each block
     block_rows: tl.tensor
     block_k: tl.tensor
     how: tl.constexpr
@@ -126,8 +126,12 @@ def load_step(
             values = values.to(byte_type(x.how.eight_bit, x.how.fnuz), bitcast=True)
         else:
             exact = decode(values, FORMAT)
-            if x.zero is not None:
-                exact -= widen(tl.load(at(pointers[2], x.zero, batch, lines, blocks), known, 0))
+            if x.zero is not None and x.how.global_scales != "sum":
+                extra = widen(tl.load(at(pointers[2], x.zero, batch, lines, blocks), known, 0))
+                if x.how.global_scales == "element":
+                    scale *= extra
+                else:
+                    exact -= extra
             elif FORMAT.zero:
                 exact -= FORMAT.zero
             if x.how.scales == "element":
@@ -162,12 +166,14 @@ def add_step(total: tl.tensor, a: tl.tuple, b: tl.tuple, operands: Operands) -> 
 def whole_scale(
     pointers: tl.tuple, x: Operand, batch: tl.tensor, rows: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
-    """Each row's scale where one serves all of K, or else 1. It also undoes `halved_fnuz`."""
+    """Each row's scales where they serve all of K, or else 1. It also undoes `halved_fnuz`."""
     SCALE_FORMAT: tl.constexpr = x.how.scale_format
     scale = tl.full(rows.shape, 1.0, tl.float32)
     if x.how.scales == "sum":
         stored = tl.load(at(pointers[1], x.scale, batch, rows // x.block_rows, batch * 0), live, 0)
         scale = widen_scale(stored, SCALE_FORMAT)
+    if x.how.global_scales == "sum":
+        scale *= tl.load(at(pointers[2], x.zero, batch, rows // x.block_rows, batch * 0), live, 0)
     if x.how.fnuz:
         if x.how.format.bits == 8:
             scale *= 2
