@@ -68,7 +68,7 @@ def test_a_layer_is_what_its_maker_decodes(tmp_path, case):
     parts = {f"{LAYER}.{name.partition('/')[2]}": MAKERS.get_tensor(name) for name in names}
     value = parts.pop(f"{LAYER}.value")
     tiny().save_pretrained(tmp_path)
-    edit_tensors(tmp_path, parts | {f"{LAYER}.weight": None})
+    edit_tensors(tmp_path, {f"{LAYER}.weight": None} | parts)
     edit_json(tmp_path / "config.json", quantization_config=json.loads(MAKERS.metadata()[case]))
     weight = tw.load(tmp_path, device="cpu").get_submodule(LAYER).weight
     assert isinstance(weight, tw.Quantized) and torch.equal(values_of(weight), value.double())

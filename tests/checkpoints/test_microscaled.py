@@ -1,6 +1,7 @@
 """nvfp4 and mxfp8 in models, and in the two layouts that they are published in."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from folders import (
 
 import tilewright as tw
 from tilewright.checkpoints import chunks
+from tilewright.checkpoints.files import Source
+from tilewright.checkpoints.reading import read_model
 from tilewright.nn.joint import Product
 
 pytestmark = pytest.mark.usefixtures("reference_only")
@@ -46,6 +49,27 @@ def test_loading_in_pieces_gives_the_bits_of_patching(tmp_path, monkeypatch, fam
     options = {"weights": "nvfp4", "head": True}
     loaded = tw.load(tmp_path, device="cpu", dtype=torch.bfloat16, **options)
     assert_same_values(loaded, tw.patch(tiny(family, torch.bfloat16), **options))
+
+
+@pytest.mark.parametrize(
+    "options, layout",
+    [
+        ({"weights": "nvfp4"}, None),
+        ({"weights": "int4", "block": (1, -1)}, None),  # A search needs the other rank's columns.
+        ({"weights": "nvfp4"}, "compressed-tensors"),
+        ({"weights": "nvfp4"}, "modelopt"),
+        ({"weights": "mxfp8", "activations": "fp8"}, "modelopt"),
+    ],
+)
+def test_a_rank_reads_its_part_with_the_values_of_the_whole(tmp_path, options, layout):
+    whole = tw.patch(tiny(), **options)
+    tw.save(whole if layout else tiny(), tmp_path, layout=layout or "modelopt")
+    second = SimpleNamespace(rank=1, count=2, share=lambda _, size, __: range(size // 2, size))
+    cpu, options = torch.device("cpu"), {} if layout else options
+    part = read_model(Source(tmp_path), cpu, None, options, second).model
+    for name in formats_of(whole):
+        got, expected = (values_of(m.get_parameter(name)) for m in (part, whole))
+        assert torch.equal(got, expected.chunk(2, int("o_proj" in name or "down" in name))[1])
 
 
 def with_own_global_scales(folder, family, name):

@@ -25,6 +25,10 @@ def weight_of(*shape, seed=0, device="cpu"):
     return tw.Quantized(data, scale, global_scale=factor, **options).to(device)
 
 
+def joined_of(*shape):
+    return torch.cat([weight_of(*shape), weight_of(*shape, seed=1)])
+
+
 def through_a_file(t):
     torch.save(t, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
@@ -58,7 +62,7 @@ def test_views_commute_with_dequantizing(change, joined):
 
 
 def test_a_joined_matrix_takes_and_gives_the_state_of_a_lone_one():
-    whole, other = torch.cat([weight_of(4, 32), weight_of(4, 32, seed=1)]), weight_of(4, 32, seed=2)
+    whole, other = joined_of(4, 32), weight_of(4, 32, seed=2)
     expected = torch.cat([values_of(whole[:4]), values_of(other)])
     whole[4:].copy_(other)
     assert torch.equal(values_of(whole), expected)
@@ -83,7 +87,7 @@ def wrapped(scale=SCALE, **options):
         (lambda: wrapped(global_scale=1.0, format="int4"), "want it only with 'nvfp4'"),
         (lambda: torch.cat([wrapped(global_scale=x) for x in (1, 2)], 1), "differing global"),
         (lambda: weight_of(8, 32)[:4].copy_(weight_of(4, 32)), "shares scales"),
-        (lambda: weight_of(8, 32).copy_(torch.cat([*weight_of(2, 4, 32)])), "differing global"),
+        (lambda: weight_of(8, 32).copy_(joined_of(4, 32)), "differing global"),
     ],
 )
 def test_what_would_change_a_value_is_refused(call, message):
@@ -93,7 +97,7 @@ def test_what_would_change_a_value_is_refused(call, message):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_product_rounds_no_weight(portable, dtype):
-    weight = tw.prepack(torch.cat([*weight_of(2, 24, 96, device=portable.device)]))
+    weight = tw.prepack(joined_of(24, 96).to(portable.device))
     x = portable.normal(5, 96, dtype=dtype)
     y = portable.linear(x, weight, gate=torch.sub, out_dtype=torch.float32)
     assert_rounded(y, torch.sub(*exact(x, values_of(weight)).chunk(2, 1)))

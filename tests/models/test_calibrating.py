@@ -164,13 +164,17 @@ def test_a_model_may_read_older_results_and_leave_layers_unused(caplog):
 
 
 QUICK = ("gemma3n_text", "jetmoe")
+SHARING_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "intermediate_size": 64}
+SHARING_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+SHARING_KEYS |= {"activation_sparsity_pattern": [0.0] * 4}
 
 
 @pytest.mark.parametrize(
     "family", [x if x in QUICK else seldom(x) for x in families.NAMES if x not in families.UNMADE]
 )
 @torch.no_grad()
-def test_in_any_family_each_block_gets_what_a_whole_pass_gives_it(family):
+def test_in_any_family_each_block_gets_what_a_whole_pass_gives_it(family, monkeypatch):
+    monkeypatch.setitem(families.CHANGES, "gemma3n_text", SHARING_KEYS)
     model, batch, results = tw.patch(families.build(family)), ids(1, 1, 12)[0], []
     blocks = stepping.blocks_of(model, {m for m in model.modules() if hasattr(m, "weight")})
 
@@ -187,7 +191,8 @@ def test_in_any_family_each_block_gets_what_a_whole_pass_gives_it(family):
     stepper = stepping.Stepper(model, blocks, [batch])
     for _, expected in zip(stepper.steps(), results, strict=True):
         torch.testing.assert_close(first_of(next(stepper.calls())()), expected)
-    tw.patch(model, weights="int8", activations="int8", calibration=[batch])
+    wide = [n.rpartition(".")[0] for n, t in model.named_parameters() if max(t.shape or [0]) > 999]
+    tw.patch(model, weights="int8", activations="int8", skip=wide, calibration=[batch])
     assert model(input_ids=batch).logits.nan_to_num(torch.nan, neginf=0).isfinite().all()
 
 

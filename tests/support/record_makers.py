@@ -1,19 +1,21 @@
 """Records `data/makers.safetensors`: one layer, packed and decoded by each format's maker.
 
 Those packages are too heavy for CI. The file is from gptqmodel 7.7.0, auto-gptq 0.7.1,
-autoawq 0.2.9 and torchao 0.18.0.
+autoawq 0.2.9, torchao 0.18.0 and nvidia-modelopt 0.49.0. They need differing environments, so the
+cases to record may be named as arguments, and the others stay as they are.
 """
 
 import importlib
 import importlib.util
 import json
 import sys
+import tempfile
 import types
 from pathlib import Path
 
 import torch
-from folders import AWQ, GPTQ, random_integers
-from safetensors.torch import save_file
+from folders import AWQ, GPTQ, LAYER, random_integers, tensors_in, tiny
+from safetensors.torch import load_file, save_file
 
 SIDE = 64
 PATH = Path(__file__).parents[1] / "data" / "makers.safetensors"
@@ -85,6 +87,39 @@ def torchao(config):
     return parts, to_dtype(data, scales, kind, 32, torch.float32)
 
 
+def modelopt(config):
+    """It exports a whole model. The layer's largest value gives a global scale of 2 ** -12."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    model, algorithm = tiny(dtype=torch.bfloat16), config["quant_algo"]
+    model.config.architectures = [type(model).__name__]
+    model.get_submodule(LAYER).weight.data[0, 0] = 6 * 448 / 4096
+    mtq.quantize(
+        model, getattr(mtq, f"{algorithm}_DEFAULT_CFG"), lambda m: m(m.dummy_inputs["input_ids"])
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        export_hf_checkpoint(model, export_dir=folder)
+        written = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+        stored = tensors_in(Path(folder))
+    assert config.items() <= written.items()
+    parts = {name.removeprefix(f"{LAYER}."): t for name, t in stored.items() if LAYER in name}
+    return parts, decoded_by_modelopt(parts)
+
+
+def decoded_by_modelopt(parts):
+    from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
+
+    codes, scale = parts["weight"], parts["weight_scale"]
+    if "weight_scale_2" not in parts:
+        return MXFP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale)
+    weight = NVFP4QTensor((len(codes), 2 * codes.shape[1]), torch.float32, codes)
+    return weight.dequantize(
+        scale=scale, double_scale=parts["weight_scale_2"], block_sizes={-1: 16}
+    )
+
+
+MODELOPT = {"quant_method": "modelopt"}
 BY_GPTQMODEL = GPTQ | {"meta": {"quantizer": ["gptqmodel:7.7.0"]}, "checkpoint_format": "gptq"}
 CASES = {
     "gptqmodel v1": (gptqmodel, BY_GPTQMODEL | {"desc_act": True}),
@@ -94,12 +129,15 @@ CASES = {
     "auto-gptq 8 bits": (auto_gptq, GPTQ | {"bits": 8, "sym": True, "group_size": -1}),
     "autoawq": (autoawq, AWQ),
     "torchao": (torchao, {"quant_method": "mxfp4"}),
+    "modelopt nvfp4": (modelopt, MODELOPT | {"quant_algo": "NVFP4", "group_size": 16}),
+    "modelopt mxfp8": (modelopt, MODELOPT | {"quant_algo": "MXFP8", "group_size": 32}),
 }
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    tensors = {}
-    for case, (maker, config) in CASES.items():
+    tensors = {name: t.clone() for name, t in load_file(PATH).items()} if sys.argv[1:] else {}
+    for case in sys.argv[1:] or CASES:
+        maker, config = CASES[case]
         parts, value = maker(config)
         assert torch.equal(value.bfloat16().double(), value.double())
         parts = {**parts, "value": value.bfloat16()}

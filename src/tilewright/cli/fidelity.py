@@ -47,8 +47,8 @@ def distance(logits: Tensor, source_logits: Tensor) -> str:
     """The mean KL divergence of the next token, and how often the likeliest one is the same."""
     ours, theirs = (t.flatten(0, -2).float() for t in (logits, source_logits))
     # A token that a model rules out would give 0 times infinity.
-    each = (t.clamp(min=torch.finfo(t.dtype).min / 2).log_softmax(1) for t in (ours, theirs))
-    divergence = F.kl_div(*each, reduction="batchmean", log_target=True).clamp(min=0)
+    q, p = (t.clamp(min=torch.finfo(t.dtype).min / 2).log_softmax(1) for t in (ours, theirs))
+    divergence = F.kl_div(q, p, reduction="batchmean", log_target=True).clamp(min=0)
     agreement = (ours.argmax(1) == theirs.argmax(1)).float().mean()
     found = f"KL divergence {divergence:.4f}, top-1 agreement {agreement:.1%}"
     return f"against its source, on {len(ours)} tokens: {found}"

@@ -27,7 +27,7 @@ KINDS = [
 
 def by_block(t, block):
     sides = [n if s == -1 else s for n, s in zip(t.shape[-2:], block, strict=True)]
-    return F.avg_pool2d(t, sides, ceil_mode=True, divisor_override=1)
+    return F.avg_pool2d(t[None], sides, ceil_mode=True, divisor_override=1)
 
 
 def errors(q, t):
@@ -76,8 +76,8 @@ def test_zeros_stay_infinities_saturate_and_nan_shows(portable, format, search):
 def test_a_search_is_never_worse_and_the_kernel_finds_the_same(
     portable, monkeypatch, format, block, symmetric
 ):
-    t = portable.normal(1 + (format == "nvfp4"), 10, 200 if block[0] == 1 else 48, std=0.02)
-    t[0, 0], t[0, 1] = t[0, 0].abs(), t[0, 1].sign()
+    t = portable.normal(1 + (format == "nvfp4"), 10, 200 if block == (1, 128) else 40, std=0.02)
+    t[0, 0], t[0, 1] = t[0, 0].abs(), t[0, 1].sign() / 64
     options = {"block": block, "symmetric": symmetric}
     with launching(portable):
         found = [tw.quantize(t, format, **options, search=search) for search in (False, True)]

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.models.generation import context_of
 from tilewright.nn.ranks import is_sharded
 
 IDS = "token ids, each an integer tensor [B, S]"
@@ -24,6 +23,8 @@ def listed(calibration: Any, wanted: str = IDS) -> list[Any]:
 
 
 def _check_ids(name: str, ids: Tensor, model: Any) -> None:
+    from tilewright.models.generation import context_of  # It brings the decoder with it.
+
     if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} is {ids.dtype} {list(ids.shape)}: want {IDS}")
     count = model.get_input_embeddings().weight.shape[0]

@@ -82,7 +82,7 @@ def _factors(one: Input) -> Tensor:
 
 def _folded(maker: Module, one: Input, factors: Tensor) -> dict[Tensor, Tensor]:
     """The new value of each parameter that changes."""
-    changes = {}
+    changes: dict[Tensor, Tensor] = {}
     for module, by in [(maker, None), *((module, factors) for module in one.takers)]:
         for t in module.parameters(recurse=False) if by is None else [_first_weight(module)]:
             with torch.inference_mode(t.is_inference()):

@@ -94,7 +94,7 @@ class Stepper:
                 now.remind(kwargs)
                 if number == self.step:
                     spoiled = self.skips and tree_any_only(Tensor, _has_nan, (args, kwargs))
-                    raise _Reached(block, None if spoiled else partial(forward, *args, **kwargs))
+                    raise _Reached(block, None if spoiled else partial(block, *args, **kwargs))
                 if not self.skips:
                     return forward(*args, **kwargs)
                 now.keep(forward(*args, **kwargs), kwargs)

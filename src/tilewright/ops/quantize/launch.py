@@ -50,7 +50,8 @@ class Quantizer:
         planes = (Plane(down, hinted(across, 16)) for down, across in ((rows, cols), block, patch))
         converts = target.arch == 90 and like.format.name == "fp8"
         formats = (like.format, FORMATS["fp8"] if like.format.has_global_scale else None)
-        constants = map(tl.constexpr, (part_rows, part_cols, rowwise, *formats, search, converts))
+        how = (part_rows, part_cols, rowwise, *formats, search, converts)
+        constants = [None if x is None else tl.constexpr(x) for x in how]
         scale = static or like.scale.dtype
         dtypes = (like.data.dtype, scale, None if like.extra is None else like.extra.dtype, static)
         others = [x and Pointer(kernel_dtype(x), aligned=i == 0) for i, x in enumerate(dtypes)]
