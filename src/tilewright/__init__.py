@@ -9,8 +9,9 @@ from tilewright.core.op import plan
 from tilewright.formats.quantized import Quantized
 from tilewright.models.patch import patch
 from tilewright.models.unpatch import unpatch
-from tilewright.ops.attention.api import append_kv, attention_with_kvcache
+from tilewright.ops.attention.api import append_kv, attention, attention_with_kvcache
 from tilewright.ops.gemm.api import gemm, linear
+from tilewright.ops.merge.api import merge_attention
 from tilewright.ops.moe.api import fused_moe
 from tilewright.ops.quantize.api import prepack, quantize
 from tilewright.ops.route.api import route
@@ -24,12 +25,14 @@ __all__ = [
     "SplitK",
     "StreamK",
     "append_kv",
+    "attention",
     "attention_with_kvcache",
     "batch_invariant",
     "fused_moe",
     "gemm",
     "linear",
     "load",
+    "merge_attention",
     "nn",
     "patch",
     "plan",

@@ -68,6 +68,17 @@ def attend_packed(q, starts):
     return tw.attention_with_kvcache(q, None, None, q, q[..., :8], causal=True, **options)
 
 
+def attend_in_parts(q, k, q_starts, k_starts):
+    options = {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts, "return_softmax_lse": True}
+    parts = [tw.attention(q, x, x, max_seqlen_k=len(x), **options) for x in (k, -k)]
+    return tw.merge_attention([part[0] for part in parts], [part[1] for part in parts])
+
+
+def latent_drafts(q, cache, k, lengths, mask):
+    given = (q, cache, cache[..., :256], k, k[..., :256])
+    return tw.attention_with_kvcache(*given, cache_seqlens=lengths, mask=mask)
+
+
 def quantize_and_multiply(x, weight):
     codes = tw.quantize(x, "int8", block=(1, -1), symmetric=False)
     return tw.linear(codes, tw.prepack(tw.quantize(weight, "int4", block=(1, 32)))), codes.scale
@@ -132,6 +143,20 @@ CASES = {
     "packed": (
         attend_packed,
         lambda m: (normal(m, 2, 16), torch.tensor([0, 2, m], device=DEVICE).int()),
+    ),
+    "in parts": (
+        attend_in_parts,
+        lambda m: (
+            *(normal(m, 2, 16), normal(m + 9, 1, 16)),
+            *torch.tensor([[0, 2, m], [0, 8, m + 9]], device=DEVICE),
+        ),
+    ),
+    "latent drafts": (
+        latent_drafts,
+        lambda m: (
+            *(normal(m, 2, 4, 320), normal(m, 12, 1, 320), normal(m, 2, 1, 320)),
+            *(counting(m, below=10), normal(m, 2, 2) > 0),
+        ),
     ),
 }
 DIFFERENTIABLE = ("linear", "gemm", "functions", "int4", "perm", "input_dtype", "autocast")

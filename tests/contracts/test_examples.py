@@ -42,6 +42,12 @@ def test_qlora_trains_all_seven_targets_of_the_default_model_and_merges(run, tmp
     assert not any(report.values()) and not formats_of(merged)
 
 
+def test_shared_prefix(run):
+    lines = run("shared_prefix.py", "--batch", 5, "--prefix-pages", 20)
+    once, each = map(int, re.findall(r"\d+", lines[0]))
+    assert each - once == 4 * 20 * 16 and numbers(lines, "relative")[0] < 2**-7
+
+
 def test_paged_decoding(run):
     lines = run("paged_decoding.py", "--new-tokens", 3)
     pages = [re.findall(r"\d+", line.partition(":")[0]) for line in lines if line[:5] == "pages"]

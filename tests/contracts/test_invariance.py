@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import assert_rounded, exact
+from kvcache import Case, Scene
 from mixtures import Mixture
 
 import tilewright as tw
@@ -104,6 +105,28 @@ def test_a_sequence_of_attention(portable):
         packed, *cache, cache_seqlens=lengths, cu_seqlens_q=starts, causal=True
     )
     assert torch.equal(mixed[40:], whole[0][1:, 0])
+
+
+def test_a_long_sequence_is_split_the_same_in_any_batch(portable):
+    """Alone, workers share it. Among many, fewer do. Beside a prompt, its append is apart."""
+    past, layer = [700, 130, 0, 300, -1, *[1] * 12, 260], {"heads": (2, 1), "page": 16}
+    scene = Scene(portable, Case(past, [1] * 17 + [20], rotary_dim=16, **layer), causal=True)
+    mixed = scene.attend("append decode prefill")
+    scene.check_attention(*mixed)
+    for count, columns in ((1, 44), (17, None)):
+        options = scene.options | {"return_softmax_lse": True}
+        options["block_table"] = options["block_table"][:count, :columns]
+        options["cache_seqlens"] = options["cache_seqlens"][:count]
+        q, k, v = (t[:count, None] for t in (scene.q, scene.k, scene.v))
+        out, lse = tw.attention_with_kvcache(q, *scene.caches, k, v, **options)
+        assert torch.equal(out[:, 0].cpu(), mixed[0][:count])
+        assert torch.equal(lse[..., 0].cpu(), mixed[1][:count])
+
+
+def test_one_long_sequence_has_many_workers():
+    cache = meta(1, 8192, 8, 128)
+    plan = tw.plan(tw.attention_with_kvcache, meta(1, 1, 32, 128), cache, cache, target="h100")
+    assert plan.name.startswith("portable_decode") and plan.grid >= 128
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)

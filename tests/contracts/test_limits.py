@@ -80,6 +80,16 @@ CALLS = {
     "Hidden size, or rows of an expert's `gate_up`": lambda n: mixture(hidden=n),
     "Head size of K": lambda n: attention(key=n),
     "Head size of V": lambda n: attention(value=n),
+    "Packed keys of `attention`": lambda n: planned(
+        *(tw.attention, meta(1, 1, 16), *[meta(n, 1, 16)] * 2),
+        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), meta(2, dtype=torch.int32)),
+    ),
+    "Parts to merge": lambda n: planned(
+        tw.merge_attention, meta(n, 1, 1, 8), meta(n, 1, 1, dtype=torch.float32)
+    ),
+    "Heads to merge, over all queries": lambda n: planned(
+        tw.merge_attention, meta(1, n, 1, 8), meta(1, 1, n, dtype=torch.float32)
+    ),
     "Tokens times query heads": lambda n: attention(batch=n),
     "Length of a sequence": lambda n: planned(
         tw.attention_with_kvcache, meta(1, 1, 1, 16), *[meta(1, n, 1, 16)] * 2

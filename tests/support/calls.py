@@ -125,12 +125,25 @@ def prompt(backend):
     given |= {"cache_seqlens": indices(backend, 1, 2, 2)}
     given |= {name: given[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
     given |= {"k_scale": 0.1297, "v_scale": backend.normal(3).abs() + 1}
+    given["mask"] = backend.normal(3, 3, 3) > -0.5
     return tw.attention_with_kvcache, given | {"cache_batch_idx": indices(backend, 4, 0, 8)}
+
+
+def attention(backend):
+    shapes = {"q": (4, 2, 16), "k": (7, 1, 16), "v": (7, 1, 8), "sinks": (2,)}
+    given = {name: backend.integers(*shape, dtype=F32) / 4 for name, shape in shapes.items()}
+    given |= {"cu_seqlens_q": indices(backend, 0, 1, 4), "cu_seqlens_k": indices(backend, 0, 5, 7)}
+    return tw.attention, given | {"causal": True, "return_softmax_lse": True}
+
+
+def merge_attention(backend):
+    outs, lses = backend.normal(3, 3, 5, 4, 8, dtype=F32), backend.normal(3, 3, 4, 5, dtype=F32)
+    return tw.merge_attention, {"outs": outs, "lses": lses}
 
 
 CALLS = [
     *(gemm, quantized_gemm, linear, linear_of_8_bits, quantize, static_quantize, prepack),
-    *(route, fused_moe, quantized_moe, append_kv, decode, prompt),
+    *(route, fused_moe, quantized_moe, append_kv, decode, prompt, attention, merge_attention),
 ]
 
 

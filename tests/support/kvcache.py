@@ -1,6 +1,7 @@
 """Draws calls on a KV cache, and works out their results in float64, one query at a time."""
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
@@ -8,15 +9,33 @@ import torch
 
 import tilewright as tw
 from tilewright.ops.attention import reference
+from tilewright.ops.attention.op import Attention
+from tilewright.ops.attention.plan import launches
+from tilewright.ops.attention.plan.hopper import work
 from tilewright.runtime.triton.program import Program
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FP8, BF8 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def call(backend, op, kernels, *args, **options):
-    """Proves that exactly these `kernels` ran, or on the reference's backend only the reference."""
+@contextmanager
+def family_of(backend):
+    """The Hopper kernel takes all that it can on its own backend, and nothing on the others."""
+    takes = work.can_run if backend.name == "hopper" else lambda *_: False
     with (
+        mock.patch.object(launches, "takes_hopper", takes),
+        mock.patch.object(Attention, "of", Attention),
+    ):
+        yield
+
+
+def call(backend, op, kernels, *args, **options):
+    """Proves that exactly these `kernels` ran, or on the reference's backend only the reference.
+
+    The Hopper kernel shows by its "schedule", which writes no sequence's results.
+    """
+    with (
+        family_of(backend),
         mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as launch,
         mock.patch.object(reference, "run", wraps=reference.run) as evaluate,
     ):
@@ -60,6 +79,9 @@ class Scene:
         self._draw_extras()
         self._draw_tokens()
         self.arenas, self.caches = zip(*map(self._draw_cache, case.sizes), strict=True)
+        if "latent" in case.extras:
+            self.arenas, size = self.arenas[:1], case.sizes[1]
+            self.caches, self.v = (self.caches[0], self.caches[0][..., :size]), self.k[..., :size]
         self.options["cache_seqlens"] = self.integers(case.past)
 
     def integers(self, values):
@@ -101,6 +123,9 @@ class Scene:
         }
         for extra in case.extras:
             self.options |= drawn.get(extra, {})
+            if extra.startswith("mask"):
+                sides = (len(case.past), max(self.queries), max(self.queries))
+                self.options["mask"] = normal(*sides[extra == "mask" :]) > 0
 
     def _draw_tokens(self):
         case, (heads, kv_heads) = self.case, self.case.heads
@@ -161,7 +186,7 @@ class Scene:
     def check_caches(self, skipped=()):
         """New tokens are there, rounded once, unless `skipped`. Every other byte is as it was."""
         for name, arena, cache, before in zip(
-            "kv", self.arenas, self.caches, self.before, strict=True
+            "kv", self.arenas, self.caches, self.before, strict=False
         ):
             undone = arena.clone()
             geometry = (cache.shape, cache.stride(), cache.storage_offset())
@@ -198,15 +223,19 @@ class Scene:
         """One query's result, its LSE, the size of the result's terms, and a logit's doubt."""
         options, (heads, kv_heads), past = self.options, self.case.heads, self.case.past[b]
         (left, right), causal = options.get("window_size", (-1, -1)), options.get("causal", False)
-        position = past + i * (causal or left >= 0 or right >= 0)
+        position = past + i * (causal or left >= 0 or right >= 0 or "mask" in options)
         q = self.rotated(self.token(self.q, b, i), max(position, 0))
         # A rotated channel that lies on a tie, to within float32's noise, may round either way.
         noise = 2e-7 * q.abs().max() * bool(self.case.rotary_dim)
         low, q, high = ((q + x).to(self.case.dtype).double() for x in (-noise, 0, noise))
         at, key = len(keys) - self.queries[b] + i, torch.arange(len(keys))
-        right = 0 if causal else right
+        right = 0 if causal and "mask" not in options else right
         seen = (key >= self.leftpad[b]) & ((key >= at - left) | (left < 0))
         seen &= (key <= at + right) | (right < 0)
+        if "mask" in options:
+            count = min(self.queries[b], len(keys))
+            mask = options["mask"].cpu().expand(len(self.queries), -1, -1)
+            seen[len(keys) - count :] &= mask[b, i, self.queries[b] - count : self.queries[b]]
         k, v = (x[seen].repeat_interleave(heads // kv_heads, 1) for x in (keys, values))
         scale = options.get("softmax_scale", q.shape[-1] ** -0.5)
         logits, doubts = (q * k).sum(-1) * scale, ((high - low) * k.abs()).sum(-1) * abs(scale)

@@ -3,7 +3,7 @@
 import torch
 from drawing import FLOATS, Draws, examples, guarded
 from hypothesis import note
-from kvcache import BF8, FP8, Case, Scene, assert_stored
+from kvcache import BF8, FP8, Case, Scene, assert_stored, family_of
 
 import tilewright as tw
 
@@ -48,14 +48,15 @@ def kernels_of(scene):
     """As the plan names them."""
     options = scene.options | ({"k": scene.k, "v": scene.v} if any(scene.new) else {})
     options |= {"cu_seqlens_q": scene.integers(scene.starts)} if scene.packed else {}
-    plan = tw.plan(tw.attention_with_kvcache, scene.q, *scene.caches, **options)
+    with family_of(scene.backend):
+        plan = tw.plan(tw.attention_with_kvcache, scene.q, *scene.caches, **options)
     return "append " * bool(plan.note) + plan.name.split("_")[1].replace("prompt", "prefill")
 
 
 @examples(15)
 def test_any_attention_agrees_with_float64(portable, rng):
     draws = Draws(rng, portable)
-    extras = ("leftpad", "sinks", draws.pick("alibi", "alibi per sequence"))
+    extras = ("leftpad", "sinks", draws.pick("alibi", "alibi per sequence"), "mask per sequence")
     longest = draws.pick(1, draws.size(5), draws.size(20))
     scene = scene_of(
         draws,

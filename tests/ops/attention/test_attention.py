@@ -3,8 +3,8 @@ import random
 
 import pytest
 import torch
-from conftest import needs_gpu
-from kvcache import BF8, BF16, F16, F32, FP8, Case, Scene, call
+from conftest import needs_gpu, seldom
+from kvcache import BF8, BF16, F16, F32, FP8, Case, Scene, call, family_of
 
 import tilewright as tw
 from tilewright.ops.attention.op import Attention
@@ -81,6 +81,38 @@ def test_partials_take_several_rounds_to_merge(portable):
     ],
 )
 def test_options_agree_with_float64(portable, kernels, case, options):
+    check(portable, kernels, case, **options)
+
+
+@pytest.mark.parametrize(
+    "kernels, case, options",
+    [
+        ("decode", Case([61, 0, -1], 5, extras=("mask",), **PAGED), {"num_splits": 3}),
+        ("decode", Case([3, 90], 6, new=0, extras=("mask per sequence", "sinks")), CAUSAL),
+        ("decode", Case([63, 5], [2, 4], extras=("mask per sequence",)), {"window_size": (9, 1)}),
+        ("append prefill", Case([50, 0], [70, 3], heads=(1, 1), extras=("mask",)), {}),
+    ],
+)
+def test_a_mask_takes_the_place_of_causal(portable, kernels, case, options):
+    check(portable, kernels, case, **options)
+
+
+LATENT = {"heads": (3, 1), "sizes": (576, 512), "extras": ("latent",)}
+
+
+@pytest.mark.parametrize(
+    "kernels, case, options",
+    [
+        ("decode", Case([100, 0], 2, page=16, **LATENT), {"num_splits": 2, **CAUSAL}),
+        ("append prefill", Case([20], 7, rotary_dim=64, **LATENT), {"num_splits": 1, **HALF}),
+        ("decode", Case([40], sizes=(320, 256), cache_dtype=FP8, extras=("latent",)), {}),
+        ("decode", Case([40], heads=(1, 1), sizes=(576, 40), extras=("latent",)), {}),
+        ("decode", Case([40], heads=(2, 1), sizes=(328, 512), rotary_dim=300, dtype=F16), HALF),
+        seldom("decode", Case([40], heads=(2, 1), sizes=(520, 8), rotary_dim=520), {}),
+        seldom("prefill", Case([40], 20, 0, (1, 1), (512, 512), F32), {}),
+    ],
+)
+def test_wide_heads_agree_with_float64(portable, kernels, case, options):
     check(portable, kernels, case, **options)
 
 
@@ -219,7 +251,7 @@ def test_a_real_layer_gives_the_same_bits_on_every_replay(portable, kernels, pas
         )
     ]
     graph, results = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
+    with family_of(portable), torch.cuda.graph(graph):
         # Other tokens come between, so that a stale key or partial would show.
         for q, k, v in [*others, (scene.q, scene.k, scene.v)] * 8:
             results.append(

@@ -6,7 +6,7 @@ import offline_kvcache as offline
 import pytest
 import torch
 from compiling import ARCHITECTURES, needs_gluon
-from conftest import needs_triton, some
+from conftest import needs_triton, seldom, some
 from offline_kvcache import Shape, arguments_of
 
 import tilewright as tw
@@ -14,6 +14,7 @@ from tilewright.planning.targets import TARGETS
 
 ATTEND = tw.attention_with_kvcache
 PROMPT = Shape(1, 4096, paged=False)
+LATENT = Shape(heads=(16, 1), size=576, value_size=512)
 HARD_SHAPES = [
     Shape(queries=4, size=256, everything=True),
     Shape(queries=512, size=96, cache_dtype=torch.float8_e4m3fn),
@@ -76,12 +77,73 @@ def test_wide_heads_fit_each_blackwell(elsewhere, card):
 
 
 @needs_triton
-def test_new_sizes_seldom_compile(elsewhere):
-    assert 1 < elsewhere(offline.count_kernels) <= 8
+@pytest.mark.parametrize(
+    "target, shape",
+    [
+        ("rtx4090", LATENT._replace(paged=False)),
+        *(seldom(x, LATENT._replace(queries=64, paged=False)) for x in ("h100", "a100", "mi300x")),
+        seldom("rtx4090", Shape(size=512, paged=False)),
+        seldom("a100", LATENT._replace(dtype=torch.float32, paged=False)),
+    ],
+    ids=str,
+)
+def test_wide_heads_fit_their_plans(elsewhere, target, shape):
+    compiled = elsewhere(offline.compile_call, ATTEND, shape, target)
+    assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
+    assert not shape.value_size or len(compiled.buffers) <= 2  # The values are not read again.
 
 
-def planned(shape, op=ATTEND, **changes):
-    return tw.plan(op, **arguments_of(shape) | changes, target="h100")
+@needs_gluon
+@pytest.mark.parametrize(
+    "shape, groups",
+    [
+        (Shape(queries=512), 1),
+        seldom(Shape(queries=512, size=64), 2),
+        seldom(Shape(queries=512, size=256), 1),
+        seldom(Shape(queries=512, cache_dtype=torch.float8_e4m3fn), 1),
+    ],
+    ids=str,
+)
+def test_the_hopper_softmax_runs_beside_a_product(elsewhere, shape, groups):
+    """`groups` are the copies of the code. Each has an item's first step, and a loop."""
+    code = elsewhere(offline.compile_hopper, shape)
+    waits = re.findall(r"DEPBAR.LE gsb0, 0x1(.*?)WARPGROUP.DEPBAR.LE gsb0, 0x0", code, re.DOTALL)
+    # With more waits, ptxas has serialized the products.
+    assert code.count("WARPGROUP.DEPBAR") == 2 * len(waits) == 4 * groups
+    for loop in waits[1::2]:
+        assert loop.count("MUFU.EX2") >= 32 and not re.search("LDL|STL|MEMBAR", loop)
+    # The loader finds its descriptors from the first one's address.
+    kinds = re.findall(r"\.param (.*?) \w+_param_\d+(\[128\])?", code)[:9]
+    assert kinds == [(".align 64 .b8", "[128]"), (".u32", ""), (".u64", "")] * 3
+
+
+@needs_gluon
+def test_the_latent_kernel_waits_once_for_each_product(elsewhere):
+    code = elsewhere(offline.compile_hopper, LATENT)
+    assert code.count("WARPGROUP.DEPBAR") == 3 and "STACK:0 " in code and "UTMALDG.5D" in code
+
+
+@needs_gluon
+@pytest.mark.exhaustive
+def test_the_hopper_family_compiles_with_every_option(elsewhere):
+    names = elsewhere(offline.compile_family, Shape(4, 64, 8192, everything=True))
+    assert names == [f"tilewright_{x}" for x in ("schedule", "hopper_attention", "combine")]
+
+
+@needs_triton
+def test_a_merge_moves_16_bytes_at_a_time(elsewhere):
+    code = elsewhere(offline.compile_merge, "a100")
+    assert code.count("LDG.E.128") == 2 and code.count("STG.E.128") == 1
+
+
+@needs_triton
+@pytest.mark.parametrize("veto, most", [("vetoed", 8), pytest.param("", 12, marks=needs_gluon)])
+def test_new_sizes_seldom_compile(elsewhere, veto, most):
+    assert 1 < elsewhere(offline.count_kernels, veto) <= most
+
+
+def planned(shape, op=ATTEND, target="h100", **changes):
+    return tw.plan(op, **arguments_of(shape) | changes, target=target)
 
 
 def test_scratch_does_not_grow_with_length():
@@ -90,7 +152,7 @@ def test_scratch_does_not_grow_with_length():
     assert short <= middling == long  # A cache with few blocks has no use for all the workers.
     assert len({plan.workspace_bytes / plan.grid for plan in plans}) == 1
     assert 0 < long < 2**21 and all(plan.grid <= plan.max_workers for plan in plans)
-    assert planned(PROMPT).workspace_bytes == 0
+    assert planned(PROMPT, target="a100").workspace_bytes == 0
 
 
 def test_a_plan_names_its_kernel():

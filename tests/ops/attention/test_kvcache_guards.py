@@ -137,7 +137,7 @@ SHARED_REFUSALS = [
     ({"k_cache": zeros(2, 8, 2, 32, dtype=FP8)}, "v_cache is torch.bfloat16: want float8_e4m3fn"),
     ({"k_cache": zeros(1, 8, 2, 32).expand(2, -1, -1, -1)}, "k_cache has strides"),
     ({"k_cache": zeros(1, 8, 2, 32), "v_cache": zeros(1, 8, 2, 32)}, "a row for each sequence"),
-    ({"v": zeros(2, 1, 2, 264), "v_cache": zeros(2, 8, 2, 264)}, "size 264: want 1 to 256"),
+    ({"v": zeros(2, 1, 2, 520), "v_cache": zeros(2, 8, 2, 520)}, "size 520: want 1 to 512"),
     ({"rotary_cos": zeros(8, 16)}, "rotary_cos is given and rotary_sin is None"),
     (tables(8, 32), "want 1 to 16 columns"),
     (tables(3, 16), "rotary_cos has 3 rows: want 4"),
@@ -158,6 +158,8 @@ SHARED_REFUSALS = [
         (tw.attention_with_kvcache, {"softmax_scale": math.nan}, "softmax_scale is nan"),
         (tw.attention_with_kvcache, {"num_splits": -1}, "num_splits is -1"),
         (tw.attention_with_kvcache, {"sinks": zeros(2)}, r"sinks is \[2\]: want \[4\]"),
+        (tw.attention_with_kvcache, {"mask": zeros(1, 1)}, "mask is torch.bfloat16: want bool"),
+        (tw.attention_with_kvcache, {"mask": zeros(2, 2) > 0}, r"want \[1, 1\] or \[2, 1, 1\]"),
         (tw.attention_with_kvcache, {"alibi_slopes": zeros(3, 4)}, r"want \[4\] or \[2, 4\]"),
     ],
 )

@@ -1,1 +1,1 @@
-"""The operations on a KV cache."""
+"""Attention, and the operations on a KV cache."""

@@ -1,4 +1,4 @@
-"""`append_kv` and `attention_with_kvcache`."""
+"""`attention`, `attention_with_kvcache` and `append_kv`."""
 
 from typing import Any
 
@@ -9,16 +9,17 @@ from tilewright.core import custom
 from tilewright.core.layouts import check_dense, key_of
 from tilewright.core.modes import mode
 from tilewright.core.op import plannable
-from tilewright.ops.attention.arguments import attention_options, names_of, sorted_out
+from tilewright.core.operands import check_untracked
+from tilewright.ops.attention.arguments import attention_options, longest_of, names_of, sorted_out
 from tilewright.ops.attention.op import Attention
 from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
 
-__all__ = ["MAX_HEAD_SIZE", "append_kv", "attention_with_kvcache"]
+__all__ = ["MAX_HEAD_SIZE", "append_kv", "attention", "attention_with_kvcache"]
 INPUTS = Tensors._fields.index("out")
 OPTIONS = (
     "SymInt? length, bool attends, bool causal, bool interleaved, float k_factor, float v_factor, "
     "float? softmax_scale, int[2] window, float softcap, int splits, bool wants_lse, "
-    "SymInt? max_queries"
+    "SymInt? max_queries, SymInt? max_keys, bool masked"
 )
 
 
@@ -58,7 +59,7 @@ def append_kv(
         *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
         *(cache_batch_idx, cu_seqlens, k_scale, v_scale, slot_mapping, positions),
     )
-    out, _ = _run(*sorted_out(given, causal, rotary_interleaved))
+    out, _ = _run("append_kv", *sorted_out(given, causal, rotary_interleaved))
     return q if out is None else out
 
 
@@ -89,6 +90,7 @@ def attention_with_kvcache(
     sinks: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    mask: Tensor | None = None,
 ) -> Any:
     """Appends `k` and `v` to the caches, if given, and attends over all that they then hold.
 
@@ -97,7 +99,8 @@ def attention_with_kvcache(
         k_cache: `[batch, positions, kv_heads, D]`, or with a `block_table`
             `[pages, page_size, kv_heads, D]`. Of `q`'s dtype, or fp8. If both caches are None,
             only `k` and `v` are read.
-        v_cache: Likewise, with a head size of its own.
+        v_cache: Likewise, with a head size of its own. For latent attention, it is a view of the
+            first channels of `k_cache`.
         k: `[batch, new, kv_heads, D]`, written from position `cache_seqlens` on.
         v: Likewise.
         rotary_cos: `[positions, rotary_dim / 2]`. The tables rotate `q` and `k`.
@@ -122,19 +125,73 @@ def attention_with_kvcache(
         sinks: `[heads]`: one more logit for each head, with no value.
         k_scale: An fp8 cache's value is `stored * scale`. A number, or one for each KV head.
         v_scale: Likewise.
+        mask: Bool `[batch, queries, queries]` or `[queries, queries]`, in place of `causal`. Query
+            `i` sees the `j`th of its sequence's last keys where it is true, and all earlier keys.
     """
     given = Tensors(
         *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
         *(cache_batch_idx, cu_seqlens_q, k_scale, v_scale, None, None),
-        *(cache_leftpad, alibi_slopes, sinks),
+        *(cache_leftpad, alibi_slopes, sinks, mask),
     )
-    options = (softmax_scale, window_size, softcap, num_splits, return_softmax_lse, max_seqlen_q)
-    out, lse = _run(*sorted_out(given, causal, rotary_interleaved, *attention_options(*options)))
+    options = attention_options(
+        softmax_scale, window_size, softcap, num_splits, return_softmax_lse, max_seqlen_q
+    )
+    call = sorted_out(given, causal, rotary_interleaved, *options, None, mask is not None)
+    out, lse = _run("attention_with_kvcache", *call)
     return (out, lse) if return_softmax_lse else out
 
 
-def _run(t: Tensors, options: Options, length: int | None) -> tuple[Tensor | None, Tensor | None]:
+@plannable
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention with no cache, as in `flash_attn_func` and `flash_attn_varlen_func`.
+
+    Args:
+        q: `[batch, queries, heads, D]`, or packed, `[T, heads, D]`.
+        k: `[batch, keys, kv_heads, D]`, or packed, `[T of k, kv_heads, D]`.
+        v: Likewise, with a head size of its own.
+        cu_seqlens_q: `[batch + 1]`: where each sequence starts in a packed `q`.
+        cu_seqlens_k: Likewise, in `k` and `v`.
+        max_seqlen_q: The most queries of a packed sequence; by default all.
+        max_seqlen_k: Likewise, keys.
+
+    The other arguments are those of `attention_with_kvcache`.
+    """
+    if k is None or v is None:
+        raise TypeError(f"{'k' if k is None else 'v'} must be a dense tensor, got None")
+    if cu_seqlens_q is not None and cu_seqlens_k is None:
+        raise ValueError("cu_seqlens_q is given and cu_seqlens_k is None: want cu_seqlens_k too")
+    given = Tensors(
+        q, k, v, starts=cu_seqlens_q, slopes=alibi_slopes, sinks=sinks, key_starts=cu_seqlens_k
+    )
+    options = attention_options(
+        softmax_scale, window_size, softcap, 0, return_softmax_lse, max_seqlen_q
+    )
+    call = sorted_out(given, causal, False, *options, longest_of("max_seqlen_k", max_seqlen_k))
+    out, lse = _run("attention", *call)
+    return (out, lse) if return_softmax_lse else out
+
+
+def _run(
+    operation: str, t: Tensors, options: Options, length: int | None
+) -> tuple[Tensor | None, Tensor | None]:
     """The result or the rotated queries, and the log-sum-exp."""
+    check_untracked(operation, names_of(options), t)
     if not custom.tracing():
         return _launch(t, options, length)
     for name, tensor in zip(names_of(options), t, strict=True):
@@ -150,11 +207,19 @@ def _launch(t: Tensors, options: Options, length: int | None) -> Any:
     named = zip(names_of(options), t, strict=True)
     keys = tuple([None if x is None else key_of(name, x) for name, x in named])
     op = Attention.of(mode.now, keys, options, length is not None)
+    if op.may_be_latent and _start_together(t[3:5] if t.k_cache is not None else t[1:3]):
+        op = Attention.of(mode.now, keys, options, length is not None, True)
     length = op.length_of(length)
     results = op.run(t, length)
     if op.writes:
         torch.autograd.graph.increment_version(t[3:5])
     return results
+
+
+def _start_together(pair: tuple[Tensor, ...]) -> bool:
+    k, v = pair
+    together = k.data_ptr() == v.data_ptr()  # On meta, all storages start at 0.
+    return together and (not k.is_meta or k.untyped_storage() is v.untyped_storage())
 
 
 def _has_out(t: Tensors, options: Options) -> bool:

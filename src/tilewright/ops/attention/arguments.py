@@ -8,14 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright.core.operands import check_untracked
 from tilewright.ops.attention.plan.problem import Options, Tensors
 
 INTS = (int, torch.SymInt)  # `index` would make `torch.compile` specialize on their values
 APPEND_NAMES = Tensors(
     *("q", "k", "v", "k_cache", "v_cache", "rotary_cos", "rotary_sin", "cache_seqlens"),
     *("block_table", "cache_batch_idx", "cu_seqlens", "k_scale", "v_scale", "slot_mapping"),
-    *("positions", "cache_leftpad", "alibi_slopes", "sinks"),
+    *("positions", "cache_leftpad", "alibi_slopes", "sinks", "mask", "cu_seqlens_k"),
 )
 ATTENTION_NAMES = APPEND_NAMES._replace(starts="cu_seqlens_q")
 
@@ -60,24 +59,41 @@ def _lengths(value: Any) -> tuple[Tensor | None, int | None]:
     return None, index(value)
 
 
+def _plain(value: Any) -> Any:
+    """What a tensor or an array holds."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _side(argument: str, side: Any) -> int:
+    if type(side) is int and side >= -1:
+        return side
+    return -1 if side is None else _integer(argument, _plain(side), -1)
+
+
 def _window(sides: Any) -> tuple[int, int]:
-    sides = sides.tolist() if hasattr(sides, "tolist") else sides  # a tensor or an array
+    sides = sides if type(sides) is tuple else _plain(sides)
     if not isinstance(sides, (tuple, list)) or len(sides) != 2:
         raise TypeError(f"window_size must be two ints (left, right), got {sides!r}")
-    return _integer("window_size[0]", sides[0], -1), _integer("window_size[1]", sides[1], -1)
+    return _side("window_size[0]", sides[0]), _side("window_size[1]", sides[1])
+
+
+def longest_of(argument: str, value: Any) -> int | None:
+    if isinstance(value, Tensor) and value.is_cpu:  # Reading any other would wait for its device.
+        value = value.tolist()
+    return None if value is None else _integer(argument, value, 0)
 
 
 def attention_options(
     softmax_scale: Any, window: Any, softcap: Any, splits: Any, wants_lse: Any, longest: Any
 ) -> tuple[Any, ...]:
-    """The fields of `Options` that only attention has."""
+    """The first of the fields of `Options` that only attention has."""
     return (
         None if softmax_scale is None else _number("softmax_scale", softmax_scale),
         _window(window),
-        _number("softcap", softcap, 0),
-        index(_integer("num_splits", splits, 0)),
+        0.0 if type(softcap) is float and softcap == 0 else _number("softcap", softcap, 0),
+        0 if type(splits) is int and splits == 0 else index(_integer("num_splits", splits, 0)),
         bool(wants_lse),
-        None if longest is None else _integer("max_seqlen_q", longest, 0),
+        None if longest is None else longest_of("max_seqlen_q", longest),
     )
 
 
@@ -92,5 +108,4 @@ def sorted_out(
     options = Options(attends, bool(causal), bool(interleaved), k_scale, v_scale, *attention)
     if lengths is not t.lengths or k_scales is not t.k_scale or v_scales is not t.v_scale:
         t = t._replace(lengths=lengths, k_scale=k_scales, v_scale=v_scales)
-    check_untracked("attention_with_kvcache" if attends else "append_kv", names_of(options), t)
     return t, options, length

@@ -6,10 +6,12 @@ from tilewright.core.layouts import Layout
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.ops.attention.arguments import names_of
-from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
+from tilewright.ops.attention.plan.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Options, Tensors
 
 CACHE_FORMATS = {FORMATS[name].storage: FORMATS[name] for name in ("fp8", "bf8")}
-INDICES = ("lengths", "table", "cache_rows", "starts", "slots", "positions", "leftpad")
+INDICES = (
+    *("lengths", "table", "cache_rows", "starts", "key_starts", "slots", "positions", "leftpad"),
+)
 TOGETHER = (("k", "v"), ("k_cache", "v_cache"), ("cos", "sin"))
 APART = (
     ("table", "cache_rows"),
@@ -70,6 +72,7 @@ class Checker:
         for name in ("lengths", "table", "cache_rows"):
             self._needs(name, "k_cache")
         self._needs("cos", "k")
+        self._needs("key_starts", "starts")
         if "slots" in self.present:
             self._needs("cos", "positions")
         elif "k_cache" in self.present:
@@ -85,6 +88,8 @@ class Checker:
             allowed: tuple[torch.dtype, ...] = VALUE_DTYPES
             if name in INDICES:
                 allowed = (torch.int32, torch.int64)
+            elif name == "mask":
+                allowed = (torch.bool,)
             elif name == "k_cache":
                 allowed = (lead.dtype, *CACHE_FORMATS)
             elif name == "v_cache":
@@ -117,7 +122,8 @@ class Checker:
             raise ValueError(f"{came}: want one more than there are sequences")
         leading = (outer,) if self.flat else (outer, "tokens")
         self._shape("q", (*leading, "heads", size))
-        self._shape("k", (*leading, "kv_heads", size))
+        self._shape("k", (*(("T",) if "key_starts" in self.given else leading), "kv_heads", size))
+        self._shape("key_starts", (self.batch + 1,))
         if "k" in self.given:
             self._shape("v", (*self.given["k"].shape[:-1], "D of V"))
             self._shape("positions", self.given["k"].shape[:-2])
@@ -129,6 +135,16 @@ class Checker:
         self._shape("table", (self.batch, "pages of a sequence"))
         if self.options.max_queries == 0 and outer and self.flat:
             raise ValueError(f"max_seqlen_q is 0: want 1 or more, as q has {outer} tokens")
+        if "mask" in self.given:
+            self._mask()
+
+    def _mask(self) -> None:
+        """Packed sequences take its upper left corner, so for them it may be larger."""
+        self._shape("mask", ("queries", "queries"), (self.batch, "queries", "queries"))
+        side = self.given["q"].shape[-3]
+        if self.flat:
+            side = max(self.given["mask"].shape[-1], min(self.options.max_queries or 1, side))
+        self._shape("mask", (side, side), (self.batch, side, side))
 
     def _caches(self) -> None:
         k, v, size = self.given.get("k"), self.given.get("v"), self.given[self.lead].shape[-1]
@@ -152,10 +168,10 @@ class Checker:
     def _extras(self) -> None:
         k, v = ("k_cache", "v_cache") if "k_cache" in self.given else ("k", "v")
         *_, kv_heads, size = self.given[k].shape
-        for name in (k, v):
-            if not 0 < self.given[name].shape[-1] <= MAX_HEAD_SIZE:
+        for name, most in ((k, MAX_KEY_SIZE), (v, MAX_VALUE_SIZE)):
+            if not 0 < self.given[name].shape[-1] <= most:
                 came = f"{name} has heads of size {self.given[name].shape[-1]}"
-                raise ValueError(f"{came}: want 1 to {MAX_HEAD_SIZE}")
+                raise ValueError(f"{came}: want 1 to {most}")
         heads = self.given["q"].shape[-2] if "q" in self.given else kv_heads
         if not (heads and kv_heads) or heads % kv_heads:
             came = f"{'q' if 'q' in self.given else 'k'} has {heads} heads and {k} has {kv_heads}"

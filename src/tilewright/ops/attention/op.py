@@ -1,6 +1,7 @@
 """A call on a KV cache, checked and planned."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +11,25 @@ from tilewright.core.modes import Modes
 from tilewright.core.op import Op
 from tilewright.ops.attention import reference
 from tilewright.ops.attention.checks import CACHE_FORMATS, Checker
-from tilewright.ops.attention.plan.launches import launches_of, plan_of
-from tilewright.ops.attention.plan.problem import MAX_LENGTH, Options, Problem, Tensors, View
+from tilewright.ops.attention.plan.description import plan_of
+from tilewright.ops.attention.plan.launches import launches_of
+from tilewright.ops.attention.plan.problem import (
+    MAX_HEAD_SIZE,
+    MAX_LENGTH,
+    Options,
+    Problem,
+    Tensors,
+    View,
+)
 from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.planning.plan import Plan
 
-RANKS = dict.fromkeys(("q", "k", "v", "out"), 4) | {"lse": 3, "slopes": 2, "positions": 2}
+RANKS = dict.fromkeys(("q", "k", "v", "out"), 4) | {
+    "lse": 3,
+    "mask": 3,
+    "slopes": 2,
+    "positions": 2,
+}
 
 
 def _view(name: str, layout: Layout) -> View:
@@ -30,16 +44,23 @@ def _view(name: str, layout: Layout) -> View:
     return View(layout.dtype, strides, layout.offset_bytes % VECTOR_BYTES == 0, span)
 
 
-def _problem(layouts: Tensors, options: Options, checker: Checker, modes: Modes) -> Problem:
+def _problem(
+    layouts: Tensors, options: Options, checker: Checker, modes: Modes, latent: bool
+) -> Problem:
     q, k, v = (checker.given.get(name) for name in "qkv")
     queries, new = (x.shape[-3] if x else 0 for x in (layouts.q, k))
     rows, cacheless = max(queries, new), "k_cache" not in checker.given
+    if layouts.key_starts:
+        rows, new = queries, min(options.max_keys or new, new)
     if layouts.starts:
-        queries = min(options.max_queries or rows, rows)
-        new = min(new, queries)
+        queries = min(options.max_queries or rows, layouts.mask.shape[-1] if layouts.mask else rows)
+        queries = min(queries, rows)
+        new = new if layouts.key_starts else min(new, queries)
     *outer, page_rows, kv_heads, key_size = layouts.k_cache.shape
     pages = outer[0] if outer else page_rows
     capacity = page_rows * (layouts.table.shape[1] if layouts.table else 1)
+    if layouts.key_starts:
+        capacity = new
     positions, pairs = layouts.cos.shape if layouts.cos else (0, 0)
     return Problem(
         Tensors(*(x and _view(name, x) for name, x in layouts._asdict().items())),
@@ -56,6 +77,7 @@ def _problem(layouts: Tensors, options: Options, checker: Checker, modes: Modes)
         page_rows,
         min(capacity, MAX_LENGTH),
         cacheless,
+        latent,
         CACHE_FORMATS.get(layouts.k_cache.dtype),
         pairs,
         min(positions, MAX_LENGTH),
@@ -69,6 +91,7 @@ def _check_sizes(problem: Problem) -> None:
     cached = not problem.cacheless
     counts = (
         ("tokens times heads", problem.tokens * problem.kv_heads * problem.group, 29),
+        ("the tokens of k", bool(problem.views.key_starts) * problem.pages, 29),
         ("the rows of k_cache", cached * problem.pages * problem.page_rows, 30),
         ("the batch times a sequence's capacity", cached * problem.batch * problem.capacity, 34),
     )
@@ -100,10 +123,20 @@ def _kernel_layouts(layouts: Tensors, options: Options) -> Tensors:
     return layouts._replace(k_cache=k_cache, v_cache=v_cache)
 
 
+def _may_be_latent(given: Tensors) -> bool:
+    """Whether the values are the first channels of wide keys, if both start at one address."""
+    k, v = given[3:5] if given.k_cache else given[1:3]
+    copied = given.cos and not given.k_cache
+    alike = k.expanded(k.shape).strides == v.expanded(v.shape).strides
+    return alike and not copied and v.shape[-1] <= k.shape[-1] > MAX_HEAD_SIZE
+
+
 class Attention(Op):
     """It is run on `Tensors` and a `length_of`, and gives the result and the log-sum-exp."""
 
-    def prepare(self, keys: tuple[Key | None, ...], options: Options, has_length: bool) -> None:
+    def prepare(
+        self, keys: tuple[Key | None, ...], options: Options, has_length: bool, latent: bool = False
+    ) -> None:
         if options.splits > 1 and self.modes.invariant:
             came = f"num_splits is {options.splits}"
             raise ValueError(f"{came}: under tw.batch_invariant(), want 0 or 1")
@@ -111,7 +144,8 @@ class Attention(Op):
         checker = Checker(given, options, has_length)
         checker.check()
         self.layouts = _kernel_layouts(given, options)
-        self.problem = _problem(self.layouts, options, checker, self.modes)
+        self.problem = _problem(self.layouts, options, checker, self.modes, latent)
+        self.may_be_latent = _may_be_latent(given)
         _check_sizes(self.problem)
         self.device, self.writes = self.layouts.k_cache.device, bool(given.k and given.k_cache)
 
@@ -142,31 +176,33 @@ class Attention(Op):
             raise ValueError(f"{came}: want {needed}, one for each position")
         return length
 
-    def _for_kernels(self, tensors: Tensors) -> Tensors:
-        """As `_kernel_layouts` describes them."""
-        layouts, (q, k, v, k_cache, v_cache) = self.layouts, tensors[:5]
-        out, lse = layouts.out and layouts.out.empty(), layouts.lse and layouts.lse.empty()
-        if k_cache is None and layouts.k:
-            k_cache, v_cache = layouts.k_cache.empty(), layouts.v_cache.empty()
-        elif k_cache is None:
-            k, v, k_cache, v_cache = None, None, k, v
-        return Tensors._make((layouts.q and q, k, v, k_cache, v_cache, *tensors[5:-2], out, lse))
+    def _for_kernels(self, tensors: Tensors) -> list[Any]:
+        """As `_kernel_layouts` describes them, in the order of `Tensors`."""
+        layouts, found = self.layouts, list(tensors)
+        if layouts.out:
+            found[-2:] = layouts.out.empty(), layouts.lse and layouts.lse.empty()
+        else:
+            found[0] = None
+        if tensors.k_cache is None and layouts.k:
+            found[3:5] = layouts.k_cache.empty(), layouts.v_cache.empty()
+        elif tensors.k_cache is None:
+            found[1:5] = None, None, tensors.k, tensors.v
+        return found
 
     def reference(self, tensors: Tensors, length: int) -> tuple[Tensor | None, ...]:
-        tensors = self._for_kernels(tensors)
+        tensors = Tensors._make(self._for_kernels(tensors))
         reference.run(self.problem, tensors, length)
         return tensors[-2:]
 
     def compile(self) -> Callable[..., tuple[Tensor | None, ...]]:
-        from tilewright.ops.attention.launch import Kernel
+        from tilewright.ops.attention.launch import kernels_of
 
-        launches = filter(None, launches_of(self.problem, self.target))
-        self.kernels = [Kernel(self.problem, one, self.target, self.gpu) for one in launches]
+        self.kernels = kernels_of(self.problem, self.target, self.gpu)
 
         def launch(tensors: Tensors, length: int, stream: int) -> tuple[Tensor | None, ...]:
-            tensors = self._for_kernels(tensors)
+            found = self._for_kernels(tensors)
             for kernel in self.kernels:
-                kernel(tensors, length, stream)
-            return tensors[-2:]
+                kernel(found, length, stream)
+            return found[-2], found[-1]
 
         return launch

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.numbers import encode
+from tilewright.ops.attention.arguments import names_of
 from tilewright.ops.attention.plan.problem import Problem, Tensors
 
 QUERIES_AT_ONCE = 128
@@ -53,22 +54,25 @@ def _slots(problem: Problem, t: Tensors, number: int, first: int, begin: int, en
     return pages, keys
 
 
-def _spans(problem: Problem, t: Tensors) -> list[tuple[int, int]]:
-    if t.starts is None:
-        return [(0, problem.rows)] * problem.batch
-    spans = list(pairwise(t.starts.tolist()))
+def _spans(name: str, starts: Tensor, tokens: int, longest: int) -> list[tuple[int, int]]:
+    spans = list(pairwise(starts.tolist()))
     for first, end in spans:
-        if not 0 <= first <= end <= min(problem.rows, first + problem.queries):
-            name = "cu_seqlens_q" if problem.options.attends else "cu_seqlens"
-            wanted = f"it to rise within 0 to {problem.rows}, by at most {problem.queries} a step"
+        if not 0 <= first <= end <= min(tokens, first + longest):
+            wanted = f"it to rise within 0 to {tokens}, by at most {longest} a step"
             raise ValueError(f"{name} goes from {first} to {end}: want {wanted}")
     return spans
 
 
 def _sequences(problem: Problem, t: Tensors, length: int) -> Iterator[Sequence]:
-    for number, (first, last) in enumerate(_spans(problem, t)):
-        tokens = (slice(first, last),) if problem.packed else (number,)
-        queries, new = (min(count, last - first) for count in (problem.queries, problem.new))
+    names, spans = names_of(problem.options), [(0, problem.rows)] * problem.batch
+    if t.starts is not None:
+        spans = _spans(names.starts, t.starts, problem.rows, problem.queries)
+    key_spans = spans
+    if t.key_starts is not None:
+        key_spans = _spans(names.key_starts, t.key_starts, problem.pages, problem.new)
+    for number, (span, (first, last)) in enumerate(zip(spans, key_spans, strict=True)):
+        tokens = (slice(*span),) if problem.packed else (number,)
+        queries, new = min(problem.queries, span[1] - span[0]), min(problem.new, last - first)
         past = length if t.lengths is None else int(t.lengths[number])
         if past < 0 or not queries + new:
             continue
@@ -129,7 +133,8 @@ def _caches(problem: Problem, t: Tensors) -> Iterator[tuple[Tensor, Tensor]]:
 
 def _append(problem: Problem, t: Tensors, sequence: Sequence) -> None:
     k = _rotated(problem, t, t.k[sequence.tokens], sequence.key_positions)
-    for (cache, scale), new in zip(_caches(problem, t), (k, t.v[sequence.tokens]), strict=True):
+    news = (k,) if problem.latent else (k, t.v[sequence.tokens])
+    for (cache, scale), new in zip(_caches(problem, t), news, strict=False):
         new = new[sequence.kept]
         cache[sequence.written] = (
             encode(new.float() / scale, problem.format) if problem.format else new.to(cache.dtype)
@@ -149,7 +154,12 @@ def _logits(
         slopes = t.slopes.expand(problem.batch, -1)[sequence.number]
         logits = logits - slopes.float()[:, None, None] * ahead.abs()
     left, right = problem.options.reach
-    return logits.masked_fill((ahead < -left) | (ahead > right), -torch.inf)
+    hidden = (ahead < -left) | (ahead > right)
+    if t.mask is not None:
+        draft = keys - (sequence.end - sequence.queries)
+        mask = t.mask.expand(problem.batch, -1, -1)[sequence.number]
+        hidden |= (draft >= 0) & ~mask[rank][:, draft.clamp(min=0)]
+    return logits.masked_fill(hidden, -torch.inf)
 
 
 def _attend(problem: Problem, t: Tensors, sequence: Sequence, q: Tensor) -> None:

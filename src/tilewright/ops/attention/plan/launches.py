@@ -3,17 +3,19 @@
 from typing import NamedTuple
 
 from tilewright.ops.attention.plan import tilings
+from tilewright.ops.attention.plan.hopper import work
+from tilewright.ops.attention.plan.hopper.work import Persistent
 from tilewright.ops.attention.plan.problem import Problem, width_of
 from tilewright.ops.attention.plan.tilings import MERGED_FLOATS, AppendTiling, Tiling
-from tilewright.planning.matrix import Tile, cdiv, power_of_two, round_up
-from tilewright.planning.plan import Plan
-from tilewright.planning.schedules import DataParallel, StreamK
+from tilewright.planning.matrix import cdiv, power_of_two, round_up
 from tilewright.planning.targets import Target
 
 FEW_TOKENS = 16  # of a sequence, that decoding takes and appends itself
 BRIEF_BLOCKS = 3  # of a worker, which leave memory free for the static weights that follow
 SCANS = (1, 32, 256)  # lengths that are read at a time: by a thread, a warp, or all
-THREADS_PER_SM = 1024  # that every card holds
+LEAST_SCORES = 2**23  # of a call for which the Hopper family's schedule is worth its launch
+SEGMENT_KEYS = 128  # the fewest in a segment of batch-invariant decoding
+SEGMENTS = (16, 64)  # the bounds of how many a long sequence has
 
 
 class Append(NamedTuple):
@@ -26,10 +28,11 @@ class Append(NamedTuple):
 class Prefill(NamedTuple):
     tiling: Tiling
     grid: int
+    decoded: int = 0  # Packed sequences of up to so many queries are left out.
 
 
 class Decode(NamedTuple):
-    """`portable/decode.py` explains these."""
+    """`portable/arguments.py` explains these, as `Split`."""
 
     tiling: Tiling
     lanes: int
@@ -41,6 +44,11 @@ class Decode(NamedTuple):
     partial_rows: int
     partial_floats: int
     merged: int
+    counters: int
+    partials: int
+    segments: int | None = None
+    slots: int | None = None
+    most_queries: int | None = None
 
     @property
     def grid(self) -> int:
@@ -48,17 +56,18 @@ class Decode(NamedTuple):
 
     @property
     def workspace_floats(self) -> int:
-        return 2 * self.grid * self.partial_floats
+        return self.partials * self.partial_floats
 
 
 class Launches(NamedTuple):
     """They run in this order."""
 
-    append: Append | None
-    attention: Prefill | Decode | None
+    append: Append | None = None
+    decode: Decode | None = None
+    prefill: Prefill | Persistent | None = None
 
 
-def _append(problem: Problem, target: Target) -> Append:
+def append_of(problem: Problem, target: Target) -> Append:
     tiling = tilings.append_tiling(problem, target)
     heads = tiling.kv_heads * min(power_of_two(problem.group), 4)
     parts = cdiv(problem.kv_heads, tiling.kv_heads)
@@ -73,6 +82,18 @@ def _prefill(problem: Problem, target: Target) -> Prefill:
     if problem.packed:
         tiles = problem.rows * problem.group // tiling.rows + problem.batch
     return Prefill(tiling, tiles * problem.kv_heads)
+
+
+def takes_hopper(problem: Problem, target: Target) -> bool:
+    """The one choice between the families. Under `batch_invariant`, it is for prompts only."""
+    if not work.can_run(problem, target):
+        return False
+    if problem.invariant:
+        return True
+    if problem.latent:
+        return problem.options.splits <= 1
+    scores = problem.tokens * problem.kv_heads * problem.group * problem.capacity
+    return problem.queries > FEW_TOKENS and scores >= LEAST_SCORES
 
 
 def _workers(most: int, batch: int) -> int:
@@ -97,59 +118,59 @@ def _decode(problem: Problem, target: Target) -> Decode:
     merged = MERGED_FLOATS * tiling.warps * target.warp_size // (partial_rows * width)
     merged = min(max(merged, 1), 16)
     blocks = (least_blocks, BRIEF_BLOCKS * problem.static_weights)
-    return Decode(tiling, lanes, workers, *blocks, scan, appended, partial_rows, floats, merged)
+    partials = (partial_rows, floats, merged, lanes * workers, 2 * lanes * workers)
+    return Decode(tiling, lanes, workers, *blocks, scan, appended, *partials)
 
 
-def _attention(problem: Problem, target: Target) -> Prefill | Decode:
-    prefill, splits = _prefill(problem, target), problem.options.splits
+def _by_segments(problem: Problem, target: Target) -> Decode:
+    """Nothing that shapes a sequence's segments may depend on the batch or the cache's size."""
+    decode = _decode(problem, target)
+    segments = min(max(target.sms // decode.lanes, SEGMENTS[0]), SEGMENTS[1])
+    least_blocks = cdiv(SEGMENT_KEYS, decode.tiling.keys)
+    slots = min(segments, cdiv(max(problem.capacity, 1), least_blocks * decode.tiling.keys))
+    places = min(problem.batch, 2 * decode.workers) * decode.lanes
+    return decode._replace(
+        least_blocks=least_blocks,
+        counters=places,
+        partials=places * slots,
+        segments=segments,
+        slots=slots,
+    )
+
+
+def _invariant(problem: Problem, prefill: Prefill | Persistent, target: Target) -> Launches:
+    """A sequence's own queries pick its kernel, so a packed batch may need both."""
+    few = min(max(tilings.decode_tiling(problem, target).rows // problem.group, 1), FEW_TOKENS)
+    if problem.queries <= few:
+        return Launches(decode=_by_segments(problem, target))
+    if not problem.packed:
+        return Launches(prefill=prefill)
+    decode = _by_segments(problem._replace(queries=few), target)
+    decode = decode._replace(appended=0, most_queries=few)
+    return Launches(None, decode, prefill._replace(decoded=few))
+
+
+def _attention(problem: Problem, target: Target) -> Launches:
+    prefill = (work.persistent if takes_hopper(problem, target) else _prefill)(problem, target)
+    if problem.invariant and problem.options.splits != 1:
+        return _invariant(problem, prefill, target)
+    if problem.options.splits == 1 or isinstance(prefill, Persistent):
+        return Launches(prefill=prefill)
     # A short prompt after a long past has too few tiles to fill the card.
     starved = 2 * prefill.grid <= target.sms and problem.capacity >= 8 * problem.queries
-    shares_keys = problem.queries <= FEW_TOKENS or starved
-    may_share = splits != 1 and not problem.invariant
-    return _decode(problem, target) if shares_keys and may_share else prefill
+    if problem.queries <= FEW_TOKENS or starved:
+        return Launches(decode=_decode(problem, target))
+    return Launches(prefill=prefill)
 
 
 def launches_of(problem: Problem, target: Target) -> Launches:
     if not problem.tokens or not problem.batch:
-        return Launches(None, None)
+        return Launches()
     if not problem.options.attends:
-        return Launches(_append(problem, target), None)
-    attention = _attention(problem, target) if problem.queries else None
-    fused = isinstance(attention, Decode) and attention.appended
+        return Launches(append_of(problem, target))
+    launches = _attention(problem, target) if problem.queries else Launches()
+    if isinstance(launches.prefill, Persistent) and problem.pairs:
+        return launches._replace(append=append_of(problem.turning, target))
+    fused = launches.decode and launches.decode.appended
     apart = problem.views.k is not None and problem.new and not fused
-    return Launches(_append(problem, target) if apart else None, attention)
-
-
-def plan_of(problem: Problem, launches: Launches, target: Target) -> Plan:
-    """It describes the last launch. Its tile is `(query rows, keys, head width)`."""
-    append, attention = launches
-    width, workspace_bytes = width_of(problem.key_size), 0
-    if attention is None:
-        last = append or _append(problem, target)
-        kind, tile = "append", Tile(last.heads, last.tiling.kv_heads, width)
-        warps, grid = last.tiling.warps, append.grid if append else 0
-        per_sm = min(THREADS_PER_SM // (warps * target.warp_size), 16)
-        smem_bytes = last.heads * width_of(max(problem.key_size, problem.value_size)) * 4
-    else:
-        tiling = attention.tiling
-        kind = "decode" if isinstance(attention, Decode) else "prompt"
-        tile = Tile(tiling.rows, tiling.keys, width)
-        warps, grid, per_sm = tiling.warps, attention.grid, tiling.per_sm
-        smem_bytes = tilings.smem_bytes(tiling, problem, target)
-    if isinstance(attention, Decode):
-        workspace_bytes = 4 * attention.workspace_floats
-    dtype = str(problem.dtype).removeprefix("torch.")
-    words = ("portable", kind, dtype, problem.format and problem.format.name, tile)
-    return Plan(
-        name="_".join(str(word) for word in words if word),
-        pipeline="portable",
-        schedule=StreamK(grid) if kind == "decode" else DataParallel(),
-        tile=tile,
-        grid=grid,
-        threads=warps * target.warp_size,
-        max_workers=per_sm * target.sms,
-        smem_bytes=smem_bytes,
-        workspace_bytes=workspace_bytes,
-        note="the append is a launch of its own, before this one" if append and attention else "",
-        work=(),
-    )
+    return launches._replace(append=append_of(problem, target)) if apart else launches

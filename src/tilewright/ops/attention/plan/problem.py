@@ -7,7 +7,8 @@ import torch
 from tilewright.formats.numbers import Format
 from tilewright.planning.matrix import power_of_two
 
-MAX_HEAD_SIZE = 256
+MAX_KEY_SIZE, MAX_VALUE_SIZE = 576, 512
+MAX_HEAD_SIZE = 256  # that is one tile, and that a model's layers are patched for
 MAX_LENGTH = 2**29 - 1  # of a sequence, so that a position plus a window fits 32 bits
 
 
@@ -32,6 +33,8 @@ class Tensors(NamedTuple):
     leftpad: Any = None
     slopes: Any = None
     sinks: Any = None
+    mask: Any = None
+    key_starts: Any = None  # of packed keys, where they are not those of the queries
     out: Any = None  # attention's result, or the rotated q of an append
     lse: Any = None
 
@@ -57,17 +60,19 @@ class Options(NamedTuple):
     splits: int = 0
     wants_lse: bool = False
     max_queries: int | None = None
+    max_keys: int | None = None
+    masked: bool = False
 
     @property
     def reach(self) -> tuple[int, int]:
         """How many keys a query sees to its left and to its right."""
         left, right = (side if 0 <= side < MAX_LENGTH else MAX_LENGTH for side in self.window)
-        return left, 0 if self.causal else right
+        return left, 0 if self.causal and not self.masked else right
 
     @property
     def query_step(self) -> int:
         """Without any mask, all queries are rotated as the first is."""
-        return int(self.causal or max(self.window) >= 0)
+        return int(self.causal or self.masked or max(self.window) >= 0)
 
 
 class Problem(NamedTuple):
@@ -85,6 +90,7 @@ class Problem(NamedTuple):
     page_rows: int
     capacity: int  # positions that one sequence can hold
     cacheless: bool  # whether the new keys and values are all that there is
+    latent: bool  # whether the values are the first channels of the keys, in memory too
     format: Format | None  # of an 8-bit cache
     pairs: int  # of channels that are rotated
     rotary_positions: int
@@ -107,6 +113,41 @@ class Problem(NamedTuple):
     def softmax_scale(self) -> float:
         given = self.options.softmax_scale
         return self.key_size**-0.5 if given is None else given
+
+    @property
+    def turned(self) -> "Problem":
+        """With a compact copy of the queries in their place, if they are rotated."""
+        if not self.pairs:
+            return self
+        token = self.kv_heads * self.group * self.key_size
+        strides = (0 if self.packed else self.queries * token, token, self.key_size, 1)
+        copy = View(self.dtype, strides, True, self.tokens * token)
+        return self._replace(views=self.views._replace(q=copy))
+
+    @property
+    def turning(self) -> "Problem":
+        """Its append alone, which also makes that copy."""
+        views = Tensors(*self.views[: Tensors._fields.index("leftpad")], out=self.turned.views.q)
+        return self._replace(views=views, options=self.options._replace(attends=False))
+
+    @property
+    def plain(self) -> bool:
+        """Whether logits are scores times a positive number."""
+        changed = self.options.softcap or self.views.slopes or self.views.k_scale
+        return self.softmax_scale > 1e-20 and not changed
+
+    @property
+    def reads_once(self) -> bool:
+        """Whether the tile of the keys' first part serves as that of the values."""
+        return self.latent and 2 * width_of(self.value_size) >= self.key_size
+
+    @property
+    def key_parts(self) -> tuple[int, ...]:
+        """Their sizes. Tiles are powers of two wide, so a wide head takes two, as 512 and 64."""
+        size = self.key_size
+        front = width_of(self.value_size) if self.reads_once else width_of(size) // 2
+        saves = size > MAX_HEAD_SIZE and width_of(size - front) < front
+        return (front, size - front) if front < size and (saves or self.reads_once) else (size,)
 
 
 def width_of(head_size: int) -> int:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilewright.ops.attention.plan.problem import Problem, width_of
+from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Problem, width_of
 from tilewright.planning.matrix import VECTOR_BYTES, cdiv, power_of_two
 from tilewright.planning.targets import Target
 
@@ -10,6 +10,7 @@ SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
 RESERVED_BYTES = 1024  # that the driver keeps for each program
 BLOCK_BYTES = 32768  # of keys and values, of which two workers with two each keep an SM busy
 MERGED_FLOATS = 64  # of partials that a thread holds at once
+INVARIANT_QUERIES = 4  # of a sequence, that the one tile of batch-invariant decoding is made for
 
 
 class AppendTiling(NamedTuple):
@@ -39,15 +40,23 @@ def _reads_in_place(tiling: Tiling, target: Target) -> bool:
     return (target.arch == 90 or target.has_tensor_memory) and tiling.rows >= 64
 
 
+def key_width(problem: Problem) -> int:
+    return sum(map(width_of, problem.key_parts))
+
+
+def _is_wide(problem: Problem) -> bool:
+    return max(problem.key_size, problem.value_size) > MAX_HEAD_SIZE
+
+
 def _key_bytes(problem: Problem) -> int:
     """Of one key and its value in shared memory."""
-    widths = width_of(problem.key_size) + width_of(problem.value_size)
+    widths = key_width(problem) + width_of(problem.value_size) * (not problem.reads_once)
     return widths * problem.views.k_cache.dtype.itemsize
 
 
 def smem_bytes(tiling: Tiling, problem: Problem, target: Target) -> int:
     """A bound: the buffers, the queries, and what changes its layout on the way."""
-    width = width_of(max(problem.key_size, problem.value_size))
+    width = max(key_width(problem), width_of(problem.value_size))
     itemsize = 6 if problem.dtype.itemsize == 4 else 2  # Float32 is three bfloat16 parts.
     loop = tiling.buffers * tiling.keys * _key_bytes(problem) + tiling.rows * width * itemsize
     if target.arch != 90 or tiling.rows < 64:  # The warps may exchange their probabilities.
@@ -62,6 +71,9 @@ def _fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
     if target.backend == "hip":  # Its loads go through registers, which hold one block.
         tiling = tiling._replace(buffers=1, warps=min(tiling.warps, 4))
     while smem_bytes(tiling, problem, target) > target.smem_bytes:
+        if not tiling.buffers:
+            came = f"q is {problem.dtype} with heads of size {problem.key_size}"
+            raise ValueError(f"{came}: want 16 bits for so wide a head on {target.name}")
         if tiling.buffers > 2 or (tiling.keys, tiling.rows) == (16, 16):
             tiling = tiling._replace(buffers=tiling.buffers - 1)
         elif tiling.keys > 16 and 2 * tiling.keys >= tiling.rows:
@@ -78,6 +90,8 @@ def _tile_rows(problem: Problem, most: int) -> int:
     """Float32 and wide heads take so many registers that fewer rows fit."""
     if problem.dtype.itemsize == 4:
         most = 32 if max(problem.key_size, problem.value_size) <= 128 else 16
+    if _is_wide(problem):
+        most = 16
     if problem.invariant:  # The longest sequence of the batch must not shape the tile.
         return min(most, 64)
     return min(max(power_of_two(problem.queries * problem.group), 16), most)
@@ -85,19 +99,25 @@ def _tile_rows(problem: Problem, most: int) -> int:
 
 def decode_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 64 if problem.value_size <= 128 else 32)
+    if problem.invariant:
+        rows = min(max(power_of_two(INVARIANT_QUERIES * problem.group), 16), rows)
     keys = 32 if problem.dtype.itemsize == 4 or _key_bytes(problem) > 512 else 64
+    if _is_wide(problem):
+        return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
     # While a worker multiplies, or its pipeline drains between sequences, others on its SM keep
     # memory busy. With few sequences, more than two only mean more partials.
     if keys * _key_bytes(problem) < BLOCK_BYTES:
         return _fitted(Tiling(rows, keys, 4, 3, per_sm=2), problem, target)
-    if problem.batch * problem.kv_heads > target.sms and rows == 16 and keys == 64:
+    many = problem.batch * problem.kv_heads > target.sms and not problem.invariant
+    if many and rows == 16 and keys == 64:
         return _fitted(Tiling(rows, keys // 2, 2, 2, per_sm=4), problem, target)
     return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
 
 
 def prefill_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 128)
-    tiling = Tiling(rows, 32 if problem.dtype.itemsize == 4 else 64, 8 if rows == 128 else 4, 3)
+    keys = 32 if problem.dtype.itemsize == 4 or _is_wide(problem) else 64
+    tiling = Tiling(rows, keys, 8 if rows == 128 else 4, 3)
     if target.arch == 90 and rows == 128 and _key_bytes(problem) == 512 and not problem.format:
         # One program's softmax hides behind another's products, if two fit an SM. Rotated queries
         # stay in registers, and leave too few for that.

@@ -95,17 +95,16 @@ def tilewright_append(
         key = entry(call, given, call.strides.positions, row, TOO_LONG)
         query = key
     starts = at.k + offset_of(call.strides.k, index, row, kv_head)
-    k = fetch(at, call, starts, call.strides.k[3], is_new, key + tl.zeros_like(kv_head))
+    k = fetch(at, call, starts, call.strides.k[3], is_new, key + tl.zeros_like(kv_head), call.key)
     if at.q is not None:
         head = part * HEADS + tl.arange(0, HEADS)
         is_query = (head < call.kv_heads * call.group) & (
             head * 0 + row < (call.queries if at.starts is None else call.rows)
         )
         starts = at.q + offset_of(call.strides.q, index, row, head)
-        q = turn(
-            fetch(at, call, starts, call.strides.q[3], is_query, query + tl.zeros_like(head)),
-            call.rotary,
-        )
+        position = query + tl.zeros_like(head)
+        unturned = fetch(at, call, starts, call.strides.q[3], is_query, position, call.key)
+        q = turn(unturned, call.rotary, call.key)
         q = tl.where(_in_tables(call, query), q, tl.where(place.padding, 0.0, float("nan")))
         starts = at.out + offset_of(call.strides.out, index, row, head)
         store_heads(starts, 1, is_query, call.key, narrow(q, at.out.dtype.element_ty))
@@ -113,6 +112,5 @@ def tilewright_append(
     if call.rotary.pairs > 0:
         real &= _in_tables(call, key)
     is_new = tl.where(is_new, real.to(tl.int32), 0) != 0
-    write(
-        at, call, Slots(place.slot.page, place.slot.row, is_new), kv_head, turn(k, call.rotary), v
-    )
+    slots = Slots(place.slot.page, place.slot.row, is_new)
+    write(at, call, slots, kv_head, turn(k, call.rotary, call.key), v)

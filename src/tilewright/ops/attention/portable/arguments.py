@@ -8,8 +8,11 @@ from tilewright.ops.attention.plan.problem import Tensors
 
 
 class Head(NamedTuple):
+    """Or a part of one."""
+
     size: tl.constexpr
     width: tl.constexpr  # of a tile that holds it
+    first: tl.constexpr  # channel
 
 
 class Cache(NamedTuple):
@@ -21,6 +24,8 @@ class Cache(NamedTuple):
     packed: tl.constexpr  # whether it is only the new tokens, so that a page is a token
     offset_type: tl.constexpr
     alike: tl.constexpr  # whether K and V have the same strides
+    latent: tl.constexpr  # whether V is K's first channels
+    reads_once: tl.constexpr  # whether the tile of K's first part is V's
     format: tl.constexpr  # of 8-bit codes, or None
     native: tl.constexpr  # whether the card converts those itself
     k_scale: tl.tensor  # these multiply the tensors of the same names
@@ -54,6 +59,7 @@ class Call(NamedTuple):
     new: tl.tensor  # likewise, keys
     kv_heads: tl.tensor
     key: Head
+    key_parts: tl.tuple  # the one or two tiles that the products take it in
     value: Head
     cache: Cache
     rotary: Rotary
@@ -61,3 +67,22 @@ class Call(NamedTuple):
     group: tl.constexpr  # query heads to a KV head
     # How lengths and pages are cached. Unless a constant is last, Triton 3.6 loses the nested ones.
     reading: tl.constexpr
+
+
+class Split(NamedTuple):
+    """How decoding shares out the keys. The first three are only for `batch_invariant`."""
+
+    segments: tl.tensor | None  # the most that a sequence is cut into
+    slots: tl.tensor | None  # for the partials of one sequence
+    most_queries: tl.tensor | None  # of a sequence that is not left to the prompt kernel
+    lanes: tl.tensor
+    workers: tl.tensor  # of a lane
+    least_blocks: tl.tensor  # that a worker takes
+    brief: tl.tensor  # the largest quota with which the next kernel starts before this one's wait
+    rows: tl.constexpr  # of a tile
+    keys: tl.constexpr  # of a block
+    scan: tl.constexpr  # sequences whose lengths are read at a time
+    appended: tl.constexpr  # tokens that are written at a time
+    partial_rows: tl.constexpr
+    partial_floats: tl.constexpr
+    merged: tl.constexpr  # partials that are read at a time

@@ -46,15 +46,20 @@ def slots_of(
 
 @triton.jit
 def lists_bad_page(
-    at: Tensors, call: Call, sequence: Sequence, begin: tl.tensor, stop: tl.tensor
+    at: Tensors,
+    call: Call,
+    sequence: Sequence,
+    begin: tl.tensor,
+    stop: tl.tensor,
+    AT_ONCE: tl.constexpr = SCAN,
 ) -> tl.tensor:
     """Whether a key of `[begin, stop)` lies in a page that the cache does not have."""
     bad = begin < 0
     if at.table is not None:
         end = tl.where(begin < stop, tl.cdiv(stop, call.cache.page_rows), 0)
-        found = tl.zeros([SCAN], tl.int32)
-        for chunk in range(bound(begin // call.cache.page_rows), bound(end), SCAN):
-            column = chunk + tl.arange(0, SCAN)
+        found = tl.zeros([AT_ONCE], tl.int32)
+        for chunk in range(bound(begin // call.cache.page_rows), bound(end), AT_ONCE):
+            column = chunk + tl.arange(0, AT_ONCE)
             found |= (_listed(at, call, sequence, column, column < end) >= call.cache.pages).to(
                 tl.int32
             )
@@ -94,8 +99,9 @@ def write(
         v = _stored(widen(v), scale, call.cache, tl.uint8)
     starts = at.k_cache + offset_of(call.strides.k_cache, slots.page, slots.row, head)
     store_heads(starts, call.strides.k_cache[3], slots.real, call.key, k)
-    starts = at.v_cache + offset_of(call.strides.v_cache, slots.page, slots.row, head)
-    store_heads(starts, call.strides.v_cache[3], slots.real, call.value, v)
+    if not call.cache.latent:
+        starts = at.v_cache + offset_of(call.strides.v_cache, slots.page, slots.row, head)
+        store_heads(starts, call.strides.v_cache[3], slots.real, call.value, v)
 
 
 @triton.jit
@@ -103,8 +109,9 @@ def prefetch(at: Tensors, call: Call, slots: Slots, head: tl.tensor) -> None:
     real, key, value = slots.real[:, None], call.strides.k_cache[3], call.strides.v_cache[3]
     starts = at.k_cache + offset_of(call.strides.k_cache, slots.page, slots.row, head)
     prefetch_rows(starts[:, None], key, real, call.key.size, call.key.width)
-    starts = at.v_cache + offset_of(call.strides.v_cache, slots.page, slots.row, head)
-    prefetch_rows(starts[:, None], value, real, call.value.size, call.value.width)
+    if not call.cache.latent:
+        starts = at.v_cache + offset_of(call.strides.v_cache, slots.page, slots.row, head)
+        prefetch_rows(starts[:, None], value, real, call.value.size, call.value.width)
 
 
 @triton.jit
@@ -127,8 +134,8 @@ def read(
     block: tl.tensor,
     KEYS: tl.constexpr,
     EVICT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A block of keys and values, before their scales. Those that no query sees are zeros."""
+) -> tuple[tl.tuple, tl.tensor]:
+    """A block of keys, in parts, and of values, before their scales. Those unseen are zeros."""
     OFFSET: tl.constexpr = call.cache.offset_type
     key = tl.arange(0, KEYS)
     row = block * KEYS + key
@@ -151,7 +158,10 @@ def read(
     if not call.cache.alike:
         of_v = row * call.strides.v_cache[1] + head * call.strides.v_cache[2]
         of_v += page * call.strides.v_cache[0]
-    k = load_heads(at.k_cache + of_k, call.strides.k_cache[3], live, call.key, EVICT)
-    v = load_heads(at.v_cache + of_v, call.strides.v_cache[3], live, call.value, EVICT)
     DTYPE: tl.constexpr = at.q.dtype.element_ty
-    return _decoded(k, call.cache, DTYPE), _decoded(v, call.cache, DTYPE)
+    keys = at.k_cache + of_k
+    k = [load_heads(keys, call.strides.k_cache[3], live, part, EVICT) for part in call.key_parts]
+    v = k[0]
+    if not call.cache.reads_once:
+        v = load_heads(at.v_cache + of_v, call.strides.v_cache[3], live, call.value, EVICT)
+    return [_decoded(part, call.cache, DTYPE) for part in k], _decoded(v, call.cache, DTYPE)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call, Head, Rotary
-from tilewright.runtime.triton.interpreter import widen
+from tilewright.runtime.triton.interpreter import fma, widen
 
 KEEP = tl.constexpr("")  # Triton 3.6 takes no bare string for a default.
 
@@ -36,6 +36,8 @@ def channels(
     mask = live[:, None]
     if head.size < head.width:
         mask = mask & (channel < head.size)
+    if head.first > 0:
+        channel += head.first
     return starts[:, None] + channel.to(tl.int64) * stride, mask
 
 
@@ -69,17 +71,18 @@ def fetch(
     stride: tl.tensor,
     live: tl.tensor,
     position: tl.tensor,
+    head: Head,
 ) -> Unturned:
     """Heads of q or k, each with its position. One outside the tables is turned into zeros."""
     PAIRS: tl.constexpr = call.rotary.pairs
-    own = load_heads(starts, stride, live, call.key)
+    own = load_heads(starts, stride, live, head)
     partner, cos, sin = own, own, own
     if PAIRS > 0:
         if call.rotary.interleaved:
-            pair = tl.arange(0, call.key.width // 2).to(tl.int64)[None, :]
+            pair = (tl.arange(0, head.width // 2) + head.first // 2).to(tl.int64)[None, :]
             turns = pair < PAIRS
         else:
-            channel = tl.arange(0, call.key.width)
+            channel = tl.arange(0, head.width) + head.first
             pair, turns = _in_runs(channel % PAIRS, call.rotary), channel[None, :] < 2 * PAIRS
             opposite = _in_runs((channel + PAIRS) % (2 * PAIRS), call.rotary)
             partner = tl.load(starts[:, None] + opposite * stride, live[:, None] & turns, 0)
@@ -91,16 +94,17 @@ def fetch(
 
 
 @triton.jit
-def turn(heads: Unturned, rotary: Rotary) -> tl.tensor:
-    """The rotated heads, as float32."""
+def turn(heads: Unturned, rotary: Rotary, head: Head) -> tl.tensor:
+    """The rotated heads, as float32. Every kernel rounds the same one of the two products."""
     x = widen(heads.own)
     if rotary.pairs > 0:
         cos, sin = widen(heads.cos), widen(heads.sin)
-        channel = tl.arange(0, x.shape[1])[None, :]
+        channel = tl.arange(0, x.shape[1])[None, :] + head.first
         if rotary.interleaved:
             a, b = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
-            turned = tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), x.shape)
+            turned = tl.reshape(tl.join(fma(a, cos, -b * sin), fma(b, cos, a * sin)), x.shape)
         else:
-            turned = x * cos + widen(heads.partner) * tl.where(channel < rotary.pairs, -sin, sin)
+            sin = tl.where(channel < rotary.pairs, -sin, sin)
+            turned = fma(x, cos, widen(heads.partner) * sin)
         x = tl.where(channel < 2 * rotary.pairs, turned, x)
     return x

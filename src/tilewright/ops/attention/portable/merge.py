@@ -8,50 +8,54 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.ops.attention.portable.queries import NO_MAX, Softmax, inverse
-from tilewright.runtime.triton.interpreter import bound
+from tilewright.device.softmax import NO_MAX, inverse
+from tilewright.ops.attention.portable.arguments import Split
+from tilewright.ops.attention.portable.queries import Softmax
+from tilewright.runtime.triton.interpreter import bound, fma
 
 
 class Team(NamedTuple):
-    """The workers `first` to `last` of a lane, which has its own partials and counters."""
+    """Those who share a tile's keys. Their partials lie side by side, but for the first."""
 
     partials: tl.tensor
-    counters: tl.tensor
-    first: tl.tensor
-    last: tl.tensor
+    counter: tl.tensor
+    size: tl.tensor
+    first_slot: tl.tensor
 
 
 @triton.jit
 def _slot(team: Team, rank: tl.tensor, FLOATS: tl.constexpr) -> tl.tensor:
-    """A worker has two slots: for the tail of one sequence, and for the head of another."""
-    return team.partials + (2 * (team.first + rank) + tl.where(rank == 0, 1, 0)) * FLOATS
+    return team.partials + tl.where(rank == 0, team.first_slot, rank) * FLOATS
 
 
 @triton.jit
 def arrive(
-    team: Team, worker: tl.tensor, state: Softmax, ROWS: tl.constexpr, FLOATS: tl.constexpr
+    team: Team, rank: tl.tensor, state: Softmax, ROWS: tl.constexpr, FLOATS: tl.constexpr
 ) -> tl.tensor:
     """Stores the first `ROWS` rows as this worker's partial. True for the last of the team."""
     WIDTH: tl.constexpr = state.acc.shape[1]
-    slot, row = _slot(team, worker - team.first, FLOATS), tl.arange(0, state.acc.shape[0])
+    slot, row = _slot(team, rank, FLOATS), tl.arange(0, state.acc.shape[0])
     mean = state.acc * inverse(state.row_sum)[:, None]
     tl.store(slot + row[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], mean, row[:, None] < ROWS)
     tl.store(slot + ROWS * WIDTH + row, state.row_max + tl.log2(state.row_sum), row < ROWS)
     tl.debug_barrier()  # Every thread has stored before one of them says so.
-    counter = team.counters + team.first
-    is_last = tl.atomic_add(counter, 1, sem="acq_rel") == team.last - team.first
-    tl.store(counter, 0, is_last)
+    is_last = tl.atomic_add(team.counter, 1, sem="acq_rel") == team.size - 1
+    tl.store(team.counter, 0, is_last)
     return is_last
 
 
 @triton.jit
-def merge(
-    team: Team, ROWS: tl.constexpr, WIDTH: tl.constexpr, FLOATS: tl.constexpr, AT_ONCE: tl.constexpr
-) -> Softmax:
-    """Adds up the partials in the workers' order, with the loads of `AT_ONCE` of them in flight."""
+def merge(team: Team, split: Split, WIDTH: tl.constexpr) -> Softmax:
+    """Adds up the partials in the order of their keys, with the loads of several in flight.
+
+    Segments are added one by one, so that the bits do not depend on how many those are.
+    """
+    ROWS: tl.constexpr = split.partial_rows
+    FLOATS: tl.constexpr = split.partial_floats
+    AT_ONCE: tl.constexpr = split.merged
     row, channel = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     row_max, row_sum = tl.full([ROWS, 1], NO_MAX, tl.float32), tl.zeros([ROWS, 1], tl.float32)
-    acc, count = tl.zeros([ROWS, WIDTH], tl.float32), team.last + 1 - team.first
+    acc, count = tl.zeros([ROWS, WIDTH], tl.float32), team.size
     for done in range(0, bound(count), AT_ONCE):
         means: tl.tuple = ()
         lses: tl.tuple = ()
@@ -65,9 +69,14 @@ def merge(
             pointers = _slot(team, done + i, FLOATS) + ROWS * WIDTH + row
             lses += (tl.load(pointers, left > i, float("-inf"), cache_modifier=".cg"),)
             new_max = tl.maximum(new_max, lses[i])
-        rescale = tl.exp2(row_max - new_max)
-        row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale
         for i in tl.static_range(AT_ONCE):
-            share = tl.exp2(lses[i] - row_max)
-            row_sum, acc = row_sum + share, acc + share * means[i]
+            if split.segments is not None:
+                new_max = tl.maximum(row_max, lses[i])
+            share = tl.exp2(lses[i] - new_max)
+            if i == 0 or split.segments is not None:
+                rescale = tl.exp2(row_max - new_max)
+                row_max, row_sum, acc = new_max, fma(row_sum, rescale, share), acc * rescale
+            else:
+                row_sum += share
+            acc = fma(tl.broadcast_to(share, acc.shape), means[i], acc)
     return Softmax(tl.max(row_max, 1), tl.sum(row_sum, 1), acc)

@@ -5,16 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.device.softmax import LOG2_E, inverse
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call
 from tilewright.ops.attention.portable.cache import scale_of
-from tilewright.ops.attention.portable.heads import Unturned, fetch, offset_of, store_heads
+from tilewright.ops.attention.portable.heads import fetch, offset_of, store_heads, turn
 from tilewright.ops.attention.portable.sequences import Sequence, start_of, starts_are_sound
 from tilewright.runtime.triton.interpreter import bound, narrow, widen
-
-LOG2_E = tl.constexpr(1.4426950408889634)
-# Stands for the maximum of no logits. It is finite, so that a difference of maxima is never NaN.
-NO_MAX = tl.constexpr(-1e37)
 
 
 class Tile(NamedTuple):
@@ -45,19 +42,25 @@ def rows_of(call: Call, tile: Tile, ROWS: tl.constexpr) -> Rows:
 
 
 @triton.jit
-def fetch_queries(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr) -> Unturned:
+def fetch_queries(at: Tensors, call: Call, tile: Tile, ROWS: tl.constexpr) -> tl.tuple:
+    """An `Unturned` for each part of a head."""
     sequence, rows = tile.sequence, rows_of(call, tile, ROWS)
     starts = at.q + offset_of(
         call.strides.q, sequence.number, sequence.first + rows.token, rows.head
     )
     position = sequence.past + rows.token * call.rotary.query_step
-    return fetch(at, call, starts, call.strides.q[3], rows.live, position)
+    return [
+        fetch(at, call, starts, call.strides.q[3], rows.live, position, part)
+        for part in call.key_parts
+    ]
 
 
 @triton.jit
-def inverse(row_sum: tl.tensor) -> tl.tensor:
-    """A row that saw no key gives zeros."""
-    return tl.where(row_sum == 0, 0.0, 1 / row_sum)
+def turn_queries(at: Tensors, call: Call, unturned: tl.tuple) -> tl.tuple:
+    parts: tl.tuple = ()
+    for i in tl.static_range(len(unturned)):
+        parts += (narrow(turn(unturned[i], call.rotary, call.key_parts[i]), at.q.dtype.element_ty),)
+    return parts
 
 
 @triton.jit

@@ -42,6 +42,11 @@ def start_of(at: Tensors, call: Call, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _key_start_of(at: Tensors, call: Call, index: tl.tensor) -> tl.tensor:
+    return entry(call, at.key_starts, call.strides.key_starts, index, TOO_LONG)
+
+
+@triton.jit
 def sequence_of(at: Tensors, length: tl.tensor, call: Call, index: tl.tensor) -> Sequence:
     """`index` is one sequence, or a vector of them. `length` stands in for `at.lengths`."""
     zero = index * 0
@@ -51,6 +56,11 @@ def sequence_of(at: Tensors, length: tl.tensor, call: Call, index: tl.tensor) ->
         first = start_of(at, call, index)
         queries = start_of(at, call, index + 1) - first
         new = tl.minimum(queries, new)
+    if call.cache.packed:
+        page = first
+    if at.key_starts is not None:
+        page = _key_start_of(at, call, index)
+        new = _key_start_of(at, call, index + 1) - page
     if at.lengths is not None:
         past = entry(call, at.lengths, call.strides.lengths, index, TOO_LONG)
     if at.leftpad is not None:
@@ -58,8 +68,6 @@ def sequence_of(at: Tensors, length: tl.tensor, call: Call, index: tl.tensor) ->
     end = tl.where((past < 0) | (queries + new == 0), 0, past + new)
     stop = tl.minimum(end, call.cache.capacity)
     faulty = (stop < end) | (begin < 0)
-    if call.cache.packed:
-        page = first
     if at.cache_rows is not None:
         page = entry(call, at.cache_rows, call.strides.cache_rows, index, 2**31 - 1)
         lost = (page < 0) | (page >= call.cache.pages)
@@ -72,14 +80,21 @@ def sequence_of(at: Tensors, length: tl.tensor, call: Call, index: tl.tensor) ->
 
 
 @triton.jit
+def _flawed(first: tl.tensor, end: tl.tensor, tokens: tl.tensor, longest: tl.tensor) -> tl.tensor:
+    return ((first < 0) | (end > tokens) | (end < first) | (end - first > longest)).to(tl.int32)
+
+
+@triton.jit
 def starts_are_sound(at: Tensors, call: Call) -> tl.tensor:
     """Whether packed sequences follow one another within the tokens, and none is too long."""
-    longest, flaws = tl.maximum(call.queries, call.new), tl.zeros([SCAN], tl.int32)
+    flaws = tl.zeros([SCAN], tl.int32)
     for chunk in range(0, bound(call.batch), SCAN):
         index = tl.minimum(chunk + tl.arange(0, SCAN), call.batch - 1)
         first, end = start_of(at, call, index), start_of(at, call, index + 1)
-        outside = (first < 0) | (end > call.rows)
-        flaws |= (outside | (end < first) | (end - first > longest)).to(tl.int32)
+        flaws |= _flawed(first, end, call.rows, call.queries)
+        if at.key_starts is not None:
+            first, end = _key_start_of(at, call, index), _key_start_of(at, call, index + 1)
+            flaws |= _flawed(first, end, call.cache.pages, call.new)
     return tl.max(flaws) == 0
 
 

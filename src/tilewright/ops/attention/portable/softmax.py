@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 
 from tilewright.device.pdl import let_next_start
+from tilewright.device.softmax import LOG2_E, NO_MAX, tanh
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call
 from tilewright.ops.attention.portable.cache import read, scale_of
-from tilewright.ops.attention.portable.queries import LOG2_E, NO_MAX, Softmax, Tile, rows_of
+from tilewright.ops.attention.portable.queries import Softmax, Tile, rows_of
 from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
 
 
@@ -24,16 +25,6 @@ def tokens_of(call: Call, tile: Tile, ROWS: tl.constexpr) -> tuple[tl.tensor, tl
     """The first and the last."""
     last = tl.minimum((tile.first_row + ROWS - 1) // call.group, tile.sequence.queries - 1)
     return tile.first_row // call.group, last
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """Near zero the exponential cancels, and a large cap would magnify that."""
-    square = x * x
-    series = x + x * square * (
-        -1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))
-    )
-    return tl.where(square < 0.0625, series, 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1))
 
 
 @triton.jit
@@ -55,7 +46,7 @@ def _biased(
 ) -> tl.tensor:
     """The logits, where those are more than a multiple of the scores."""
     if call.scoring.cap is not None:
-        logits = _tanh(scores * (scale / call.scoring.cap)) * call.scoring.cap
+        logits = tanh(scores * (scale / call.scoring.cap)) * call.scoring.cap
     else:
         logits = scores * scale
     if slopes is not None:
@@ -67,12 +58,27 @@ def _biased(
 
 
 @triton.jit
-def _masked(call: Call, tile: Tile, scores: tl.tensor, first_key: tl.tensor) -> tl.tensor:
+def _allowed(at: Tensors, call: Call, tile: Tile, key: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Whether `at.mask` lets each row see each key. It speaks only of a sequence's last keys."""
+    sequence, rows = tile.sequence, rows_of(call, tile, ROWS)
+    draft = key - (sequence.end - sequence.queries)
+    starts = at.mask + sequence.number.to(tl.int64) * call.strides.mask[0]
+    starts += rows.token.to(tl.int64)[:, None] * call.strides.mask[1]
+    listed = rows.live[:, None] & (draft >= 0) & (draft < sequence.queries)
+    return tl.load(starts + draft.to(tl.int64) * call.strides.mask[2], listed, 1)
+
+
+@triton.jit
+def _masked(
+    at: Tensors, call: Call, tile: Tile, scores: tl.tensor, first_key: tl.tensor
+) -> tl.tensor:
     """Only blocks at an edge pay. A loop of their own would have to fill the pipeline again."""
     ROWS: tl.constexpr = scores.shape[0]
     KEYS: tl.constexpr = scores.shape[1]
     first, last = tokens_of(call, tile, ROWS)
     clear_begin, clear_stop = seen_by(call, tile, last)[0], seen_by(call, tile, first)[1]
+    if at.mask is not None:
+        clear_stop = tl.minimum(clear_stop, tile.sequence.end - tile.sequence.queries)
     masked, at_edge = scores, (first_key < clear_begin) | (first_key + KEYS > clear_stop)
     if at_edge:
         begin, stop = seen_by(call, tile, rows_of(call, tile, ROWS).token[:, None])
@@ -81,6 +87,9 @@ def _masked(call: Call, tile: Tile, scores: tl.tensor, first_key: tl.tensor) -> 
         key = tl.arange(0, KEYS)[None, :]
         within = (first_key - begin + (key & 6) + (key & -7)).to(tl.uint32)
         masked = tl.where(within < tl.maximum(stop - begin, 0).to(tl.uint32), scores, float("-inf"))
+        if at.mask is not None:
+            allowed = _allowed(at, call, tile, first_key + key, ROWS)
+            masked = tl.where(allowed, masked, float("-inf"))
     # This costs nothing. Triton gives two products one layout only if it sees one feed the other.
     return tl.where(at_edge, masked, scores)
 
@@ -90,7 +99,7 @@ def attend(
     at: Tensors,
     call: Call,
     tile: Tile,
-    q: tl.tensor,
+    q: tl.tuple,
     blocks: tl.tuple,
     spoiled: tl.tensor,
     KEYS: tl.constexpr,
@@ -101,7 +110,7 @@ def attend(
     With `closing` the blocks are read once, and from that step on the next kernel may start.
     """
     EVICT: tl.constexpr = "" if closing is None else "evict_first"
-    ROWS: tl.constexpr = q.shape[0]
+    ROWS: tl.constexpr = q[0].shape[0]
     PRECISION: tl.constexpr = call.scoring.precision
     # With few rows the warps lie along the keys, and a sum over those would cost a barrier a step.
     SUM_LAST: tl.constexpr = ROWS < 64
@@ -119,17 +128,19 @@ def attend(
         k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS, EVICT)
         if closing is not None:
             let_next_start(step >= closing)
-        scores = dot(q, tl.trans(k), tl.zeros([ROWS, KEYS], tl.float32), PRECISION)
+        scores = tl.zeros([ROWS, KEYS], tl.float32)
+        for i in tl.static_range(len(q)):
+            scores = dot(q[i], tl.trans(k[i]), scores, PRECISION)
         if not call.scoring.plain:
             scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
-        scores = _masked(call, tile, scores, block * KEYS)
+        scores = _masked(at, call, tile, scores, block * KEYS)
         new_max = tl.maximum(row_max, tl.max(scores, 1) * to_base_2)
         probs, rescale = tl.exp2(scores * to_base_2 - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max = new_max
         row_sum = (
             row_sum * rescale[:, None] + probs if SUM_LAST else row_sum * rescale + tl.sum(probs, 1)
         )
-        acc = dot(narrow(probs, q.dtype), v, acc * rescale[:, None], PRECISION)
+        acc = dot(narrow(probs, v.dtype), v, acc * rescale[:, None], PRECISION)
     if SUM_LAST:
         row_sum = tl.sum(row_sum, 1)
     return Softmax(row_max, row_sum + tl.where(spoiled, float("nan"), 0.0), acc)

@@ -1,5 +1,6 @@
-"""Launches the kernels of a call on a KV cache."""
+"""Launches the portable kernels."""
 
+from itertools import accumulate
 from typing import Any
 
 import triton.language as tl
@@ -10,8 +11,8 @@ from tilewright.ops.attention.plan.launches import Append, Decode, Prefill
 from tilewright.ops.attention.plan.problem import Problem, Tensors, View, width_of
 from tilewright.ops.attention.plan.tilings import stages_of
 from tilewright.ops.attention.portable.append import tilewright_append
-from tilewright.ops.attention.portable.arguments import Cache, Call, Head, Rotary, Scoring
-from tilewright.ops.attention.portable.decode import Split, tilewright_decode
+from tilewright.ops.attention.portable.arguments import Cache, Call, Head, Rotary, Scoring, Split
+from tilewright.ops.attention.portable.decode import tilewright_decode
 from tilewright.ops.attention.portable.prefill import tilewright_prefill
 from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.planning.targets import Target
@@ -22,7 +23,7 @@ from tilewright.runtime.triton.program import Program
 
 # Only for these is alignment compiled in, since only they are read 16 bytes at a time.
 WIDE = ("q", "k", "v", "k_cache", "v_cache", "cos", "sin", "out")
-NO_QUERIES = dict.fromkeys(("q", "out", "lse", "leftpad", "slopes", "sinks"))
+NO_QUERIES = dict.fromkeys(("q", "out", "lse", "leftpad", "slopes", "sinks", "mask"))
 NO_NEW_KEYS = dict.fromkeys(("k", "v"))
 
 
@@ -37,8 +38,12 @@ def _strides(name: str, view: View) -> tuple[Any, ...]:
     return (*outer, tl.constexpr(1) if last == 1 and name in (*WIDE, "table") else last)
 
 
-def _each(function: Any, views: Tensors) -> Tensors:
-    return Tensors(*(view and function(name, view) for name, view in views._asdict().items()))
+def pointers_of(views: Tensors) -> Tensors:
+    return Tensors(*(view and _pointer(name, view) for name, view in views._asdict().items()))
+
+
+def strides_of(views: Tensors) -> Tensors:
+    return Tensors(*(view and _strides(name, view) for name, view in views._asdict().items()))
 
 
 def _cache(problem: Problem, target: Target) -> Cache:
@@ -51,6 +56,8 @@ def _cache(problem: Problem, target: Target) -> Cache:
         tl.constexpr(problem.cacheless and problem.packed),
         tl.constexpr(tl.int32 if max(k.span, v.span) < 2**31 else tl.int64),
         tl.constexpr(k.strides == v.strides),
+        tl.constexpr(problem.latent),
+        tl.constexpr(problem.reads_once),
         problem.format and tl.constexpr(problem.format),
         tl.constexpr(converts and problem.format == FORMATS["fp8"]),
         options.k_scale,
@@ -59,30 +66,30 @@ def _cache(problem: Problem, target: Target) -> Cache:
 
 
 def _scoring(problem: Problem, target: Target) -> Scoring:
-    options, views, scale = problem.options, problem.views, problem.softmax_scale
-    plain = scale > 1e-20 and not (options.softcap or views.slopes or views.k_scale)
+    options, scale, plain = problem.options, problem.softmax_scale, problem.plain
     # NVIDIA's tensor cores take float32 as three bfloat16 parts, which hold all its 24 bits.
     in_parts = problem.dtype.itemsize == 4 and target.backend == "cuda"
     precision = tl.constexpr("bf16x6" if in_parts else "ieee")
     return Scoring(scale, options.softcap or None, tl.constexpr(plain), *options.reach, precision)
 
 
-def _call(problem: Problem, views: Tensors, target: Target) -> Call:
-    options, pairs = problem.options, problem.pairs
-    key, value = (
-        Head(tl.constexpr(size), tl.constexpr(width_of(size)))
-        for size in (problem.key_size, problem.value_size)
-    )
+def _head(size: int, first: int = 0) -> Head:
+    return Head(*map(tl.constexpr, (size, width_of(size), first)))
+
+
+def call_of(problem: Problem, views: Tensors, target: Target) -> Call:
+    options, pairs, parts = problem.options, problem.pairs, problem.key_parts
     turning = map(tl.constexpr, (pairs, pairs & -pairs, options.interleaved and pairs > 0))
     return Call(
-        _each(_strides, views),
+        strides_of(views),
         problem.batch,
         problem.rows,
         problem.queries,
         problem.new,
         problem.kv_heads,
-        key,
-        value,
+        _head(problem.key_size),
+        tuple(map(_head, parts, accumulate(parts, initial=0))),
+        _head(problem.value_size),
         _cache(problem, target),
         Rotary._make((*turning, problem.rotary_positions, options.query_step)),
         _scoring(problem, target),
@@ -98,12 +105,22 @@ def _kernel_of(launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]
         return tilewright_append, (launch.parts, *heads)
     sides = (launch.tiling.rows, launch.tiling.keys)
     if isinstance(launch, Prefill):
-        return tilewright_prefill, tuple(map(tl.constexpr, sides))
+        return tilewright_prefill, (launch.decoded, *map(tl.constexpr, sides))
     partials = (launch.partial_rows, launch.partial_floats, launch.merged)
     constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
-    return tilewright_decode, (
-        Split(launch.lanes, launch.workers, launch.least_blocks, launch.brief, *constants),
-    )
+    invariant = (launch.segments, launch.slots, launch.most_queries)
+    shares = (launch.lanes, launch.workers, launch.least_blocks, launch.brief)
+    return tilewright_decode, (Split(*invariant, *shares, *constants),)
+
+
+def picked(tensors: list[Any], places: list[int], gpu: int | None) -> tuple[Any, ...]:
+    """A kernel's `Tensors`. On a GPU they are addresses, and a plain tuple does."""
+    if gpu is None:
+        return Tensors._make(t if i in places else None for i, t in enumerate(tensors))
+    given = [None] * len(tensors)
+    for i in places:
+        given[i] = tensors[i].data_ptr()
+    return tuple(given)
 
 
 class Kernel:
@@ -121,20 +138,17 @@ class Kernel:
             if launch.tiling.registers:
                 options["maxnreg"] = launch.tiling.registers
         views, (kernel, own) = problem.views._replace(**dropped), _kernel_of(launch)
-        stand_ins = (_each(_pointer, views), 0, *[WORKSPACE] * isinstance(launch, Decode))
-        kept = (_call(problem, views, target), *own)
+        stand_ins = (pointers_of(views), 0, *[WORKSPACE] * isinstance(launch, Decode))
+        kept = (call_of(problem, views, target), *own)
         self.places = [i for i, view in enumerate(views) if view]
         self.program = Program(kernel, stand_ins, kept, launch.grid, target, gpu, **options)
 
-    def __call__(self, tensors: Tensors, length: int, stream: int) -> None:
-        given: Any = [None] * len(tensors)
-        for i in self.places:
-            given[i] = tensors[i] if self.gpu is None else tensors[i].data_ptr()
-        fresh = (Tensors._make(given), length)
+    def __call__(self, tensors: list[Any], length: int, stream: int) -> None:
+        fresh = (picked(tensors, self.places, self.gpu), length)
         if not isinstance(self.launch, Decode):
             return self.program.launch(fresh, stream)
         partials = scratch(self.launch.workspace_floats, self.gpu)
-        counters = counters_for(self.launch.grid, self.gpu, stream)
+        counters = counters_for(self.launch.counters, self.gpu, stream)
         if self.gpu is None:
             return self.program.launch((*fresh, (partials, counters)), stream)
         return self.program.launch((*fresh, (partials.data_ptr(), counters.data_ptr())), stream)

@@ -1,0 +1,115 @@
+"""A decoding worker's stretch of all sequences' blocks, and its work on a piece of one."""
+
+import triton
+import triton.language as tl
+
+from tilewright.device.partition import divide
+from tilewright.ops.attention.plan.problem import Tensors
+from tilewright.ops.attention.portable.arguments import Call, Split
+from tilewright.ops.attention.portable.cache import lists_bad_page, slots_of, write
+from tilewright.ops.attention.portable.heads import fetch, load_heads, offset_of, turn
+from tilewright.ops.attention.portable.merge import Team, arrive, merge
+from tilewright.ops.attention.portable.queries import Tile, fetch_queries, finish, turn_queries
+from tilewright.ops.attention.portable.sequences import Sequence, sequence_of
+from tilewright.ops.attention.portable.softmax import attend
+from tilewright.runtime.triton.interpreter import bound
+
+LEAD = tl.constexpr(3)  # blocks that a worker has left when the next kernel may start
+
+
+@triton.jit
+def blocks_of(at: Tensors, split: Split, sequence: Sequence) -> tuple[tl.tensor, tl.tensor]:
+    """The first and how many. An empty sequence has one too, so that someone writes its result."""
+    begin = sequence.begin
+    # A new key is written even if it is outside every window, and segments are cut as if it were.
+    if at.k is not None or split.segments is not None:
+        begin = tl.minimum(begin, tl.maximum(sequence.past, 0))
+    first = begin // split.keys
+    count = tl.maximum(tl.cdiv(sequence.stop, split.keys) - first, 1)
+    if split.most_queries is not None:
+        count = tl.where(sequence.queries <= split.most_queries, count, 0)
+    return first, count
+
+
+@triton.jit
+def _block_counts(
+    at: Tensors, length: tl.tensor, call: Call, split: Split, chunk: tl.tensor
+) -> tl.tensor:
+    index = chunk + tl.arange(0, split.scan)
+    sequences = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
+    return tl.where(index < call.batch, blocks_of(at, split, sequences)[1], 0)
+
+
+@triton.jit
+def quota_of(
+    at: Tensors, length: tl.tensor, call: Call, split: Split
+) -> tuple[tl.tensor, tl.tensor]:
+    """The blocks of one worker, and of all."""
+    counts = tl.zeros([split.scan], tl.int32)
+    for chunk in range(0, bound(call.batch), split.scan):
+        counts += _block_counts(at, length, call, split, chunk)
+    total = tl.sum(counts)
+    # A round of merging takes about as long as a block. At this quota there are as many of each.
+    balanced = tl.sqrt(total.to(tl.float32) / (call.batch * split.merged)).to(tl.int32)
+    even = divide(total + split.workers - 1, split.workers)[0]
+    return tl.maximum(even, tl.maximum(balanced, split.least_blocks)), total
+
+
+@triton.jit
+def find(
+    at: Tensors, length: tl.tensor, call: Call, split: Split, step: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The sequence in which the `step`th of all blocks lies, and the step at which that starts."""
+    index, start, passed = step * 0, step * 0, step * 0
+    if split.scan > 1:
+        for chunk in range(0, bound(call.batch), split.scan):
+            counts = _block_counts(at, length, call, split, chunk)
+            before = passed + tl.cumsum(counts, 0) <= step
+            index += tl.sum(before.to(tl.int32))
+            start += tl.sum(tl.where(before, counts, 0))
+            passed += tl.sum(counts)
+    return index, start
+
+
+@triton.jit
+def _append(
+    at: Tensors, call: Call, tile: Tile, begin: tl.tensor, stop: tl.tensor, TOKENS: tl.constexpr
+) -> None:
+    """Writes the new keys and values whose positions are in `[begin, stop)`."""
+    sequence, head = tile.sequence, tile.kv_head + tl.zeros([TOKENS], tl.int32)
+    if call.rotary.pairs > 0:
+        stop = tl.minimum(stop, call.rotary.positions)
+    for first in range(bound(tl.maximum(begin, sequence.past)), bound(stop), TOKENS):
+        position = first + tl.arange(0, TOKENS)
+        row, live = sequence.first + position - sequence.past, position < stop
+        starts = at.k + offset_of(call.strides.k, sequence.number, row, head)
+        k = fetch(at, call, starts, call.strides.k[3], live, position, call.key)
+        starts = at.v + offset_of(call.strides.v, sequence.number, row, head)
+        v = load_heads(starts, call.strides.v[3], live, call.value)
+        slots = slots_of(at, call, sequence, position, live)
+        write(at, call, slots, head, turn(k, call.rotary, call.key), v)
+    tl.debug_barrier()  # They are stored before any thread loads their block.
+
+
+@triton.jit
+def run_piece(
+    at: Tensors,
+    call: Call,
+    split: Split,
+    tile: Tile,
+    blocks: tl.tuple,
+    team: Team,
+    rank: tl.tensor,
+    closing: tl.tensor | None,
+) -> None:
+    sequence, unturned = tile.sequence, fetch_queries(at, call, tile, split.rows)
+    begin, stop = blocks[0] * split.keys, tl.minimum(blocks[1] * split.keys, sequence.stop)
+    if at.k is not None:
+        _append(at, call, tile, begin, stop, split.appended)
+    bad_page = lists_bad_page(at, call, sequence, tl.maximum(begin, sequence.begin), stop)
+    q = turn_queries(at, call, unturned)
+    state = attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys, closing)
+    if team.size == 1:
+        finish(at, call, tile, state)
+    elif arrive(team, rank, state, split.partial_rows, split.partial_floats):
+        finish(at, call, tile, merge(team, split, call.value.width))

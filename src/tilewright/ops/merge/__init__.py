@@ -1,0 +1,1 @@
+"""Joins attention over disjoint sets of keys."""
