@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 
 from tilewright.core import custom
-from tilewright.core.layouts import check_dense, key_of
+from tilewright.core.layouts import STRIDED, Key, bare_key, check_dense, key_of
 from tilewright.core.modes import mode
 from tilewright.core.op import plannable
 from tilewright.core.operands import check_untracked
@@ -56,9 +58,9 @@ def append_kv(
     The other arguments are those of `attention_with_kvcache`.
     """
     given = Tensors(
-        *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
-        *(cache_batch_idx, cu_seqlens, k_scale, v_scale, slot_mapping, positions),
-    )
+        q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table,
+        cache_batch_idx, cu_seqlens, k_scale, v_scale, slot_mapping, positions,
+    )  # fmt: skip
     out, _ = _run("append_kv", *sorted_out(given, causal, rotary_interleaved))
     return q if out is None else out
 
@@ -129,10 +131,10 @@ def attention_with_kvcache(
             `i` sees the `j`th of its sequence's last keys where it is true, and all earlier keys.
     """
     given = Tensors(
-        *(q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table),
-        *(cache_batch_idx, cu_seqlens_q, k_scale, v_scale, None, None),
-        *(cache_leftpad, alibi_slopes, sinks, mask),
-    )
+        q, k, v, k_cache, v_cache, rotary_cos, rotary_sin, cache_seqlens, block_table,
+        cache_batch_idx, cu_seqlens_q, k_scale, v_scale, None, None,
+        cache_leftpad, alibi_slopes, sinks, mask,
+    )  # fmt: skip
     options = attention_options(
         softmax_scale, window_size, softcap, num_splits, return_softmax_lse, max_seqlen_q
     )
@@ -191,7 +193,8 @@ def _run(
     operation: str, t: Tensors, options: Options, length: int | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """The result or the rotated queries, and the log-sum-exp."""
-    check_untracked(operation, names_of(options), t)
+    if torch.is_grad_enabled():
+        check_untracked(operation, names_of(options), t)
     if not custom.tracing():
         return _launch(t, options, length)
     for name, tensor in zip(names_of(options), t, strict=True):
@@ -203,16 +206,26 @@ def _run(
     return out if _has_out(t, options) else None, lse if options.wants_lse else None
 
 
+def _keys_of(t: Tensors, options: Options) -> tuple[Key | None, ...]:
+    """Usually all are plain tensors, and then no name is needed."""
+    keys: list[Any] = [
+        x if x is None else type(x) is Tensor and x.layout is STRIDED and bare_key(x) for x in t
+    ]
+    if False in keys or forward_ad._current_level >= 0:
+        named = zip(names_of(options), t, strict=True)
+        keys = [x if x is None else key_of(name, x) for name, x in named]
+    return tuple(keys)
+
+
 def _launch(t: Tensors, options: Options, length: int | None) -> Any:
-    named = zip(names_of(options), t, strict=True)
-    keys = tuple([None if x is None else key_of(name, x) for name, x in named])
+    keys = _keys_of(t, options)
     op = Attention.of(mode.now, keys, options, length is not None)
     if op.may_be_latent and _start_together(t[3:5] if t.k_cache is not None else t[1:3]):
         op = Attention.of(mode.now, keys, options, length is not None, True)
     length = op.length_of(length)
     results = op.run(t, length)
     if op.writes:
-        torch.autograd.graph.increment_version(t[3:5])
+        increment_version(t[3:5])
     return results
 
 

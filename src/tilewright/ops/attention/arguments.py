@@ -101,10 +101,12 @@ def sorted_out(
     t: Tensors, causal: Any, interleaved: Any, *attention: Any
 ) -> tuple[Tensors, Options, int | None]:
     """In `t`, lengths and scales may be numbers. The last result is a length that is one."""
+    attends = len(attention) > 0
+    if t.k_scale is t.v_scale is None and (t.lengths is None or type(t.lengths) is Tensor):
+        return t, Options(attends, bool(causal), bool(interleaved), 1.0, 1.0, *attention), None
     lengths, length = _lengths(t.lengths)
     k_scales, k_scale = _scale("k_scale", t.k_scale)
     v_scales, v_scale = _scale("v_scale", t.v_scale)
-    attends = len(attention) > 0
     options = Options(attends, bool(causal), bool(interleaved), k_scale, v_scale, *attention)
     if lengths is not t.lengths or k_scales is not t.k_scale or v_scales is not t.v_scale:
         t = t._replace(lengths=lengths, k_scale=k_scales, v_scale=v_scales)

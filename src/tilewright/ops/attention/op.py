@@ -146,6 +146,7 @@ class Attention(Op):
         self.layouts = _kernel_layouts(given, options)
         self.problem = _problem(self.layouts, options, checker, self.modes, latent)
         self.may_be_latent = _may_be_latent(given)
+        self.has_lengths = bool(given.lengths or given.slots)
         _check_sizes(self.problem)
         self.device, self.writes = self.layouts.k_cache.device, bool(given.k and given.k_cache)
 
@@ -155,9 +156,9 @@ class Attention(Op):
 
     def length_of(self, length: int | None) -> int:
         """The length of every sequence, where no tensor has them."""
-        problem = self.problem
-        if problem.views.lengths or problem.views.slots:
+        if self.has_lengths:
             return 0
+        problem = self.problem
         if length is not None and length < 0:
             return -1
         if length is None and not problem.cacheless and problem.page_rows > MAX_LENGTH:

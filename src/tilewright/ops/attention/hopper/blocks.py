@@ -54,7 +54,8 @@ def offsets_of(
     CFG: gl.constexpr,
 ) -> gl.tuple:
     """In units, or -1. A bad page is only kept in bounds here: the schedule spoils the result."""
-    keys, offsets = _keys_of(first, SIDE), ()
+    keys = _keys_of(first, SIDE)
+    offsets: gl.tuple = ()
     for i in gl.static_range(len(keys)):
         page = gl.minimum(gl.maximum(pages[i], 0), facts.pages - 1).to(gl.int32)
         row = keys[i]

@@ -42,7 +42,9 @@ def _post_next(lists: Lists, turn: gl.tensor, CFG: gl.constexpr) -> None:
 def _load_queries(facts: Facts, turn: gl.tensor, STAGED: gl.constexpr, CFG: gl.constexpr) -> None:
     """Into their stage, or else as far as L2. Rows past the tile's own reach no result."""
     item, full = rings.item_at(turn, CFG), rings.full_at(CFG.q_ring, turn)
-    corner = [ptx.uniform(x) for x in (item.head, item.row, item.sequence * facts.q_batched)]
+    corner: gl.tuple = [
+        ptx.uniform(x) for x in (item.head, item.row, item.sequence * facts.q_batched)
+    ]
     if STAGED:
         rings.await_empty(CFG.q_ring, turn)
         ptx.barrier_expect(full, facts.q_bytes, ptx.elected())

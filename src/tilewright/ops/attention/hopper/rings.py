@@ -80,7 +80,8 @@ def release(RING: gl.constexpr, turn: gl.tensor, really: gl.tensor) -> None:
 def item_at(turn: gl.tensor, CFG: gl.constexpr) -> Item:
     """It stays in its stage until it is released, so that it need not stay in registers."""
     BYTES: gl.constexpr = CFG.item_ring.stage_bytes
-    address, fields = stage_at(CFG.item_ring, turn), ()
+    address = stage_at(CFG.item_ring, turn)
+    fields: gl.tuple = ()
     for i in gl.static_range(0, BYTES, 16):
         fields += warp.load_words(address + i, 4)
     return Item(*fields)

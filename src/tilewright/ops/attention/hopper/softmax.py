@@ -95,7 +95,7 @@ def _biased(
     """A row's logits, where those are more than a multiple of its scores."""
     if facts.cap is not None:
         shrink = scene.scale / facts.cap
-        logits = [tanh(score * shrink) * facts.cap for score in scores[ROW]]
+        logits: gl.tuple = [tanh(score * shrink) * facts.cap for score in scores[ROW]]
     else:
         logits = [score * scene.scale for score in scores[ROW]]
     if at.slopes is not None:
@@ -182,13 +182,11 @@ def absorb(
     tops = [_largest(row) for row in logits]
     for bit in gl.static_range(1, 3):
         tops = [gl.maximum(top, warp.from_partner(top, bit)) for top in tops]
-    maxes, sums, factors, probs = (), (), (), ()
-    for i in gl.static_range(2):
-        top, old = tops[i] * to_base_2, tally.maxes[i]
-        maxes += (gl.where(top > old + CFG.slack, top, old),)
-        factors += (warp.exp2(old - maxes[i]),)
-        probs += ([warp.exp2(gl.fma(logit, to_base_2, -maxes[i])) for logit in logits[i]],)
-        sums += (gl.fma(tally.sums[i], factors[i], _sum(probs[i])),)
+    tops, olds = [top * to_base_2 for top in tops], tally.maxes
+    maxes = [gl.where(tops[i] > olds[i] + CFG.slack, tops[i], olds[i]) for i in (0, 1)]
+    factors = [warp.exp2(olds[i] - maxes[i]) for i in (0, 1)]
+    probs = [[warp.exp2(gl.fma(x, to_base_2, -maxes[i])) for x in logits[i]] for i in (0, 1)]
+    sums = [gl.fma(tally.sums[i], factors[i], _sum(probs[i])) for i in (0, 1)]
     return probs, Tally(maxes, sums), factors
 
 

@@ -115,6 +115,14 @@ def load_words(address: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def load_matrices(address: gl.tensor) -> gl.tuple:
+    """A word of each of four matrices of 8 by 8. Each lane has the address of one row."""
+    TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    like: gl.tuple = (address,) * 4
+    return inline_asm(TEXT, "=r,=r,=r,=r,r,~{memory}", [address], like.type.types)
+
+
+@gluon.jit
 def store_words(address: gl.tensor, words: gl.tuple) -> None:
     COUNT: gl.constexpr = len(words)
     TEXT: gl.constexpr = filled("st.shared.v#.b32 [$#], #;", COUNT, COUNT, vector(COUNT))
@@ -129,5 +137,5 @@ def store_global(pointer: gl.tensor, words: gl.tuple, really: gl.tensor) -> None
     TEXT: gl.constexpr = filled(
         "@$# st.global#.b32 [$#], #;", COUNT + 1, SHAPE, COUNT, vector(COUNT)
     )
-    operands = [word.to(gl.int32, bitcast=True) for word in words]
+    operands: gl.tuple = [word.to(gl.int32, bitcast=True) for word in words]
     inline_asm(TEXT, "r," * COUNT + "l,b", operands + (pointer.to(gl.int64), really))

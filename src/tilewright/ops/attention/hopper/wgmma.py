@@ -81,13 +81,12 @@ def _rows_of(numbers: gl.tuple) -> Matrix:
 @gluon.jit
 def hold(queries: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """The words of the first channels of the 64 queries at this address in shared memory."""
-    TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
     HELD: gl.constexpr = CFG.held
     lane, words = warp.lane(), ()
     line = queries + ((ptx.thread_in_group() >> 5) * 16 + (lane & 15)) * 128
     for k in gl.static_range(0, HELD, 16):
         at = line + k // 64 * CFG.rows * 128 + (((lane >> 4) + k % 64 // 8 ^ lane & 7) << 4)
-        words += inline_asm(TEXT, "=r,=r,=r,=r,r,~{memory}", [at], ((at,) * 4).type.types)
+        words += warp.load_matrices(at)
     return words
 
 

@@ -141,14 +141,16 @@ class Kernel:
         stand_ins = (pointers_of(views), 0, *[WORKSPACE] * isinstance(launch, Decode))
         kept = (call_of(problem, views, target), *own)
         self.places = [i for i, view in enumerate(views) if view]
+        shares = isinstance(launch, Decode) and (launch.workspace_floats, launch.counters)
+        self.floats, self.counters = shares or (0, 0)
         self.program = Program(kernel, stand_ins, kept, launch.grid, target, gpu, **options)
 
     def __call__(self, tensors: list[Any], length: int, stream: int) -> None:
         fresh = (picked(tensors, self.places, self.gpu), length)
-        if not isinstance(self.launch, Decode):
+        if not self.floats:
             return self.program.launch(fresh, stream)
-        partials = scratch(self.launch.workspace_floats, self.gpu)
-        counters = counters_for(self.launch.counters, self.gpu, stream)
+        partials = scratch(self.floats, self.gpu)
+        counters = counters_for(self.counters, self.gpu, stream)
         if self.gpu is None:
             return self.program.launch((*fresh, (partials, counters)), stream)
         return self.program.launch((*fresh, (partials.data_ptr(), counters.data_ptr())), stream)

@@ -127,7 +127,8 @@ class Problem(NamedTuple):
     @property
     def turning(self) -> "Problem":
         """Its append alone, which also makes that copy."""
-        views = Tensors(*self.views[: Tensors._fields.index("leftpad")], out=self.turned.views.q)
+        views = Tensors(*self.views[: Tensors._fields.index("leftpad")])
+        views = views._replace(out=self.turned.views.q)
         return self._replace(views=views, options=self.options._replace(attends=False))
 
     @property

@@ -229,13 +229,11 @@ def _list_shared(
         whole = _item_of(call, deal, sequence, turn, begin * 0 + 1)
         stop = _start_of(line, stretch + 1) - start
         skipped = _scaled(_start_of(line, stretch) - start, load.steps, whole.blocks)
-        item = Item(
-            whole.block + skipped,
-            _scaled(stop, load.steps, whole.blocks) - skipped,
-            tl.where(stop > load.steps, link + turn + line.lanes, 0),
-            *whole[3:13],
-            *(tl.where(size > 1, worker + tl.where(rank > 0, 0, deal.workers), -1), rank, size),
-        )
+        blocks = _scaled(stop, load.steps, whole.blocks) - skipped
+        follower = tl.where(stop > load.steps, link + turn + line.lanes, 0)
+        slot = tl.where(size > 1, worker + tl.where(rank > 0, 0, deal.workers), -1)
+        fields: tl.tuple = (whole.block + skipped, blocks, follower) + whole[3:13]
+        item = Item(*(fields + (slot, rank, size)))
         _write(lists, tl.where(opens, worker, link + number), item, number < count)
 
 
