@@ -71,9 +71,8 @@ def _step(
     rings.release(CFG.k.ring, step, real[0])
     rings.release(CFG.q_ring, scene.turn, frees_queries)
     probs, tally, factors = softmax.absorb(at, facts, scene, sums.tally, scores, block, CFG)
-    probs = wgmma.pinned(probs)
-    if CFG.overlaps and real[1]:  # It returns at once, but ptxas lifts no wait above its loop.
-        rings.await_full(CFG.v.ring, step - 1)
+    if CFG.overlaps and real[1]:
+        rings.await_again(CFG.v.ring, step - 1, tally.sums[0] + tally.sums[1])
     acc = wgmma.drain(acc, 0)
     rings.release(CFG.v.ring, step - 1, real[1])
     words = [warp.packed(row, CFG.v.dtype) for row in wgmma.pinned(probs)]

@@ -58,6 +58,15 @@ def await_full(RING: gl.constexpr, turn: gl.tensor) -> None:
 
 
 @gluon.jit
+def await_again(RING: gl.constexpr, turn: gl.tensor, number: gl.tensor) -> None:
+    """For a stage that is full, and a `number` that is not negative, this returns at once.
+
+    But `ptxas` must work out the number first, and lifts no wait for a product above the loop.
+    """
+    ptx.barrier_wait(full_at(RING, turn), _lap_of(RING, turn) ^ (number < 0).to(gl.int32))
+
+
+@gluon.jit
 def await_empty(RING: gl.constexpr, turn: gl.tensor) -> None:
     """In the first lap, every stage counts as read."""
     ptx.barrier_wait(_empty_at(RING, turn), _lap_of(RING, turn) ^ 1)
