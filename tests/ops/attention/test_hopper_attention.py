@@ -118,6 +118,17 @@ def test_a_fault_spoils_what_it_does_in_the_portable_kernels(card, fault):
     scene.check_attention(out, lse, [1])
 
 
+@needs_hopper
+def test_offsets_pass_32_bits(card, room_on):
+    scene = Scene(card(2), Case([200], 20, **D128 | {"page": 256}), num_splits=1)
+    arena, shape = room_on("cuda", BF16), (3, 256, 2, 128)
+    k, v = (arena.as_strided(shape, (2**31, 256, 128, 1), at) for at in (0, 2**16))
+    k[2], v[2] = (cache[scene.places[0][0][0]] for cache in scene.caches)
+    scene.check_attention(
+        *scene.attend(WHOLE, k_cache=k, v_cache=v, block_table=scene.integers([[2]]))
+    )
+
+
 def test_under_batch_invariant_it_takes_only_the_prompts(card):
     case = Case([300, 500, 40], [20, 2, 0], **D128 | {"new": None, "rotary_dim": 32})
     with tw.batch_invariant():

@@ -93,6 +93,14 @@ def test_wide_heads_fit_their_plans(elsewhere, target, shape):
     assert not shape.value_size or len(compiled.buffers) <= 2  # The values are not read again.
 
 
+@needs_triton
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["h100", "rtx4090"])
+def test_a_masked_prompt_fits_its_plan(elsewhere, target):
+    compiled = elsewhere(offline.compile_call, ATTEND, Shape(queries=512, everything=True), target)
+    assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
+
+
 @needs_gluon
 @pytest.mark.parametrize(
     "shape, groups",

@@ -63,6 +63,8 @@ def smem_bytes(tiling: Tiling, problem: Problem, target: Target) -> int:
         loop += tiling.rows * tiling.keys * itemsize
     if problem.format:  # Codes may be stored once more, converted.
         loop += 2 * tiling.keys * width * itemsize
+    if problem.views.mask:  # It changes its layout too.
+        loop += tiling.rows * tiling.keys * 4
     return max(loop, tiling.rows * width * 4) + SPARE_BYTES
 
 
@@ -118,7 +120,8 @@ def prefill_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 128)
     keys = 32 if problem.dtype.itemsize == 4 or _is_wide(problem) else 64
     tiling = Tiling(rows, keys, 8 if rows == 128 else 4, 3)
-    if target.arch == 90 and rows == 128 and _key_bytes(problem) == 512 and not problem.format:
+    plain = not (problem.format or problem.views.mask)
+    if target.arch == 90 and rows == 128 and _key_bytes(problem) == 512 and plain:
         # One program's softmax hides behind another's products, if two fit an SM. Rotated queries
         # stay in registers, and leave too few for that.
         if problem.pairs:
