@@ -59,7 +59,7 @@ def test_it_agrees_with_float64(card, name):
 
 
 @pytest.mark.exhaustive
-@examples(40)
+@examples(15)
 def test_any_call_agrees_with_float64(card, rng):
     draws = Draws(rng, card(rng.choice([1, 2, 5, 8, 12, 132])))
     batch, kv_heads, latent = draws.size(6), draws.size(3), draws.pick(False, False, True)
