@@ -28,6 +28,7 @@ import tilewright as tw  # noqa: E402
 from tilewright.core.op import Op  # noqa: E402
 from tilewright.ops.gemm import reference  # noqa: E402
 from tilewright.ops.gemm.launch.launcher import Launcher  # noqa: E402
+from tilewright.ops.gemm.to_codes import GemmToCodes  # noqa: E402
 from tilewright.ops.moe.act_order import ActOrder  # noqa: E402
 from tilewright.runtime.devices import target_of  # noqa: E402
 
@@ -91,7 +92,7 @@ def ran(monkeypatch):
 
 def plan_anew(monkeypatch, target_of=None):
     """Until the test ends, no call gets a plan that was kept, and none is kept."""
-    for op in (*Op.__subclasses__(), ActOrder):
+    for op in (*Op.__subclasses__(), ActOrder, GemmToCodes):
         monkeypatch.setattr(op, "of", op)
     if target_of:
         monkeypatch.setattr("tilewright.core.op.target_of", target_of)

@@ -39,36 +39,42 @@ from tilewright.runtime.streams import on_stream
 H100 = TARGETS["h100"]
 BEST = 24
 DTYPE = torch.bfloat16
-FP8 = FORMATS["fp8"]
-INT4 = FORMATS["int4"]
-FP8_BLOCKS = {"fp8 rows": (1, 0), "fp8 blocks": (128, 128)}  # of the weight; 0 is all of K
+# The input's and the weight's format, and their blocks' rows and length, of which 0 is all of K.
+PAIRINGS = {
+    "int4": (None, ("int4", 1, 128)),
+    "fp8 rows": (("fp8", 1, 0), ("fp8", 1, 0)),
+    "fp8 blocks": (("fp8", 1, 128), ("fp8", 128, 128)),
+    "int8": (("int8", 1, 0), ("int8", 1, 0)),
+    "groupwise w4a8": (("fp8", 1, 0), ("int4", 1, 128)),
+    "groupwise inputs": (("fp8", 1, 128), ("int4", 1, 128)),
+    "groupwise int8": (("int8", 1, 0), ("int4", 1, 128)),
+    "groupwise fp8": (("fp8", 1, 32), ("fp8", 1, 32)),
+}
 GELU_AND_RESIDUAL, _ = trace_epilogue(
     lambda acc, r: F.gelu(acc, approximate="tanh") + r, [torch.zeros(1)]
 )
-Family = Literal["dense", "fp8", "int4"]
+Family = Literal["dense", "fp8", "int4", "int8", "groupwise"]
+Operand = tuple[Matrix, QuantLayout]
 
 
 class Shape(NamedTuple):
     m: int
     n: int  # rows of the weight
     k: int
-    kind: str  # "", "gate", "gelu" with a bias and a residual, "int4", or one of FP8_BLOCKS
+    kind: str  # "", "gate", "gelu" with a bias and a residual, or one of PAIRINGS
+
+    def coded(self, rows: int, name: str, block_rows: int, block_k: int) -> Operand:
+        format, block_k = FORMATS[name], block_k or self.k
+        nibbles, data = format.bits == 4, Matrix(format.storage, 0, self.k * format.bits // 8, 1)
+        scale = Matrix(torch.float32, 0, *((1, rows) if nibbles else (self.k // block_k, 1)))
+        return data, QuantLayout(format, "k" * nibbles, block_rows, block_k, scale, None, nibbles)
 
     def problem(self) -> GemmProblem:
-        if self.kind in FP8_BLOCKS:
-            block_rows, block_k = FP8_BLOCKS[self.kind]
-            block_k = block_k or self.k
-            data = Matrix(FP8.storage, 0, self.k, 1)
-            scale = Matrix(torch.float32, 0, self.k // block_k, 1)
-            of_a, of_b = (
-                QuantLayout(FP8, "", rows, block_k, scale, None) for rows in (1, block_rows)
-            )
-            plain = self._replace(kind="").problem()
-            return plain._replace(a=data, b=data, quants=(of_a, of_b), value_dtype=DTYPE)
-        if self.kind == "int4":
-            quant = QuantLayout(INT4, "k", 1, 128, Matrix(torch.float32, 0, 1, self.n), None, True)
-            plain, data = self._replace(kind="").problem(), Matrix(INT4.storage, 0, self.k // 2, 1)
-            return plain._replace(b=data, quants=(None, quant), value_dtype=DTYPE)
+        if self.kind in PAIRINGS:
+            plain, (of_a, of_b) = self._replace(kind="").problem(), PAIRINGS[self.kind]
+            a, a_quant = self.coded(self.m, *of_a) if of_a else (plain.a, None)
+            b, b_quant = self.coded(self.n, *of_b)
+            return plain._replace(a=a, b=b, quants=(a_quant, b_quant), value_dtype=DTYPE)
         n = self.n // 2 if self.kind == "gate" else self.n
         a, b, out = (Matrix(DTYPE, 0, line, 1) for line in (self.k, self.k, n))
         aux, epilogue = {
@@ -81,7 +87,7 @@ class Shape(NamedTuple):
 
 def draw(seed: int, family: Family) -> Iterator[Shape]:
     """Ragged shapes, and shapes like those of language models."""
-    rng = random.Random(seed)
+    rng, kinds = random.Random(seed), [kind for kind in PAIRINGS if kind.startswith(family)]
 
     def size(low: int, high: int, *steps: int) -> int:
         step = rng.choice(steps)
@@ -96,7 +102,7 @@ def draw(seed: int, family: Family) -> Iterator[Shape]:
             n, k = size(768, 32768, 128, 256, 1024), size(512, 16384, 64, 256, 1024)
             shape = Shape(m, n, k, rng.choice(["", "", "", "gate", "gelu"]))
         if family != "dense":
-            kind = rng.choice(list(FP8_BLOCKS)) if family == "fp8" else family
+            kind = rng.choice(kinds) if len(kinds) > 1 else kinds[0]
             shape = shape._replace(k=shape.k // 128 * 128, kind=kind)
         if shape.m * shape.n * shape.k < 2.6e11 and shape.n * shape.k < 1.5e8:
             yield shape
@@ -123,6 +129,12 @@ def compile_ahead(launch: Launch) -> None:
     kernel_for(launch, None)
 
 
+def codes_like(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.uint8:
+        return torch.randint_like(t, 256, dtype=dtype)
+    return (t.normal_() * (1 if dtype.is_floating_point else 30)).to(dtype)
+
+
 def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[str, object]:
     device, problem = torch.device("cuda", 0), shape.problem()
     calls = copies_for(problem.b.dtype.itemsize * shape.n * problem.b.row_stride, device)
@@ -130,11 +142,10 @@ def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[st
     sizes += [(shape.n,), (shape.m, shape.n)][: len(problem.aux)]
     x, stacked, out, *aux = (torch.randn(size, dtype=DTYPE, device=device) for size in sizes)
     weights = stacked.mul_(shape.k**-0.5).unbind()
-    scales = torch.rand(calls, max(shape.m, shape.n), cdiv(shape.k, 128), device=device)
-    if shape.kind == "int4":
-        weights = torch.randint_like(stacked, 256, dtype=INT4.storage).unbind()
-    elif not problem.dense:
-        x, weights = x.to(FP8.storage), stacked.mul_(shape.k**0.5).to(FP8.storage).unbind()
+    scales = torch.rand(calls, max(shape.m, shape.n), cdiv(shape.k, 32), device=device)
+    if problem.quants[1]:
+        weights = codes_like(stacked, problem.b.dtype).unbind()
+    x = codes_like(x, problem.a.dtype) if problem.quants[0] else x
     extras = [aux if problem.dense else (scales[0], None, one, None) for one in scales]
 
     def run_of(launch: Launch) -> Run:

@@ -20,7 +20,8 @@ def force(monkeypatch):
         def searches(product, schedule, tile):
             use = "any" if schedule is None else "shared"
             table = candidates.candidates((kernel,), candidates.Layouts.of(product), use, None)
-            legal = [t for t in table.tilings if product.k > t.config.k * (t.cluster.k - 1)]
+            words = product.k // (1 + all(product.quants))
+            legal = [t for t in table.tilings if words > t.config.k * (t.cluster.k - 1)]
             if not legal:
                 pytest.skip("this kernel has no tiling for these scales")
             picks.append(rng.choice(legal))

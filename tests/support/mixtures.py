@@ -30,7 +30,9 @@ def by_token(
             tw.quantize(row[None].float(), get("input_dtype"), block=block, scale=scale)
         )[0]
 
-    total = torch.zeros_like(x, dtype=torch.float64)
+    factors = get("weight_on_input") or "input_smooth" in extras
+    as_they_are, x = isinstance(x, tw.Quantized) and not factors, values_of(x)
+    total = torch.zeros_like(x)
     table = extras["expert_map"].tolist() if "expert_map" in extras else range(len(second))
     for token, (ids, weights) in enumerate(
         zip(topk_ids.tolist(), topk_weights.tolist(), strict=True)
@@ -41,7 +43,8 @@ def by_token(
                 continue
             before, after = (weight, 1) if get("weight_on_input") else (1, weight)
             row = x[token].double() * of("input_smooth", e, 1) * before
-            sums = first[e] @ as_input(row, gate_up, get("input_scale")) + of("gate_up_bias", e, 0)
+            row = row if as_they_are else as_input(row, gate_up, get("input_scale"))
+            sums = first[e] @ row + of("gate_up_bias", e, 0)
             hidden = activation(*sums.chunk(1 + get("gated", True))) * of("hidden_smooth", e, 1)
             hidden = as_input(hidden.to(rounding), down, get("hidden_scale"))
             total[token] += ((second[e] @ hidden + of("down_bias", e, 0)) * after).to(rounding)

@@ -87,8 +87,9 @@ def uses_tf32(*dtypes: torch.dtype) -> bool:
 
 def check_static_scale(argument: str, scale: object, x: Tensor, input_dtype: object) -> None:
     if input_dtype is None:
-        raise ValueError(f"{argument} needs an input_dtype, 'fp8' or 'int8', got None")
-    check_dense("x", x)
+        raise ValueError(f"{argument} needs an input_dtype, such as 'fp8', got None")
+    if not isinstance(x, Quantized):
+        check_dense("x", x)
     if isinstance(scale, Tensor):
         check_dense(argument, scale)
         if scale.numel() != 1:

@@ -54,7 +54,7 @@ FORMATS = {
         Format("mxfp8", 8, torch.float8_e4m3fn, 448.0, mantissa_bits=3, bias=7, has_nan=True),
     )
 }
-INPUT_FORMATS = ("fp8", "int8")  # that a plain input can be quantized to on each call
+INPUT_FORMATS = ("fp8", "bf8", "int8")  # that a plain input can be quantized to on each call
 SHUFFLE = 32  # nibbles that `shuffle` reorders among themselves
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -103,22 +103,23 @@ def nearest(values: Tensor, format: Format, zero: Tensor | None = None) -> Tenso
     return held.add_(large).sub_(large)
 
 
-def _regrouped(data: Tensor, outer: int) -> Tensor:
-    codes = torch.stack([data & 15, data >> 4], -1).reshape(-1, outer, SHUFFLE // outer)
-    pairs = codes.mT.reshape(*data.shape, 2)
+def _reversed(data: Tensor, sizes: tuple[int, int, int]) -> Tensor:
+    codes = torch.stack([data & 15, data >> 4], -1).reshape(-1, *sizes)
+    pairs = codes.transpose(1, 3).reshape(*data.shape, 2)
     return pairs[..., 0] | pairs[..., 1] << 4
 
 
 def shuffle(data: Tensor) -> Tensor:
-    """Within each 32 nibbles, number `8 * i + j` moves to `4 * j + i`.
+    """Within each 32 nibbles, number `16 * h + 8 * i + j` moves to `4 * j + 2 * i + h`.
 
-    Then a thread's part of a tensor core's operand is one word, and two codes are a mask away.
+    Then a thread's part of a 16-bit operand of the tensor cores is one word, and two codes are a
+    mask away. Its part of an 8-bit operand is every other byte of two words.
     """
-    return _regrouped(data, 4)
+    return _reversed(data, (2, 2, 8))
 
 
 def unshuffle(data: Tensor) -> Tensor:
-    return _regrouped(data, 8)
+    return _reversed(data, (8, 2, 2))
 
 
 def kernel_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -19,9 +19,9 @@ _kept: list[dict[object, tuple[Quantized, Tensor]]] = []
 
 
 def _nibbles(parts: Parts) -> Tensor:
-    """A byte for each shuffled code. Nibble `i` of eight 16-bit words is run `i` of 32 codes."""
+    """A byte for each shuffled code. One nibble of eight 16-bit words is a run of eight codes."""
     words = parts.data.view(torch.int16)
-    runs = [((words >> 4 * i) & 15).to(torch.uint8).view(torch.int64) for i in range(4)]
+    runs = [((words >> 4 * i) & 15).to(torch.uint8).view(torch.int64) for i in (0, 2, 1, 3)]
     return torch.stack(runs, -1).flatten(-2).view(torch.uint8)
 
 

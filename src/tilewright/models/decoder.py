@@ -2,22 +2,25 @@
 
 A dense layer is seven launches: two norms, attention and four products, whose epilogues hold
 SwiGLU and both residual adds. The norm that follows a layer's experts adds up their results.
+Inputs of 8 bits come as codes from the norm or the product before, where that can find the scales.
 A sharded model runs on the rank's own heads, and its layers add up what the ranks compute.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tilewright.core.modes import within
+from tilewright.formats.quantized import Block, Quantized
 from tilewright.models import experts
-from tilewright.models.layers import Attention, Dense, Sparse, layers_of, obstacle
+from tilewright.models.layers import Attention, Dense, Layer, Sparse, layers_of, obstacle
 from tilewright.models.merge import QKV
 from tilewright.models.replay import Replay
 from tilewright.nn.joint import Product
 from tilewright.ops.attention.api import attention_with_kvcache
+from tilewright.ops.gemm.api import FUSED_FORMATS, linear_for_next
 from tilewright.ops.norm.api import MAX_TERMS, rms_norm
 from tilewright.ops.route.api import route
 
@@ -26,17 +29,60 @@ def _side_by_side(products: list[Product], x: Tensor) -> Tensor:
     if len(products) == 1:
         return products[0](x)
     sizes = [product.weight.shape[0] for product in products]
-    out = x.new_empty(len(x), sum(sizes))
+    out = torch.empty(len(x), sum(sizes), dtype=x.dtype, device=x.device)
     for product, part in zip(products, out.split(sizes, 1), strict=True):
         product(x, out=part)
     return out
 
 
-def _swiglu(mlp: Dense, x: Tensor) -> Tensor:
-    if len(mlp.gate_up) == 1:
-        return mlp.gate_up[0](x, gate="silu")
-    gate, up = mlp.gate_up
-    return gate(x, epilogue=lambda total, other: F.silu(total) * other, aux=(up(x),))
+class Codes(NamedTuple):
+    """How products quantize their input."""
+
+    format: str
+    block: Block
+    scale: Tensor | None
+
+
+def _codes_for(*products: Product) -> Codes | None:
+    """If they all quantize it alike, so that the kernel before them can."""
+    found = set()
+    for weight, _, format, exchange, scale in products:
+        if not (format and isinstance(weight, Quantized)) or exchange or weight.perm is not None:
+            return None
+        found.add((format, -1 if scale else weight.block[1], scale))
+    format, cols, scale = found.pop()
+    if found or not (cols == -1 or cols.bit_count() == 1):
+        return None
+    static = (
+        None
+        if scale is None
+        else torch.full((1, 1), scale, dtype=torch.float32, device=weight.device)
+    )
+    return Codes(format, (1, cols), static)
+
+
+def _inputs_of(layer: Layer) -> tuple[Codes | None, ...]:
+    """Of its QKV, its gate and up, and its down projection."""
+    qkv, mlp = _codes_for(*layer.attention.qkv), layer.mlp
+    if isinstance(mlp, Sparse):  # Its router reads the plain values.
+        return qkv, None, None
+    down = _codes_for(mlp.down) if len(mlp.gate_up) == 1 and not mlp.gate_up[0].exchange else None
+    # No product could find a scale for its whole rows, which lie in many tiles.
+    in_tiles = (
+        down and down.format in FUSED_FORMATS and (down.scale is not None or down.block[1] > 0)
+    )
+    return qkv, _codes_for(*mlp.gate_up), down if in_tiles else None
+
+
+def _swiglu(mlp: Dense, x: Tensor, codes: Codes | None) -> Tensor:
+    gate, *others = mlp.gate_up
+    if others:
+        return gate(x, epilogue=lambda total, other: F.silu(total) * other, aux=(others[0](x),))
+    if codes is None:
+        return gate(x, gate="silu")
+    inputs = (None, None) if isinstance(x, Quantized) else (gate.input_dtype, gate.input_scale)
+    block = codes.block if codes.scale is None else (-1, -1)
+    return linear_for_next(x, gate.weight, gate.bias, "silu", inputs, codes._replace(block=block))
 
 
 def _experts(mlp: Sparse, x: Tensor) -> Tensor:
@@ -56,6 +102,7 @@ class Decoder:
             raise ValueError(f"model cannot be decoded, as {reason}: want model.generate")
         config, body, device = model.config, model.model, model.device
         self.layers, self.head = layers_of(model), Product.of(model.lm_head)
+        self.inputs = [_inputs_of(layer) for layer in self.layers]
         self.embed, self.last_norm, self.eps = (
             body.embed_tokens,
             body.norm.weight,
@@ -74,7 +121,11 @@ class Decoder:
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)
         self.longest, self.replay = 0, Replay(device, ranks)
 
-    def _norm(self, x: Tensor, weight: Tensor, addend: Tensor | None = None) -> Tensor:
+    def _norm(
+        self, x: Tensor, weight: Tensor, addend: Tensor | None, codes: Codes | None
+    ) -> Tensor:
+        if codes:
+            return rms_norm(x[:, None], weight, self.eps, addend=addend, **codes._asdict())
         return rms_norm(x[:, None], weight, self.eps, addend=addend)[:, 0]
 
     def _attend(
@@ -99,16 +150,16 @@ class Decoder:
     def _hidden(self, tokens: Tensor, **packing: Any) -> Tensor:
         """Without `packing`, each sequence has one of the tokens."""
         stream, addend = self.embed(tokens), None
-        for layer, cache in zip(self.layers, self.caches, strict=True):
-            x = self._norm(stream, layer.first_norm, addend)
+        for layer, cache, inputs in zip(self.layers, self.caches, self.inputs, strict=True):
+            x = self._norm(stream, layer.first_norm, addend, inputs[0])
             x = self._attend(layer.attention, x, cache, packing)
             stream = layer.attention.out.added_to(stream, x)
-            x, addend = self._norm(stream, layer.second_norm), None
+            x, addend = self._norm(stream, layer.second_norm, None, inputs[1]), None
             if isinstance(layer.mlp, Sparse):
                 addend = _experts(layer.mlp, x)
             else:
-                stream = layer.mlp.down.added_to(stream, _swiglu(layer.mlp, x))
-        return self._norm(stream, self.last_norm, addend)
+                stream = layer.mlp.down.added_to(stream, _swiglu(layer.mlp, x, inputs[2]))
+        return self._norm(stream, self.last_norm, addend, None)
 
     @torch.no_grad()
     def start(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -76,6 +76,8 @@ class Product(NamedTuple):
     def __call__(self, x: Tensor, **options: Any) -> Tensor:
         if self.exchange is not None:
             return self.exchange(self, x, **options)
+        if isinstance(x, Quantized):
+            return linear(x, self.weight, self.bias, **options)
         format, scale = self.input_dtype, self.input_scale
         return linear(x, self.weight, self.bias, input_dtype=format, input_scale=scale, **options)
 

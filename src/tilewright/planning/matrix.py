@@ -74,6 +74,8 @@ class QuantLayout(NamedTuple):
     scale: Matrix
     zero: Matrix | None
     shuffled: bool = False  # whether the nibbles are in the order of `formats.numbers.shuffle`
-    global_scale: str = (
-        ""  # If `zero` holds those instead: whether they differ by "rows" or by "k".
-    )
+    global_scale: str = ""  # If `zero` holds those instead: whether they differ by "rows" or "k".
+
+    @property
+    def zero_points(self) -> Matrix | None:
+        return None if self.global_scale else self.zero

@@ -124,6 +124,31 @@ def test_fp8_weights(mixture, launched, block, scale_dtype, inner):
     assert launched == ["gemv"] * 2
 
 
+NIBBLES = {
+    "int4": (torch.bfloat16, ("int4", (1, 128)), torch.bfloat16),
+    "int4 rows with zeros": (torch.float16, ("int4", (1, -1), torch.uint8), torch.float32),
+    "int4 with zeros": (torch.bfloat16, ("int4", (1, 64), torch.float16), torch.float32),
+    "mxfp4": (torch.bfloat16, ("mxfp4", (1, 32)), torch.float8_e8m0fnu),
+    "mxfp4 in float16": (torch.float16, ("mxfp4", (1, 32)), torch.float8_e8m0fnu),
+}
+
+
+@pytest.mark.parametrize("weights", NIBBLES)
+@pytest.mark.parametrize("top_k, inner", [(1, 4128), (3, 160)])
+@pytest.mark.parametrize("turn", range(3))
+def test_4_bit_weights(mixture, launched, monkeypatch, weights, top_k, inner, turn):
+    given, tilings = mixture.arguments(1, 4, top_k, 2080, inner), gemv_choice.tilings
+    dtype, kind, scale_dtype = NIBBLES[weights]
+    given["x"], given["gate_up_bias"] = given["x"].to(dtype), mixture.backend.integers(4, 2 * inner)
+    given["activation"] = lambda gate, up: (gate - up).clamp(-3, 3)
+    for name in ("gate_up", "down"):
+        given[name] = tw.prepack(coded(mixture.backend, given[name].shape, kind, scale_dtype))
+    monkeypatch.setattr(gemv_choice, "tilings", lambda x: [[*tilings(x)][(0, 1, -1)[turn]]])
+    with guarded():
+        mixture.check_exact(given)
+    assert launched == ["gemv"] * 2
+
+
 @pytest.mark.parametrize("odd", [0.0, 1e-30, 3e38, torch.inf, torch.nan])
 def test_inputs_get_the_codes_and_scales_of_quantize(mixture, launched, odd):
     """Both weights pass each value on, so the result is the input after two roundings."""
@@ -142,17 +167,19 @@ def test_inputs_get_the_codes_and_scales_of_quantize(mixture, launched, odd):
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("block", [None, (128, 128), (1, 128)], ids=str)
-def test_gate_rows_and_up_rows_may_alternate(mixture, launched, block):
-    given = mixture.arguments(1, 4, 2, 256, 200)
-    if block:
-        given["gate_up"] = coded(mixture.backend, given["gate_up"].shape, ("fp8", block))
-    given["gate_up_bias"] = mixture.backend.integers(4, 400)
+@pytest.mark.parametrize(
+    "kind", [None, ("fp8", (128, 128)), ("fp8", (1, 128)), ("mxfp4", (1, 32))], ids=str
+)
+def test_gate_rows_and_up_rows_may_alternate(mixture, launched, kind):
+    given = mixture.arguments(1, 4, 2, 256, 208 if kind and kind[0] == "mxfp4" else 200)
+    if kind:
+        given["gate_up"] = tw.prepack(coded(mixture.backend, given["gate_up"].shape, kind))
+    given["gate_up_bias"] = mixture.backend.integers(*given["gate_up"].shape[:2])
     tensors = Tensors(**{name: t for name, t in given.items() if name in Tensors._fields})
     y = run(tensors, Options(given["activation"], interleaved=True))
     assert launched == ["gemv"] * 2
     for name in ("gate_up", "gate_up_bias"):
-        rows = given[name].dequantize() if name == "gate_up" and block else given[name]
+        rows = given[name].dequantize() if name == "gate_up" and kind else given[name]
         given[name] = torch.cat([rows[:, ::2], rows[:, 1::2]], 1)
     assert torch.equal(y, by_token(**given, rounding=y.dtype).to(y.dtype))
 

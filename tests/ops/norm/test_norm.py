@@ -1,9 +1,11 @@
 import pytest
 import torch
 from calls import launching
+from codes import values_of
 from conftest import assert_rounded, needs_triton
 from offline_norm import compile_norm
 
+import tilewright as tw
 from tilewright.ops.norm import api as norm
 
 
@@ -58,7 +60,7 @@ def test_a_result_in_fp8_has_the_nearest_codes(portable, rms_norm, width, block)
     static = x.new_full((1, 1), 0.01, dtype=torch.float32) if block == (-1, -1) else None
     plain = rms_norm(x, weight, 0.25)
     assert_rounded(plain, exact(x, weight))
-    got = rms_norm(x, weight, 0.25, fp8_block=block, scale=static)
+    got = rms_norm(x, weight, 0.25, format="fp8", block=(1, block[1]), scale=static)
     blocks = plain[:, 0].double().split(width if block[1] == -1 else block[1], 1)
     scales = torch.stack([part.abs().amax(1) / 448 for part in blocks], 1).float()
     scales = scales.where(scales > 0, 1) if static is None else static
@@ -66,6 +68,18 @@ def test_a_result_in_fp8_has_the_nearest_codes(portable, rms_norm, width, block)
     scaled = torch.cat([part / scales[:, i, None].double() for i, part in enumerate(blocks)], 1)
     codes = scaled.float().clamp(-448, 448).to(torch.float8_e4m3fn)
     assert torch.equal(got.qdata.float(), codes.float())
+
+
+@pytest.mark.parametrize("format", ["int8", "bf8"])
+@pytest.mark.parametrize("block, static", [((1, -1), None), ((1, 128), None), ((1, -1), 0.02)])
+def test_other_formats_have_the_codes_of_quantize(portable, rms_norm, format, block, static):
+    x, weight = portable.normal(3, 1, 300), portable.normal(300)
+    x[1, 0, 7] = torch.nan
+    scale = static and x.new_full((1, 1), static, dtype=torch.float32)
+    got = rms_norm(x, weight, 0.25, format=format, block=block, scale=scale)
+    expected = tw.quantize(rms_norm(x, weight, 0.25)[:, 0], format, block=block, scale=static)
+    assert got.format == format and values_of(got)[1].isnan().all()
+    torch.testing.assert_close(values_of(got), values_of(expected), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("start", [0, 1])
@@ -86,7 +100,7 @@ def test_q_and_k_take_their_own_weights_within_a_wider_row(portable, rms_norm, s
         ({"addend": torch.ones(1, 1, 8)}, r"addend is \[1, 1, 8\].*\[2, 1, 8\]"),
         ({"addend": torch.ones(2, 17, 8)}, r"addend is \[2, 17, 8\].*\[2, 16, 8\]"),
         ({"total": torch.ones(1, 1, 8)}, r"total is \[1, 1, 8\].*\[2, 1, 8\]"),
-        ({"fp8_block": (1, 3)}, r"fp8_block is \(1, 3\): want"),
+        ({"format": "fp8", "block": (1, 3)}, r"block is \(1, 3\): want"),
         ({"weight": torch.ones(8, requires_grad=True)}, "weight requires grad"),
     ],
 )

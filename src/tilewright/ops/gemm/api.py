@@ -8,23 +8,32 @@ import torch
 from torch import Tensor
 
 from tilewright.core import custom
-from tilewright.core.aliasing import apart_from, overlap
+from tilewright.core.aliasing import apart_from
 from tilewright.core.layouts import check_dense
 from tilewright.core.op import plannable
-from tilewright.core.operands import autocast
-from tilewright.formats.quantized import Quantized
+from tilewright.core.operands import autocast, check_dtype, check_untracked
+from tilewright.formats.numbers import INPUT_FORMATS
+from tilewright.formats.quantized import VALUE_DTYPES, Block, Quantized
 from tilewright.formats.views import handles
 from tilewright.ops.gemm.checks import result_shape
 from tilewright.ops.gemm.gradients import gradients
-from tilewright.ops.gemm.op import gemm_of
-from tilewright.ops.gemm.operands import check_input_dtype, lined_up
-from tilewright.ops.gemm.options import Options, options_from, pins_of
+from tilewright.ops.gemm.op import Gemm, gemm_of
+from tilewright.ops.gemm.operands import check_apart, check_input_dtype, lined_up, result_dtype
+from tilewright.ops.gemm.options import NO_PINS, Codes, Options, options_from, pins_of
+from tilewright.ops.gemm.to_codes import FUSED_FORMATS, checked_codes, multiply_to_codes
+from tilewright.ops.quantize.api import quantize
 from tilewright.planning.schedules import Schedule
 from tilewright.pointwise.activations import Pointwise, trace_epilogue, trace_gate
 from tilewright.pointwise.expression import Epilogue
 
+__all__ = ["FUSED_FORMATS", "gemm", "linear", "linear_for_next"]
 BARE, BIASED = Epilogue(), Epilogue(bias=True)
 UNTRACED = (None, ())
+NO_AUX: tuple[Any, ...] = ()
+PLAIN = {  # the options of the commonest calls, which take the host a microsecond to make
+    name: [Options(True, epilogue, input_dtype=name) for epilogue in (BARE, BIASED)]
+    for name in (None, *INPUT_FORMATS)
+}
 
 
 @plannable
@@ -80,6 +89,9 @@ def linear(
     aux: Sequence[Tensor] = (),
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_block: Block | None = None,
+    out_scale: Tensor | float | None = None,
     accumulate: bool = False,
     schedule: Schedule | None = None,
     tile: tuple[int, int, int] | None = None,
@@ -93,15 +105,59 @@ def linear(
     called as `f(gate, up)`.
 
     `input_dtype`, "fp8" or "int8", quantizes a plain `x` first: row by row in the blocks of a
-    `Quantized` weight, or with a static `input_scale`. The other arguments are those of `gemm`.
+    `Quantized` weight, or with a static `input_scale`.
+
+    `out_format` gives a `Quantized`: what `quantize` makes of the float32 result, in blocks of
+    `out_block` (by default rows) or with a static `out_scale`. The other arguments are those of
+    `gemm`.
     """
     if torch._C._is_any_autocast_enabled():
         x, weight = autocast(x), autocast(weight)
     if input_dtype is not None or input_scale is not None:
         check_input_dtype(x, weight, input_dtype, input_scale)
-    fused, numbers = epilogue_of(bias, gate, epilogue, aux, accumulate)
-    options = Options(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)
-    return multiply(options, x, weight, bias, aux, numbers, input_scale, out, workspace)
+    unpinned = schedule is tile is pipeline is None
+    if unpinned and gate is epilogue is out_dtype is None and aux is NO_AUX and not accumulate:
+        options, numbers = PLAIN[input_dtype][0 if bias is None else 1], NO_AUX
+    else:
+        fused, numbers = epilogue_of(bias, gate, epilogue, aux, accumulate)
+        options = Options(True, fused, out_dtype, pins_of(schedule, tile, pipeline), input_dtype)
+    if out_format is out_block is out_scale is None:
+        return multiply(options, x, weight, bias, aux, numbers, input_scale, out, workspace)
+    codes = checked_codes(x, weight, out, out_format, out_block, out_scale)
+    check_untracked(
+        "out_format", ("x", "weight", "bias", *["aux"] * len(aux)), (x, weight, bias, *aux)
+    )
+    given, dtype = (
+        (x, weight, bias, aux, numbers, input_scale),
+        out_dtype or result_dtype(x, weight),
+    )
+    check_dtype("out_dtype", dtype, VALUE_DTYPES)
+    if codes.format in FUSED_FORMATS:
+        options = options._replace(out_dtype=torch.float32, codes=codes)
+        return multiply_to_codes(options, *given, out_scale, workspace, dtype)
+    values = multiply(options._replace(out_dtype=torch.float32), *given, None, workspace)
+    made = quantize(values, codes.format, block=codes.block, scale=out_scale)
+    return made.to(dtype) if custom.tracing() else Quantized.of(made.parts, dtype)
+
+
+def linear_for_next(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate: Pointwise | None,
+    inputs: tuple[str | None, Tensor | float | None],
+    results: tuple[str, Block, Tensor | None],
+) -> Tensor:
+    """`linear` with an `input_dtype` and `input_scale`, and an `out_format`, block and scale.
+
+    Where quantizing the result is a launch of its own, that reads 16 bits, as the next layer's
+    `input_dtype` would have.
+    """
+    (fused, numbers), (format, block, scale) = epilogue_of(bias, gate, None, (), False), results
+    options = Options(
+        True, fused, None, NO_PINS, inputs[0], Codes(format, block, scale is not None)
+    )
+    return multiply_to_codes(options, x, weight, bias, (), numbers, inputs[1], scale, None, x.dtype)
 
 
 def epilogue_of(
@@ -168,16 +224,16 @@ def _launch(
     workspace: Tensor | None = None,
 ) -> Tensor:
     rows, b, scales, into = lined_up(options, a, b, input_scale, out)
-    op = gemm_of(options, rows, b, bias, aux, into, scales, workspace)
-    if workspace is not None and any(overlap(workspace, t) for t in (out, a, b, bias, *aux)):
-        raise ValueError("workspace shares memory with another argument: want memory of its own")
+    op = gemm_of(Gemm, options, rows, b, bias, aux, into, scales, workspace)
+    if workspace is not None:
+        check_apart(workspace, out, a, b, bias, *aux)
     if into is None:
         result = op.run(rows, b, bias, aux, None, scales, workspace, numbers)
         return result[0] if rows is not a and rows.dim() > a.dim() else result
     safe = apart_from(into, (rows, b), (scales, bias, *aux))
     if not all(map(is_, safe, (rows, b, scales, bias, *aux))):
         rows, b, scales, bias, *aux = safe  # A copy may have another layout.
-        op = gemm_of(options, rows, b, bias, aux, into, scales, workspace)
+        op = gemm_of(Gemm, options, rows, b, bias, aux, into, scales, workspace)
     op.run(rows, b, bias, aux, into, scales, workspace, numbers)
     torch.autograd.graph.increment_version(into)
     return cast(Tensor, out)
@@ -211,10 +267,8 @@ def _real_into(out: Tensor, *arguments: Any) -> None:
 
 def _fake(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     options = options_from(*rest[-2:])
-    coded_a = isinstance(a, Quantized) and not isinstance(b, Quantized)
-    dtype = torch.int32 if a.dtype == b.dtype == torch.int8 else b.dtype if coded_a else a.dtype
-    shape = result_shape(options, a.shape, b.shape)
-    return torch.empty(shape, dtype=options.out_dtype or dtype, device=a.device)
+    shape, dtype = result_shape(options, a.shape, b.shape), options.out_dtype or result_dtype(a, b)
+    return torch.empty(shape, dtype=dtype, device=a.device)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

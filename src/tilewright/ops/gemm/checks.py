@@ -14,6 +14,7 @@ from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.pointwise.expression import Epilogue
 
 INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+NAMES = (("a", "b"), ("x", "weight"))  # of the operands of `gemm` and of `linear`
 AUX_DTYPES = (*VALUE_DTYPES, torch.float64, *INTEGERS)
 
 
@@ -40,7 +41,7 @@ class GemmKey(NamedTuple):
 
     @property
     def names(self) -> tuple[str, str]:
-        return ("x", "weight") if self.options.linear else ("a", "b")
+        return NAMES[self.options.linear]
 
     def tensors(self) -> Iterator[tuple[str, Layout]]:
         named = [*zip(self.names, (self.a, self.b), strict=True), ("bias", self.bias)]

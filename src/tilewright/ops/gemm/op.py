@@ -1,7 +1,7 @@
 """A GEMM, checked and planned."""
 
 from collections.abc import Callable, Sequence
-from math import prod
+from math import inf, prod
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from tilewright.core.op import Op
 from tilewright.core.operands import keys_of, quant_key, uses_tf32
 from tilewright.formats.quantized import Quantized
 from tilewright.ops.gemm import reference
-from tilewright.ops.gemm.checks import GemmKey, check, check_input, check_workspace
+from tilewright.ops.gemm.checks import NAMES, GemmKey, check, check_input, check_workspace
 from tilewright.ops.gemm.launch.launcher import Launcher, at_hand
 from tilewright.ops.gemm.operands import in_kernel_order
 from tilewright.ops.gemm.options import NO_PINS, Options
@@ -27,14 +27,26 @@ from tilewright.runtime import memory
 from tilewright.runtime.devices import interpreting
 from tilewright.runtime.tuning import picks_for
 
+FLOAT32 = torch.float32
 A, B, OUT = range(3)  # places among a kernel's tensors; those of the epilogue follow
 
 
-def gemm_of(options: Options, a: Tensor, b: Tensor, *rest: Any) -> "Gemm":
-    bias, aux, out, input_scales, workspace = rest
-    a_key, a_quant = keys_of("x" if options.linear else "a", a)
-    b_key, b_quant = keys_of("weight" if options.linear else "b", b)
-    return Gemm.of(
+def gemm_of(
+    kind: Any,
+    options: Options,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    aux: Sequence[Tensor],
+    out: Tensor | None,
+    input_scales: Tensor | None,
+    workspace: Tensor | None,
+) -> "Gemm":
+    """`kind` is `Gemm`, or a class that extends it."""
+    a_name, b_name = NAMES[options.linear]
+    a_key, a_quant = (key_of(a_name, a), None) if type(a) is Tensor else keys_of(a_name, a)
+    b_key, b_quant = keys_of(b_name, b)
+    return kind.of(
         mode.now,
         options,
         a_key,
@@ -43,7 +55,7 @@ def gemm_of(options: Options, a: Tensor, b: Tensor, *rest: Any) -> "Gemm":
         None if bias is None else key_of("bias", bias),
         tuple([bare_key(t) for t in aux]) if aux else (),
         None if out is None else key_of("out", out),
-        uses_tf32(a_key[2], b_key[2]),
+        (a_key[2] is FLOAT32 or b_key[2] is FLOAT32) and uses_tf32(FLOAT32),
         None if input_scales is None else bare_key(input_scales),
         None if workspace is None else key_of("workspace", workspace),
     )
@@ -93,8 +105,12 @@ class Gemm(Op):
         for place, new in ((A, self.launch.problem.a), (B, self.launch.problem.b)):
             if new != (problem.a, problem.b)[place]:
                 self.copies[place] = self._padded(place, new)
+        self.room_bytes = inf
         if key.workspace:
-            check_workspace(Layout.of(key.workspace), self.plan.workspace_bytes, self.device)
+            check_workspace(
+                room := Layout.of(key.workspace), self.plan.workspace_bytes, self.device
+            )
+            self.room_bytes = room.span_bytes
         self.dense, self.has_pointwise = problem.dense, bool(problem.aux)
 
     def _pins(self, pins: Pins) -> Pins:
@@ -208,19 +224,22 @@ class Gemm(Op):
         quantize, launcher, new = step.kernel.program.launch, self.launcher, self.out[:3]
         scales_at = round_up(step.data.span_bytes, LINE_BYTES)
         workspace_at = round_up(scales_at + step.scale.span_bytes, LINE_BYTES)
-        scratch = ((workspace_at + self.plan.workspace_bytes,), (1,), torch.uint8)
+        nbytes, (take, free) = workspace_at + self.plan.workspace_bytes, memory.bare_allocator()
 
         def launch(x: Tensor, weight: Quantized, *rest: Any) -> Tensor:
             bias, aux, out, _, workspace, numbers, stream = rest
             out = memory.empty_on_gpu(*new) if out is None else out
-            room, (data, scale, zero) = memory.empty_on_gpu(*scratch), weight.memo[1]
-            codes = room.data_ptr()
-            quantize((x.data_ptr(), codes, codes + scales_at, None, None, None), stream)
             if self.has_pointwise:
                 aux = map(Tensor.data_ptr, self._pointwise(bias, aux, out))
-            addresses = (codes, data, out.data_ptr(), *aux, codes + scales_at, None, scale, zero)
-            workspace = codes + workspace_at if workspace is None else workspace
-            launcher(addresses, numbers, workspace, stream)
+            (data, scale, zero), codes = weight.memo[1], take(nbytes, stream)
+            try:
+                scales = codes + scales_at
+                quantize((x.data_ptr(), codes, scales, None, None, None), stream)
+                addresses = (codes, data, out.data_ptr(), *aux, scales, None, scale, zero)
+                workspace = codes + workspace_at if workspace is None else workspace
+                launcher(addresses, numbers, workspace, stream)
+            finally:
+                free(codes)
             return out
 
         return launch

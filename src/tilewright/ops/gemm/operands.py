@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tilewright.core.aliasing import overlap
 from tilewright.core.operands import check_static_scale, unpermuted
 from tilewright.formats.numbers import FORMATS, INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
@@ -18,7 +20,20 @@ def in_kernel_order(a: Tensor | tuple[Any, ...], b: Tensor, others: list[Any]) -
     return [of_a[0], of_b[0], *others, of_a[1], of_a[2], of_b[1], of_b[2]]
 
 
+def result_dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    coded_a = isinstance(a, Quantized) and not isinstance(b, Quantized)
+    return torch.int32 if a.dtype == b.dtype == torch.int8 else b.dtype if coded_a else a.dtype
+
+
+def check_apart(workspace: Tensor, *others: Tensor | None) -> None:
+    if any(overlap(workspace, t) for t in others):
+        raise ValueError("workspace shares memory with another argument: want memory of its own")
+
+
 def check_input_dtype(x: Tensor, weight: Tensor, input_dtype: object, input_scale: object) -> None:
+    usual = type(x) is Tensor and type(weight) is Quantized and input_dtype in INPUT_FORMATS
+    if usual and input_scale is None:
+        return
     if input_scale is not None:
         check_static_scale("input_scale", input_scale, x, input_dtype)
     named_format("input_dtype", input_dtype, INPUT_FORMATS)
@@ -34,7 +49,10 @@ def lined_up(
 
     Codes have at least two dimensions, so a vector to be quantized becomes a row, as does `out`.
     """
-    if isinstance(a, Quantized) and a.parts.perm is not None:
+    if type(a) is Tensor and input_scale is None and a.dim() > 1:  # Most calls end here.
+        if not isinstance(b, Quantized) or b.parts.perm is None:
+            return a, b, None, out
+    elif isinstance(a, Quantized) and a.parts.perm is not None:
         name = "x" if options.linear else "a"
         raise ValueError(f"{name} has a perm: only the second operand may")
     if not isinstance(b, Quantized):

@@ -18,18 +18,28 @@ NO_PINS = Pins()
 SCHEDULES = {kind.__name__: kind for kind in (DataParallel, SplitK, StreamK)}
 
 
+class Codes(NamedTuple):
+    """How the result is quantized. One that waits for a second launch does so in `out_dtype`."""
+
+    format: str
+    block: tuple[int, int]
+    static: bool
+
+
 class Options(NamedTuple):
     linear: bool  # whether `b` is a weight `[N, K]`, rather than `[..., K, N]`
     epilogue: Epilogue = Epilogue()
     out_dtype: torch.dtype | None = None
     pins: Pins = NO_PINS
     input_dtype: str | None = None
+    codes: Codes | None = None
 
     def text(self) -> str:
         """All but `out_dtype`. `index` makes constants of what `torch.compile` holds as symbols."""
         schedule, tile, *rest = self.pins
         pins = (_flat_schedule(schedule), tile and tuple([index(side) for side in tile]), *rest)
-        return repr((self.linear, flat_epilogue(self.epilogue), pins, self.input_dtype))
+        codes = self.codes and (self.codes[0], tuple(map(index, self.codes[1])), self.codes[2])
+        return repr((self.linear, flat_epilogue(self.epilogue), pins, self.input_dtype, codes))
 
 
 def _flat_schedule(schedule: Schedule | None) -> tuple[Any, ...] | None:
@@ -42,9 +52,11 @@ def _flat_schedule(schedule: Schedule | None) -> tuple[Any, ...] | None:
 
 @lru_cache(maxsize=4096)
 def options_from(text: str, out_dtype: torch.dtype | None) -> Options:
-    linear, epilogue, (schedule, tile, *rest), input_dtype = parsed(text)
+    linear, epilogue, (schedule, tile, *rest), input_dtype, codes = parsed(text)
     pins = Pins(schedule and SCHEDULES[schedule[0]](*schedule[1:]), tile and Tile(*tile), *rest)
-    return Options(linear, epilogue_from(epilogue), out_dtype, pins, input_dtype)
+    return Options(
+        linear, epilogue_from(epilogue), out_dtype, pins, input_dtype, codes and Codes(*codes)
+    )
 
 
 def pins_of(schedule: Any, tile: Any, pipeline: Any) -> Pins:

@@ -55,7 +55,7 @@ def fused_moe(
     """Each token's sum over its experts of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))`.
 
     Args:
-        x: `[T, H]`.
+        x: `[T, H]`, plain or `Quantized`.
         gate_up: `[E, 2I, H]` with the gate first, or `[E, I, H]` if not `gated`. May be quantized.
         down: `[E, H, I]`, likewise.
         topk_weights: `[T, top_k]`.
@@ -63,7 +63,7 @@ def fused_moe(
         activation: A name as for `linear`, or a pointwise `f(gate, up)`; `f(up)` if not `gated`.
         gate_up_bias: `[E, 2I]`, added right after its GEMM.
         down_bias: `[E, H]`, likewise, so before the routing weight.
-        input_dtype: "fp8" or "int8", to quantize both GEMMs' inputs to match their weights.
+        input_dtype: "fp8", "bf8" or "int8", to quantize each plain input to match its weights.
         input_scale: A static scale for the first of those inputs.
         hidden_scale: One for the second.
         input_smooth: `[E, H]`, which multiplies the first input before it is quantized.
@@ -83,6 +83,8 @@ def _check_inputs(t: Tensors, input_dtype: str | None, scales: Scales) -> None:
     for name, scale in zip(("input_scale", "hidden_scale"), scales, strict=True):
         if scale is not None:
             check_static_scale(name, scale, t.x, input_dtype)
+    if isinstance(t.x, Quantized) and scales[0] is not None:
+        raise ValueError("input_scale is given with a Quantized x, which has scales: want None")
     named_format("input_dtype", input_dtype, INPUT_FORMATS)
     if not (isinstance(t.gate_up, Quantized) and isinstance(t.down, Quantized)):
         came = f"gate_up is a {type(t.gate_up).__name__} and down a {type(t.down).__name__}"
@@ -115,11 +117,11 @@ def _launch(t: Tensors, numbers: tuple[float, ...], scales: Scales, how: tuple[A
     keys, static = tensor_keys(t), (scales[0] is not None, scales[1] is not None)
     op = Moe.of(mode.now, *keys, static, uses_tf32(t.x.dtype), *how)
     if t.x.shape[0] > MAX_TOKENS:
-        out = t.x.new_empty(t.x.shape) if t.out is None else t.out
+        out = _like(t.x) if t.out is None else t.out
         for turn in turns(Tensors._make([*apart_from(out, (), t[:-1]), out]), MAX_TOKENS):
             _launch(turn, numbers, scales, (True, *how[1:]))
         return out
-    if changes := _copies(t):
+    if changes := _copies(t, op.layer.spreads):
         return _launch(t._replace(**changes), numbers, scales, how)
     result = op.run(t, numbers, scales)
     if t.out is not None:
@@ -127,9 +129,21 @@ def _launch(t: Tensors, numbers: tuple[float, ...], scales: Scales, how: tuple[A
     return result
 
 
-def _copies(t: Tensors) -> dict[str, Any]:
+def _like(x: Tensor, *_: object) -> Tensor:
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device)
+
+
+def _copies(t: Tensors, spreads: bool) -> dict[str, Any]:
     """Stand-ins for those tensors that the kernels cannot take as they are."""
-    if mode.now.invariant and (not t.x.is_contiguous() or t.x.data_ptr() % VECTOR_BYTES):
+    if isinstance(t.x, Quantized):
+        permuted = any(isinstance(one, Quantized) and one.perm is not None for one in t[:2])
+        if spreads or permuted or t.x.transposed:
+            return {"x": t.x.dequantize()}
+        codes = t.x.parts.data
+        if mode.now.invariant and (not codes.is_contiguous() or codes.data_ptr() % VECTOR_BYTES):
+            codes = codes.clone(memory_format=torch.contiguous_format)
+            return {"x": Quantized.of(t.x.parts._replace(data=codes), t.x.dtype)}
+    elif mode.now.invariant and (not t.x.is_contiguous() or t.x.data_ptr() % VECTOR_BYTES):
         return {"x": t.x.clone(memory_format=torch.contiguous_format)}  # It would pick the kernel.
     if isinstance(t.gate_up, Quantized) and (perm := t.gate_up.perm) is not None:
         inputs = {name: x for name in ("x", "input_smooth") if (x := getattr(t, name)) is not None}
@@ -153,9 +167,7 @@ def _real_into(*arguments: Any) -> None:
 
 _INPUTS = ", ".join(f"Tensor{'?' * (i >= 5)} {x}" for i, x in enumerate(Tensors._fields[:-1]))
 _REST = "Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str options"
-_custom = custom.define(
-    "fused_moe", f"{_INPUTS}, {_REST}", "Tensor", _real, lambda x, *_: x.new_empty(x.shape)
-)
+_custom = custom.define("fused_moe", f"{_INPUTS}, {_REST}", "Tensor", _real, _like)
 _custom_into = custom.define(
     "fused_moe_into", f"{_INPUTS}, Tensor(a!) out, {_REST}", "()", _real_into, lambda *_: None
 )

@@ -48,6 +48,7 @@ class Options(NamedTuple):
 class MoeKey(NamedTuple):
     tensors: tuple[Key | None, ...]
     quants: tuple[QuantKey | None, QuantKey | None]
+    of_x: QuantKey | None
     static: tuple[bool, bool]  # whether each GEMM's input has a static scale
     tf32: bool
     summed: bool
@@ -57,16 +58,16 @@ class MoeKey(NamedTuple):
     interleaved: bool = False
 
 
-def tensor_keys(t: Tensors) -> tuple[tuple[Any, ...], tuple[QuantKey | None, ...]]:
-    """The first two fields of a `MoeKey`."""
+def tensor_keys(t: Tensors) -> tuple[tuple[Any, ...], tuple[QuantKey | None, ...], QuantKey | None]:
+    """The first three fields of a `MoeKey`."""
     (gate_up, first), (down, second) = keys_of("gate_up", t.gate_up), keys_of("down", t.down)
     for name, weight, quant in (("gate_up", t.gate_up, first), ("down", t.down, second)):
         if quant and quant.transposed and weight.perm is not None:
             raise TypeError(f"{name} is {weight!r}: want no perm but along K")
-    x, weights = key_of("x", t.x), key_of("topk_weights", t.topk_weights)
+    (x, of_x), weights = keys_of("x", t.x), key_of("topk_weights", t.topk_weights)
     optional = zip(OPTIONAL, t[5:], strict=True)
     rest = [None if one is None else key_of(name, one) for name, one in optional]
-    return (x, gate_up, down, weights, key_of("topk_ids", t.topk_ids), *rest), (first, second)
+    return (x, gate_up, down, weights, key_of("topk_ids", t.topk_ids), *rest), (first, second), of_x
 
 
 def _check_types(layouts: Tensors, quants: tuple[QuantKey | None, ...]) -> None:

@@ -53,10 +53,12 @@ class Moe(Op):
             format, block = self.layer.format, self.layer.blocks[which]
             if format and block:
                 return quantize_checked(rows, format, block, True, scales[which])
-            return rows.to(t.x.dtype)
+            return rows if which == FIRST and self.key.of_x else rows.to(self.layer.dtype)
 
-        each = turns(t, 1) if self.modes.invariant else [t]
-        results = [reference.experts(turn, self.key, numbers, rounded) for turn in each]
+        values = t._replace(x=t.x.dequantize(torch.float32)) if self.key.of_x else t
+        each = turns(values, 1) if self.modes.invariant else [values]
+        how = (self.key, numbers, rounded, self.layer.dtype)
+        results = [reference.experts(turn, *how) for turn in each]
         return self._out(t).copy_(torch.cat(results))
 
     def compile(self) -> Callable[..., Tensor]:
@@ -66,6 +68,7 @@ class Moe(Op):
         from tilewright.ops.moe.launch import Mover
 
         self.launchers = [Launcher(launch, self.gpu) for launch, _ in layer.chosen]
+        self.dense = [launch.problem.dense for launch, _ in layer.chosen]
         self.mover = Mover(layer, self.gpu)
         if layer.spreads:
             shape = (*layer.layouts.topk_ids.shape, x.shape[1])
@@ -78,7 +81,7 @@ class Moe(Op):
 
     def _quantizer(self, which: int, source: Layout, factors: Any) -> tuple[Quantize, Any] | None:
         format, static = self.key.input_dtype, torch.float32 if self.key.static[which] else None
-        if not format or self.layer.merges[which]:
+        if not (format and self.layer.blocks[which]) or self.layer.merges[which]:
             return None
         op = Quantize(self.modes, source, format, self.layer.blocks[which], True, static)
         return op, op.compile(factors)
@@ -104,7 +107,7 @@ class Moe(Op):
 
     def _gemm(self, which: int, a: Any, weight: Tensor, rest: list[Any], *call: Any) -> Tensor:
         """`rest` are the result, the epilogue's tensors and the grouping's."""
-        tensors = in_kernel_order(a, weight, rest) if self.key.quants[which] else [a, weight, *rest]
+        tensors = [a, weight, *rest] if self.dense[which] else in_kernel_order(a, weight, rest)
         self.launchers[which](tensors, *call)
         return rest[0]
 

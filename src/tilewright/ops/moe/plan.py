@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 
 from tilewright.core.layouts import Layout, fold, matrix_of
+from tilewright.core.operands import QuantKey
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import block_sides
 from tilewright.ops.gemm.plan.choice import choose
@@ -30,6 +31,12 @@ def _of_experts(layout: Layout, step: int = 1, start: int = 0) -> Matrix:
     return Matrix(layout.dtype, experts, 0, col * step, offset)
 
 
+def _matrices(quant: QuantKey, batch_dims: int) -> tuple[Any, QuantLayout]:
+    turned = [x.transposed() if x and quant.transposed else x for x in map(Layout.of, quant.stored)]
+    matrices: Any = [x and fold(x, batch_dims) for x in turned]
+    return matrices[0], quant.layout(quant.transposed, *matrices[1:])
+
+
 class Layer:
     """`chosen` has each GEMM's launch and plan, and `merges` says which are `_merged`."""
 
@@ -43,6 +50,8 @@ class Layer:
         self.format = FORMATS[key.input_dtype] if key.input_dtype else None
         pairs = zip(key.quants, key.static, strict=True)
         self.blocks = [quant and quant.input_block(static) for quant, static in pairs]
+        if key.of_x:
+            self.blocks[FIRST] = None
         (tokens, top_k), (experts, hidden, inner) = layouts.topk_ids.shape, layouts.down.shape
         self.pairs, self.sizes = max(tokens, 1) * top_k, (hidden, inner)
         self.spreads = key.weight_on_input or layouts.input_smooth is not None
@@ -59,12 +68,7 @@ class Layer:
 
     def _weight(self, which: int) -> tuple[Any, QuantLayout | None]:
         quant = self.key.quants[which]
-        if quant is None:
-            return fold(self.layouts[1 + which], 1), None
-        parts = map(Layout.of, quant.stored)
-        turned = [x.transposed() if x and quant.transposed else x for x in parts]
-        matrices: Any = [x and fold(x, 1) for x in turned]
-        return matrices[0], quant.layout(quant.transposed, *matrices[1:])
+        return _matrices(quant, 1) if quant else (fold(self.layouts[1 + which], 1), None)
 
     def _plain_input(self, which: int) -> Any:
         if which == FIRST and not self.spreads:
@@ -73,6 +77,8 @@ class Layer:
 
     def _input(self, which: int, rows: int) -> tuple[Any, QuantLayout | None]:
         k, format, block = self.sizes[which], self.format, self.blocks[which]
+        if which == FIRST and self.key.of_x:
+            return _matrices(self.key.of_x, 0)
         if format and block:
             block_k = block_sides(block, (rows, k))[1]
             scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
@@ -114,6 +120,8 @@ class Layer:
     def _merged(self, which: int) -> GemmProblem | None:
         """As a GEMV that quantizes its own input, and as the second adds up a token's results."""
         format, block = self.format, self.blocks[which]
+        if which == FIRST and self.key.of_x:
+            return None
         problem = self._gemm(which)
         how, quants = cast(Grouping, problem.grouping), (None, problem.quants[1])
         if format and block:

@@ -31,9 +31,13 @@ def _local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
 
 
 def experts(
-    t: Tensors, key: MoeKey, numbers: Sequence[float], rounded: Callable[[int, Tensor], Tensor]
+    t: Tensors,
+    key: MoeKey,
+    numbers: Sequence[float],
+    rounded: Callable[[int, Tensor], Tensor],
+    dtype: torch.dtype,
 ) -> Tensor:
-    """`rounded` makes the input of GEMM 0 or 1."""
+    """`rounded` makes the input of GEMM 0 or 1, and `dtype` is that of their results."""
     ids = _local_ids(t.topk_ids, t.expert_map)
     total = t.x.new_zeros(t.x.shape, dtype=torch.float32)
     for e in ids[(ids >= 0) & (ids < len(t.down))].unique().tolist():
@@ -44,11 +48,11 @@ def experts(
         sums = _linear(rows, t.gate_up[e], t.gate_up_bias, e)
         accs = halves(sums, key.interleaved, key.epilogue.num_accs)
         smooth = [] if t.hidden_smooth is None else [t.hidden_smooth[e]]
-        hidden = key.epilogue._replace(bias=False).evaluate(accs, smooth, numbers).to(t.x.dtype)
+        hidden = key.epilogue._replace(bias=False).evaluate(accs, smooth, numbers).to(dtype)
         down = t.down[e]
         if isinstance(down, Quantized) and down.perm is not None:
             hidden, down = hidden[:, down.perm], unpermuted(down)
         y = _linear(rounded(1, hidden), down, t.down_bias, e)
         y = y if key.weight_on_input else y * weights
-        total.index_add_(0, tokens, y.to(t.x.dtype).float())
-    return total.to((t.x if t.out is None else t.out).dtype)
+        total.index_add_(0, tokens, y.to(dtype).float())
+    return total.to(dtype if t.out is None else t.out.dtype)

@@ -20,7 +20,8 @@ def rms_norm(
     total: Tensor | None = None,
     later_weight: Tensor | None = None,
     first_heads: int = 0,
-    fp8_block: Block | None = None,
+    format: str | None = None,
+    block: Block = (1, -1),
     scale: Tensor | None = None,
 ) -> Tensor:
     """Each head of `x [tokens, heads, D]` over its root mean square, times `weight [D]`.
@@ -29,10 +30,11 @@ def rms_norm(
         addend: Added to `x` first, in place. With one head, the sum of `[tokens, terms, D]`.
         total: Takes that sum, in place of `x`.
         later_weight: Stands in for `weight` after the `first_heads`.
-        fp8_block: Quantize the result, as `[tokens * heads, D]`, with this block.
-        scale: A static scale for that, `[1, 1]`.
+        format: One of 8 bits, for a `Quantized` result `[tokens * heads, D]`.
+        block: `(1, -1)` or `(1, a power of two)`.
+        scale: A static one, `[1, 1]`, in place of the block.
     """
     tensors = (x, weight, later_weight, addend, total, scale)
     keys = [None if t is None else key_of(name, t) for name, t in zip(NAMES, tensors, strict=True)]
     check_untracked("rms_norm", NAMES, tensors)
-    return Norm.of(mode.now, fp8_block, *keys).run(tensors, float(eps), first_heads)
+    return Norm.of(mode.now, format, block, *keys).run(tensors, float(eps), first_heads)

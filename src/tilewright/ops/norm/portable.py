@@ -3,31 +3,36 @@
 import triton
 import triton.language as tl
 
-from tilewright.device.codes import encode
 from tilewright.device.pdl import await_inputs, prefetch_rows
-from tilewright.device.scales import FLOAT32_MAX, choose_scales, divided
+from tilewright.device.rounding import codes_of, finite_sizes
+from tilewright.device.scales import choose_scales
 from tilewright.runtime.triton.interpreter import narrow, widen
 
 
 @triton.jit
-def store_fp8(
-    values: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, HOW: tl.constexpr
+def store_codes(
+    values: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    static: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROUNDING: tl.constexpr,
 ) -> None:
-    """One row's codes, as `tilewright_quantize` finds them. `HOW` is a `launch.Rounding`."""
-    BLOCK: tl.constexpr = HOW.block
-    FORMAT: tl.constexpr = HOW.format
+    """One row's codes and scales, as `tilewright_quantize` finds them."""
+    BLOCK: tl.constexpr = ROUNDING.block
+    FORMAT: tl.constexpr = ROUNDING.format
     BLOCKS: tl.constexpr = values.numel // BLOCK
     values, blocks = values.reshape(BLOCKS, BLOCK), tl.arange(0, BLOCKS)[:, None]
-    if HOW.static:
-        scale = tl.load(scales + blocks * 0)
+    if static is None:
+        scale, _ = choose_scales(tl.max(finite_sizes(values), 1, keep_dims=True), None, FORMAT)
     else:
-        sizes = tl.where(tl.abs(values) <= FLOAT32_MAX, tl.abs(values), 0.0)
-        scale, _ = choose_scales(tl.max(sizes, 1, keep_dims=True), None, FORMAT)
+        scale = tl.load(static + blocks * 0)
+    if not FORMAT.has_nan:
+        spoiled = tl.max((values != values).to(tl.int32), 1, keep_dims=True) > 0
+        tl.store(scales + blocks, tl.where(spoiled, float("nan"), scale), blocks * BLOCK < WIDTH)
+    elif static is None:
         tl.store(scales + blocks, scale, blocks * BLOCK < WIDTH)
-    if HOW.converts:
-        codes = divided(values, scale).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
-    else:
-        codes = encode(divided(values, scale), 0, FORMAT).to(tl.uint8)
+    codes = codes_of(values, scale, ROUNDING).to(out.dtype.element_ty)
     cols = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     tl.store(out + cols, codes, cols < WIDTH)
 
@@ -39,6 +44,7 @@ def tilewright_norm(
     later_weight: tl.tensor,
     addend: tl.tensor,
     total: tl.tensor,
+    static: tl.tensor,
     out: tl.tensor,
     out_scales: tl.tensor,
     eps: tl.tensor,
@@ -82,5 +88,5 @@ def tilewright_norm(
     if ROUNDING is None:
         tl.store(out + row * WIDTH + cols, normed, real)
     else:
-        out_scales += 0 if ROUNDING.static else row * tl.cdiv(WIDTH, ROUNDING.block)
-        store_fp8(widen(normed), out + row * WIDTH, out_scales, WIDTH, ROUNDING)
+        out_scales += row * tl.cdiv(WIDTH, ROUNDING.block)
+        store_codes(widen(normed), out + row * WIDTH, out_scales, static, WIDTH, ROUNDING)

@@ -10,8 +10,11 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import wgmma
-from tilewright.ops.gemm.plan.hopper.configs import FP8_TYPES, Dequant, KernelConfig
+from tilewright.ops.gemm.plan.hopper.configs import Dequant, KernelConfig
+from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES
 from tilewright.runtime.triton.v3_8 import inline_asm
+
+LOAD_ROWS = gl.constexpr("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];")
 
 
 class Factors(NamedTuple):
@@ -35,6 +38,29 @@ def swizzled(row: gl.tensor, byte: gl.tensor, BYTE: gl.constexpr, CFG: gl.conste
 
 
 @gluon.jit
+def _mixed(inside: gl.tensor, outside: gl.tensor, MASK: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xe4;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [inside, outside, MASK], gl.int32, True, 1)
+
+
+@gluon.jit
+def pairs_in(word: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """Those of a shuffled word, which lie 8 apart along K.
+
+    The fields of e2m1 move to where the 16-bit type has them, for two pairs at a time.
+    """
+    SIGNS: gl.constexpr = (0x88008800 if CFG.dequant.type == "bf16" else 0x80808080) - 2**32
+    if CFG.dequant.format.lowest is not None:
+        return word, word >> 8, word >> 4, word >> 12
+    elif CFG.dequant.type == "bf16":
+        high, low = _mixed(word, word >> 6, SIGNS), _mixed(word << 8, word << 2, SIGNS)
+        return low << 4, high << 4, low, high
+    else:
+        odd, even = _mixed(word, word >> 3, SIGNS), _mixed(word << 4, word << 1, SIGNS)
+        return even << 8, even, odd << 8, odd
+
+
+@gluon.jit
 def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
     """The codes of a run from `K` on, in the 64 rows from `top` on. A pair starts at bits 0 and 16.
 
@@ -46,11 +72,9 @@ def load_run(stage: gl.tensor, top: gl.tensor, K: gl.constexpr, CFG: gl.constexp
     END: gl.constexpr = K + CFG.dequant.run
     pairs: gl.tuple = ()
     if CFG.dequant.shuffled:  # `prepack` has put a thread's codes for 32 of K into one word.
-        TEXT: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
         for k in gl.static_range(K, END, 32):
             at = stage + swizzled(top + (lane & 15), 0, k // 2, CFG)
-            words = inline_asm(TEXT, "=r,=r,r,~{memory}", [at], TYPE)
-            pairs += (words, words >> 4, words >> 8, words >> 12)
+            pairs += pairs_in(inline_asm(LOAD_ROWS, "=r,=r,r,~{memory}", [at], TYPE), CFG)
     else:
         for k in gl.static_range(K, END, 8):
             at = stage + swizzled(top + (lane >> 2), (lane & 3) * (BITS // 4), k * BITS // 8, CFG)
@@ -81,10 +105,12 @@ def factors_of(scale: gl.tensor, zero: gl.tensor, CFG: gl.constexpr) -> Factors:
     DTYPE: gl.constexpr = gl.bfloat16 if CFG.dequant.type == "bf16" else gl.float16
     if CFG.dequant.scaling == "float32" or CFG.dequant.scaling == "unit":
         scales = scale.to(gl.int32, bitcast=True)
+    elif CFG.dequant.scaling == "one term":
+        scales = _pair(scale, scale, CFG)
     else:
         scales = _pair(scale, scale - scale.to(DTYPE).to(gl.float32), CFG)
     if zero is None:
-        return Factors(scales, blank(CFG))
+        return Factors(scales, gl.zeros_like(scales))
     else:
         top = CFG.dequant.base + 15 - zero
         if CFG.dequant.scaling == "unit":
@@ -105,11 +131,13 @@ def _exact_text(how: Dequant) -> str:
     if kind == "int8":  # The sign bit counts against the other seven.
         return f"""prmt.b32 y, $1, 0, 0x4140; lop3.b32 x, y, 0x7f007f, {base}, 0xea;
             lop3.b32 y, y, 0x800080, {base}, 0xea; sub.{half}x2 x, x, y;"""
-    if kind == "mxfp4":  # With its fields in place, the number is off only by the biases.
+    if how.format.bits == 4:  # With its fields in place, e2m1 is off only by the biases.
         shift, biases = (6, 0x7E80) if half == "bf16" else (9, 0x7400)
-        return f"""shl.b32 x, $1, {shift}; and.b32 x, x, {0x70007 << shift}; shl.b32 y, $1, 12;
-            lop3.b32 x, y, 0x80008000, x, 0xea;
-            mov.b32 y, {biases * 0x10001}; mul.{half}x2 x, x, y;"""
+        placed = f"and.b32 x, $1, {0x80008000 | 0x70007 << shift};"
+        if not how.shuffled:
+            placed = f"""shl.b32 x, $1, {shift}; and.b32 x, x, {0x70007 << shift};
+                shl.b32 y, $1, 12; lop3.b32 x, y, 0x80008000, x, 0xea;"""
+        return f"{placed} mov.b32 y, {biases * 0x10001}; mul.{half}x2 x, x, y;"
     text = f"cvt.u16.u32 a, $1; cvt.rn.f16x2.{FP8_TYPES[how.format.storage]}x2 x, a;"
     return text + (_widen_text() + "prmt.b32 x, u, v, 0x7632;") * (half == "bf16")
 

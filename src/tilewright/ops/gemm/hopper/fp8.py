@@ -107,6 +107,32 @@ def load_scales(
 
 
 @gluon.jit
+def first_scales(
+    sources: gl.tuple, shape: Shape, item: WorkItem, corner: Corner, CFG: gl.constexpr
+) -> tuple[Four, Four]:
+    m_at, n_at = places_of_m(sources[0], corner, CFG), places_of_n(sources[1], corner, CFG)
+    return (
+        load_scales(m_at, sources, shape, item.k_begin, 0, False, CFG),
+        load_scales(n_at, sources, shape, item.k_begin, 1, False, CFG),
+    )
+
+
+@gluon.jit
+def scaled_sums(acc: wgmma.Acc, of_m: Four, of_n: Four, CFG: gl.constexpr) -> wgmma.Acc:
+    """By those of the scales that span all of K."""
+    scaled: gl.tuple = ()
+    for i in gl.static_range(len(acc)):
+        total = acc[i]
+        if CFG.scales[0] == "sum":
+            total *= widened(of_m, 0, CFG)[i // CFG.tile.chunks][:, None]
+        if CFG.scales[1] == "sum":
+            row = widened(of_n, 1, CFG)[i % CFG.tile.chunks][None, :]
+            total *= gl.convert_layout(row, total.type.layout)
+        scaled += (total,)
+    return scaled
+
+
+@gluon.jit
 def await_stage(now: Step, CFG: gl.constexpr) -> None:
     if not now.landed:
         ptx.barrier_wait(ring.barrier_at(ring.FULL + now.cursor.stage, CFG), now.cursor.phase)
@@ -121,12 +147,29 @@ def leave_stage(shape: Shape, now: Step, following: Cursor, CFG: gl.constexpr) -
 
 
 @gluon.jit
+def issue_block(
+    parts: wgmma.Acc,
+    shape: Shape,
+    now: Step,
+    top: gl.tensor,
+    BLOCK: gl.constexpr,
+    CFG: gl.constexpr,
+) -> wgmma.Acc:
+    if CFG.tile.turns != "":
+        ring.take_turn(top // CFG.tile.group_rows, gl.to_tensor(True))
+    parts = wgmma.issue_fresh(parts, now.operands, top + BLOCK * 64, shape.width, CFG)
+    if CFG.tile.turns != "":
+        ring.give_turn(top // CFG.tile.group_rows, gl.to_tensor(True), CFG)
+    return parts
+
+
+@gluon.jit
 def start_step(
     parts: wgmma.Acc, shape: Shape, now: Step, top: gl.tensor, CFG: gl.constexpr
 ) -> wgmma.Acc:
     """Start the products of a step's first block."""
     await_stage(now, CFG)
-    return wgmma.issue_fresh(parts, now.operands, top, shape.width, CFG)
+    return issue_block(parts, shape, now, top, 0, CFG)
 
 
 @gluon.jit
@@ -146,13 +189,12 @@ def finish_step(
     of_m = [pick(four, step, OF_M) for four in held[0]] if CFG.scales[0] != "sum" else held[0]
     of_n = picked_of_n(held[1], step, CFG) if CFG.scales[1] != "sum" else held[1]
     if CFG.scales_steps:
-        # Nothing arrives there, so it returns at once. But `ptxas` moves no work past a wait.
-        ptx.barrier_wait(ring.barrier_at(ring.TURN, CFG), gl.to_tensor(1))
+        ring.keep_order(CFG)
     following = ring.advance(now.cursor, shape)
     added: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
         if block > 0:
-            parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, CFG)
+            parts = issue_block(parts, shape, now, top, block, CFG)
         parts = wgmma.drain(parts)
         if block == BLOCKS - 1:
             landed = leave_stage(shape, now, following, CFG)
@@ -177,13 +219,10 @@ def multiply(
     From one block's products to the next, a group should do nothing but add. So scales are fetched
     while products run.
     """
-    BLOCKS: gl.constexpr = CFG.tile.blocks
     CHUNKS: gl.constexpr = CFG.tile.chunks
     M_STEPS: gl.constexpr = CFG.scales[0] != "sum"
     N_STEPS: gl.constexpr = CFG.scales[1] != "sum"
-    m_at, n_at = places_of_m(sources[0], corner, CFG), places_of_n(sources[1], corner, CFG)
-    m_next = load_scales(m_at, sources, shape, item.k_begin, 0, False, CFG)
-    n_next = load_scales(n_at, sources, shape, item.k_begin, 1, False, CFG)
+    m_next, n_next = first_scales(sources, shape, item, corner, CFG)
     acc, top = wgmma.zeros(CFG), group * CFG.tile.group_rows
     now = Step(cursor, ring.operands_at(shape, cursor.stage, CFG), gl.to_tensor(False))
     parts, steps = acc[:CHUNKS], item.k_end - item.k_begin
@@ -200,13 +239,4 @@ def multiply(
             for step in range(first + 1, gl.minimum(first + 4, steps)):
                 parts = start_step(parts, shape, now, top, CFG)
                 acc, parts, now = finish_step(acc, parts, held, step, shape, now, top, CFG)
-    scaled: gl.tuple = ()
-    for i in gl.static_range(BLOCKS * CHUNKS):
-        total = acc[i]
-        if not M_STEPS:
-            total *= widened(m_next, 0, CFG)[i // CHUNKS][:, None]
-        if not N_STEPS:
-            row = widened(n_next, 1, CFG)[i % CHUNKS][None, :]
-            total *= gl.convert_layout(row, total.type.layout)
-        scaled += (total,)
-    return scaled, now.cursor
+    return scaled_sums(acc, m_next, n_next, CFG), now.cursor

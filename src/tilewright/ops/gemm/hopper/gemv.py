@@ -16,7 +16,8 @@ from tilewright.device.epilogue import Block, Output, Result, finish, load_aux, 
 from tilewright.device.groups import Groups
 from tilewright.device.partition import divide
 from tilewright.device.pdl import await_inputs
-from tilewright.device.scales import FLOAT32_MAX, choose_scales, divided
+from tilewright.device.rounding import finite_sizes
+from tilewright.device.scales import choose_scales, divided
 
 
 class Sizes(NamedTuple):
@@ -37,7 +38,7 @@ class Blocks(NamedTuple):
 
 
 @gluon.constexpr_function
-def _layout(threads: tuple[int, ...], elements: int = 0) -> gl.BlockedLayout:
+def layout_of(threads: tuple[int, ...], elements: int = 0) -> gl.BlockedLayout:
     """For so many threads along each dimension, which hold a vector's `elements` if it has any."""
     lanes, left = [1, 1, 1], 32
     for dim in (2, 0, 1):
@@ -50,7 +51,7 @@ def _layout(threads: tuple[int, ...], elements: int = 0) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _along(dim: int, layout: gl.BlockedLayout) -> Any:
+def along(dim: int, layout: gl.BlockedLayout) -> Any:
     for other in reversed(range(len(layout.order))):
         layout = layout if other == dim else gl.SliceLayout(other, layout)
     return layout
@@ -58,7 +59,7 @@ def _along(dim: int, layout: gl.BlockedLayout) -> Any:
 
 @gluon.jit
 def indices(SLOTS: gl.constexpr, ROWS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    slots, rows = gl.arange(0, SLOTS, _along(0, LAYOUT)), gl.arange(0, ROWS, _along(1, LAYOUT))
+    slots, rows = gl.arange(0, SLOTS, along(0, LAYOUT)), gl.arange(0, ROWS, along(1, LAYOUT))
     return slots[:, None, None], rows[None, :, None]
 
 
@@ -80,12 +81,12 @@ def rows_of_b(cols: gl.tensor, n: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_vectors(
-    starts: gl.tensor, live: gl.tensor, POLICY: gl.constexpr, CFG: gl.constexpr
+    starts: gl.tensor, live: gl.tensor, COUNT: gl.constexpr, POLICY: gl.constexpr, CFG: gl.constexpr
 ) -> gl.tensor:
-    LAYOUT: gl.constexpr = _layout(CFG.tiling.loading, CFG.tiling.vector)
+    LAYOUT: gl.constexpr = layout_of(CFG.tiling.loading, COUNT)
     starts = gl.convert_layout(starts, gl.SliceLayout(3, LAYOUT), True)[:, :, :, None]
     live = gl.convert_layout(live, gl.SliceLayout(3, LAYOUT), True)[:, :, :, None]
-    at = starts + gl.arange(0, CFG.tiling.vector, _along(3, LAYOUT))[None, None, None, :]
+    at = starts + gl.arange(0, COUNT, along(3, LAYOUT))[None, None, None, :]
     return gl.load(at, live, 0, eviction_policy=POLICY)
 
 
@@ -93,7 +94,7 @@ def load_vectors(
 def quantized(values: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """The codes and scales that `tilewright_quantize` gives. Eight lanes in a run hold a block."""
     TEXT: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
-    size = gl.max(gl.where(gl.abs(values) <= FLOAT32_MAX, gl.abs(values), 0.0), 3)
+    size = gl.max(finite_sizes(values), 3)
     for level in gl.static_range(3):
         other = gl.inline_asm_elementwise(TEXT, "=r,r,r", [size, 1 << level], gl.float32, False, 1)
         size = gl.maximum(size, other)
@@ -116,10 +117,10 @@ def add_up(total: gl.tensor, terms: gl.tensor) -> gl.tensor:
 def multiply(
     a: gl.tensor,
     b: gl.tensor,
-    scales: gl.tensor,
+    sources: gl.tuple,
     groups: Groups,
     sizes: Sizes,
-    blocks: Blocks,
+    layouts: gl.tuple,
     corner: gl.tuple,
     n: gl.tensor,
     CFG: gl.constexpr,
@@ -128,15 +129,16 @@ def multiply(
     """Each thread's part of the sums. With settled ids, the first weights precede the wait."""
     T: gl.constexpr = CFG.tiling
     ACCS: gl.constexpr = CFG.all_accs
-    LAYOUT: gl.constexpr = _layout(T.loading)
+    LAYOUT: gl.constexpr = layout_of(T.loading)
     first, left = corner
     slots, rows = indices(T.slots, T.rows, LAYOUT)
-    ks = gl.arange(0, T.vectors, _along(2, LAYOUT))[None, None, :] * T.vector
+    ks = gl.arange(0, T.vectors, along(2, LAYOUT))[None, None, :] * T.vector
     experts, known = experts_of(groups, first, slots, sizes)
     a += divide(first + slots, groups.repeats)[0].to(gl.int64) * sizes.a_stride
     b += experts.to(gl.int64) * sizes.b.batch
     starts = [b + row.to(gl.int64) * sizes.b.row for row in rows_of_b(left + rows, n, CFG)]
-    if scales is not None:
+    if len(sources) > 0:
+        scales, blocks = sources[0], layouts[0]
         scaled = rows_of_b(left + indices(T.slots, CFG.scaled_rows, LAYOUT)[1], n, CFG)
         scales += experts.to(gl.int64) * blocks.strides.batch
         lines = [divide(row, blocks.rows)[0].to(gl.int64) * blocks.strides.row for row in scaled]
@@ -146,19 +148,19 @@ def multiply(
         k = step * T.k + ks
         live = known & (k < sizes.k)
         if not CFG.settled:
-            x = load_vectors(a + k, live, "", CFG)
-        ws = [load_vectors(start + k, live, "evict_first", CFG) for start in starts]
-        if scales is not None:
+            x = load_vectors(a + k, live, T.vector, "", CFG)
+        ws = [load_vectors(start + k, live, T.vector, "evict_first", CFG) for start in starts]
+        if len(sources) > 0:
             at = scales + (k >> blocks.k_bits) * blocks.strides.col
             factors = [gl.load(at + line, live, 0) for line in lines]
         await_inputs(DEPENDENT)
         if CFG.settled:
-            x = load_vectors(a + k, live, "", CFG)
+            x = load_vectors(a + k, live, T.vector, "", CFG)
         x, scale = x.to(gl.float32), 1.0
         if CFG.input_format is not None:
             x, scale = quantized(x, CFG)
             scale = gl.convert_layout(scale, LAYOUT, True)
-        if scales is None:
+        if len(sources) == 0:
             acc = [add_up(acc[i], ws[i].to(gl.float32) * x) for i in ACCS]
         else:
             terms = [w.to(gl.float8e4nv, bitcast=True).to(gl.float32) * x for w in ws]
@@ -172,20 +174,24 @@ def multiply(
 def tilewright_hopper_gemv(
     a: gl.tensor,
     b: gl.tensor,
-    scales: gl.tensor,
+    scales: gl.tuple,
     out: gl.tensor,
     aux: gl.tuple,
     numbers: gl.tuple,
     groups: Groups,
     sizes: Sizes,
-    blocks: Blocks,
+    blocks: gl.tuple,
     result: Result,
+    MAINLOOP: gl.constexpr,
     EPILOGUE: gl.constexpr,
     CFG: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    """Each slot's results are rounded to `a`'s dtype, as a tile's are, and then added up."""
-    LAYOUT: gl.constexpr = _layout(CFG.tiling.finishing)
+    """Each slot's results are rounded to `a`'s dtype, as a tile's are, and then added up.
+
+    `scales` are the weights' scales and zero points, if they have any, and `blocks` their layouts.
+    """
+    LAYOUT: gl.constexpr = layout_of(CFG.tiling.finishing)
     AUX: gl.constexpr = CFG.all_aux
     col, row = divide(gl.program_id(0), sizes.rows)  # Rows with the same expert meet in L2.
     first, left, output = (
@@ -199,7 +205,7 @@ def tilewright_hopper_gemv(
     experts, known = experts_of(groups, first, slots, sizes)
     block = Block(experts, first, left, slots, cols, first + sizes.slots, result.n)
     early = [load_aux(output, i, block) for i in AUX]
-    parts = multiply(a, b, scales, groups, sizes, blocks, (first, left), result.n, CFG, DEPENDENT)
+    parts = MAINLOOP(a, b, scales, groups, sizes, blocks, (first, left), result.n, CFG, DEPENDENT)
     acc = [gl.sum(gl.convert_layout(part, LAYOUT), 2, keep_dims=True) for part in parts]
     values = finish(acc, early, Output(a, aux, numbers, result), EPILOGUE).to(gl.float32)
     total = gl.sum(gl.where(known, values, 0.0), 0, keep_dims=True)

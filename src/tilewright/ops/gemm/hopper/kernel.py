@@ -51,6 +51,8 @@ def consume(
     TURNS: gl.constexpr = 2 if CFG.tile.pingpong else 1
     ring.join_cluster(launched)
     work, share = my_share(work, groups, launched, CFG)
+    if CFG.tile.turns != "":
+        ring.give_turn(group, group == CFG.tile.warpgroups - 1, CFG)
     start, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
     cursor: gl.tuple = (start, gl.to_tensor(0)) if CFG.tile.smem_scales else start
     # Groups that alternate take whole tiles in turn: one's epilogue hides behind the other's loop.
@@ -89,7 +91,10 @@ def consume(
                 acc, complete = fix_up(
                     acc, fixup, work, share, item, live, partials.save, partials.add_saved
                 )
-        if complete:
+        if CFG.scaled_chunks > 0:
+            trade = (shape, group, index // TURNS)
+            output.write_in_blocks(acc, early, live, outlet, region, trade, EPILOGUE, CFG)
+        elif complete:
             slot = output.write_results(acc, early, live, outlet, slot, region, EPILOGUE, CFG)
     if CFG.by_tma:
         tma.store_wait(0)

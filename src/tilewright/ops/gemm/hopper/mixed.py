@@ -30,7 +30,7 @@ def load_stretch(
     loaded: gl.tuple = ()
     for unit in gl.static_range(0, UNITS, 4):
         four: gl.tuple = ()
-        for i in gl.static_range(len(sources)):
+        for i in gl.static_range(len(at)):
             first, layout = step * UNITS + unit, sources[i].layout
             four += (load_four(at[i], layout, shape, first, UNITS, OF_M, GOES_ON or unit > 0),)
         loaded, at = loaded + (four,), [one.at for one in four]
@@ -54,6 +54,12 @@ def add_scaled(acc: wgmma.Acc, parts: wgmma.Acc, factors: gl.tuple, CFG: gl.cons
     CHUNKS: gl.constexpr = CFG.tile.all_chunks
     scales = [of_block.scale.to(gl.float32, bitcast=True)[:, None] for of_block in factors]
     return [acc[i] + parts[i] * scales[i // CFG.tile.chunks] for i in CHUNKS]
+
+
+@gluon.jit
+def by_rows(acc: wgmma.Acc, scales: gl.tuple, CFG: gl.constexpr) -> wgmma.Acc:
+    CHUNKS: gl.constexpr = CFG.tile.all_chunks
+    return [acc[i] * scales[i // CFG.tile.chunks][:, None] for i in CHUNKS]
 
 
 @gluon.jit
@@ -123,10 +129,12 @@ def multiply(
     group: gl.tensor,
     CFG: gl.constexpr,
 ) -> tuple[wgmma.Acc, Cursor]:
-    """`sources` are those of MMA-M's scales, and of its zero points if it has any."""
+    """`sources` are those of MMA-M's scales, and of any zero points or global scales."""
     BLOCKS: gl.constexpr = CFG.tile.all_blocks
     STRETCH: gl.constexpr = max(4 // CFG.dequant.units, 1)  # steps whose scales are loaded at once
     at = [places_of_m(source, corner, CFG) for source in sources]
+    if CFG.dequant.global_scale:
+        whole, at = [gl.load(place) for place in at[1]], at[:1]
     coming = load_stretch(sources, at, shape, item.k_begin, False, CFG)
     acc, previous, steps = wgmma.zeros(CFG), 0, item.k_end - item.k_begin
     parts = (acc, acc)
@@ -146,7 +154,7 @@ def multiply(
         acc = wgmma.drain(acc)
         ring.release(shape, previous, True, CFG)
     if CFG.dequant.scaling == "sum":
-        CHUNKS: gl.constexpr = CFG.tile.all_chunks
-        scales = [widen_scale(x, CFG.scale_formats[0])[:, None] for x in coming[0][0].stored]
-        acc = [acc[i] * scales[i // CFG.tile.chunks] for i in CHUNKS]
+        acc = by_rows(acc, [widen_scale(x, CFG.scale_formats[0]) for x in coming[0][0].stored], CFG)
+    if CFG.dequant.global_scale:
+        acc = by_rows(acc, whole, CFG)
     return acc, cursor

@@ -12,7 +12,9 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from tilewright.device.epilogue import Output, finish, load_aux, store
 from tilewright.device.hopper import ptx
+from tilewright.device.rounding import codes_of
 from tilewright.ops.gemm.hopper import wgmma
+from tilewright.ops.gemm.hopper.block_scales import find_scales
 from tilewright.ops.gemm.hopper.regions import Region, blank, block_of, box_of, tensor_map_at, unzip
 from tilewright.runtime.triton.interpreter import widen
 
@@ -130,13 +132,56 @@ def store_in_lines(
     outlet: Outlet, values: gl.tensor, region: Region, CHUNK: gl.constexpr, CFG: gl.constexpr
 ) -> None:
     """For an output that TMA cannot write. A slot turns the chunk, so that stores coalesce."""
-    LANES: gl.constexpr = min(32, CFG.out_cols)
-    ALONG_N: gl.constexpr = gl.BlockedLayout([1, 1], [32 // LANES, LANES], [4, 1], [1, 0])
-    ALONG_M: gl.constexpr = gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1])
+    RUN: gl.constexpr = 1 if CFG.rounding is None else min(values.numel // 128, 16)
+    LANES: gl.constexpr = min(32, (CFG.out_cols if CFG.store == "along_n" else CFG.out_rows) // RUN)
+    ALONG_N: gl.constexpr = gl.BlockedLayout([1, RUN], [32 // LANES, LANES], [4, 1], [1, 0])
+    ALONG_M: gl.constexpr = gl.BlockedLayout([RUN, 1], [LANES, 32 // LANES], [1, 4], [0, 1])
     LAYOUT: gl.constexpr = ALONG_N if CFG.store == "along_n" else ALONG_M
     buffer = chunk_in(outlet, CHUNK % CFG.tile.slots, CFG)
     buffer.store(values)
     store(outlet.output, block_of(region, CHUNK, LAYOUT, CFG), buffer.load(LAYOUT))
+
+
+@gluon.jit
+def results_of(
+    acc: wgmma.Acc,
+    early: gl.tuple,
+    outlet: Outlet,
+    region: Region,
+    CHUNK: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    CFG: gl.constexpr,
+) -> gl.tensor:
+    """As they are stored, or in float32 if their scales have yet to be found."""
+    AUX: gl.constexpr = CFG.all_aux
+    sums = unzip(acc[CHUNK], CFG)
+    aux = [aux_of(outlet, early[j], region, j, CHUNK, CFG) for j in AUX]
+    if CFG.rounding is None:
+        return finish(sums, aux, outlet.output, EPILOGUE)
+    elif CFG.rounding.static:
+        return codes_of(EPILOGUE(sums, aux, outlet.output.numbers), aux[-1], CFG.rounding)
+    else:
+        return EPILOGUE(sums, aux, outlet.output.numbers)
+
+
+@gluon.jit
+def write_in_blocks(
+    acc: wgmma.Acc,
+    early: gl.tuple,
+    live: gl.tuple,
+    outlet: Outlet,
+    region: Region,
+    trade: gl.tuple,
+    EPILOGUE: gl.constexpr,
+    CFG: gl.constexpr,
+) -> None:
+    """Finish all the chunks, find their blocks' scales, and store the live ones' codes."""
+    CHUNKS: gl.constexpr = CFG.tile.all_chunks
+    values = [results_of(acc, early, outlet, region, i, EPILOGUE, CFG) for i in CHUNKS]
+    scales = find_scales(values, outlet.output, region, *trade, CFG)
+    for i in gl.static_range(len(acc)):
+        if live[i]:
+            store_in_lines(outlet, codes_of(values[i], scales[i], CFG.rounding), region, i, CFG)
 
 
 @gluon.jit
@@ -151,14 +196,12 @@ def write_results(
     CFG: gl.constexpr,
 ) -> gl.tensor:
     """Finish the live chunks. Returns the next staging slot."""
-    AUX: gl.constexpr = CFG.all_aux
     if CFG.by_tma and CFG.tile.slot_for_each and not CFG.stages_aux:
         tma.store_wait(0)
         gl.barrier()  # The last tile has left the slots.
     for i in gl.static_range(len(acc)):
         if live[i]:
-            aux = [aux_of(outlet, early[j], region, j, i, CFG) for j in AUX]
-            values = finish(unzip(acc[i], CFG), aux, outlet.output, EPILOGUE)
+            values = results_of(acc, early, outlet, region, i, EPILOGUE, CFG)
             if CFG.store == "direct":
                 store(outlet.output, block_of(region, i, values.type.layout, CFG), values)
             elif not CFG.by_tma:

@@ -24,6 +24,7 @@ ENDED = gl.constexpr(2 * MAX_STAGES + 11)  # the kernel before has ended
 EARLY = gl.constexpr(2 * MAX_STAGES + 12)  # one for each stage: its static weights have landed
 WRITTEN, READ = EARLY, gl.constexpr(EARLY + 4)  # in their place, one of each for each scale buffer
 BARRIERS = gl.constexpr(BARRIER_BYTES // 8)
+NAMED_TURN = gl.constexpr(8)  # for each group, one of the hardware's own that Triton leaves free
 
 
 class Shape(NamedTuple):
@@ -137,6 +138,24 @@ def show_to_wgmma(CFG: gl.constexpr) -> None:
     """Once a stage is full. Gathered rows come through the generic proxy, and `wgmma` does not."""
     if CFG.gathered:
         inline_asm("fence.proxy.async.shared::cta;", "~{memory}")
+
+
+@gluon.jit
+def keep_order(CFG: gl.constexpr) -> None:
+    """`ptxas` moves no work past a wait. Without ping-pong, this one returns at once."""
+    ptx.barrier_wait(barrier_at(TURN, CFG), gl.to_tensor(1))
+
+
+@gluon.jit
+def take_turn(group: gl.tensor, really: gl.tensor) -> None:
+    """Groups in step would all multiply at once, and then all leave the tensor cores idle."""
+    inline_asm("@$1 bar.sync $0, 256;", "r,b,~{memory}", [NAMED_TURN + group, really])
+
+
+@gluon.jit
+def give_turn(group: gl.tensor, really: gl.tensor, CFG: gl.constexpr) -> None:
+    following = NAMED_TURN + (group + 1) % CFG.tile.warpgroups
+    inline_asm("@$1 bar.arrive $0, 256;", "r,b,~{memory}", [following, really])
 
 
 @gluon.jit

@@ -65,10 +65,15 @@ def places(
 
 
 @gluon.jit
+def rows_of_block(CFG: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(CFG)[0].type.layout))
+
+
+@gluon.jit
 def places_of_m(source: Source, corner: Corner, CFG: gl.constexpr) -> gl.tuple:
     """One tensor for each block of 64 rows."""
     BLOCKS: gl.constexpr = CFG.tile.all_blocks
-    rows = corner.mma_m + gl.arange(0, 64, gl.SliceLayout(1, wgmma.zeros(CFG)[0].type.layout))
+    rows = corner.mma_m + rows_of_block(CFG)
     return [places(source, corner, rows + 64 * block, "m", CFG) for block in BLOCKS]
 
 
@@ -123,3 +128,11 @@ def from_lane(held: gl.tensor, lane: gl.tensor) -> gl.tensor:
 def pick(held: gl.tensor, unit: gl.tensor, APART: gl.constexpr) -> gl.tensor:
     """The 32 bits of one of the four units."""
     return from_lane(held, ptx.special("%laneid") & (31 - 3 * APART) | (unit & 3) * APART)
+
+
+@gluon.jit
+def largest_of_four(held: gl.tensor) -> gl.tensor:
+    """Of the units of MMA-M's rows."""
+    lane = ptx.special("%laneid")
+    held = gl.maximum(held, from_lane(held, lane ^ 1))
+    return gl.maximum(held, from_lane(held, lane ^ 2))

@@ -13,7 +13,7 @@ from tilewright.device.codes import widen_scale
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work
 from tilewright.ops.gemm.hopper import ring, wgmma
-from tilewright.ops.gemm.hopper.fp8 import Step, await_stage, leave_stage
+from tilewright.ops.gemm.hopper.fp8 import Step, await_stage, issue_block, leave_stage
 from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Shape
 from tilewright.ops.gemm.hopper.scales import Source, places
@@ -128,7 +128,7 @@ def _step(
     following = ring.advance(now.cursor, shape)
     added: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
-        parts = wgmma.issue_fresh(parts, now.operands, top + block * 64, shape.width, CFG)
+        parts = issue_block(parts, shape, now, top, block, CFG)
         parts = wgmma.drain(parts)
         if block == BLOCKS - 1:
             landed = leave_stage(shape, now, following, CFG)

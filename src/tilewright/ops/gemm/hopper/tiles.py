@@ -59,7 +59,8 @@ def origin(
 def narrowed(shape: Shape, corner: Corner, CFG: gl.constexpr) -> Shape:
     """A tile is only as wide as its expert has rows."""
     if CFG.grouped == "n":
-        rows = corner.span.end - corner.span.first
-        return ring.with_width(shape, gl.maximum(rows + 7 & -8, CFG.widths.start))
+        STEP: gl.constexpr = CFG.widths.step
+        rows = corner.span.end - corner.span.first + (STEP - 1) & -STEP
+        return ring.with_width(shape, gl.maximum(rows, CFG.widths.start))
     else:
         return shape

@@ -25,9 +25,9 @@ def zeros(CFG: gl.constexpr) -> Acc:
 
 
 @gluon.constexpr_function
-def _in_place(registers: int, others: str) -> str:
+def _in_place(registers: int, others: str, kind: str = "=f") -> str:
     """Constraints that tie each register of the sums to itself."""
-    return ",".join(["=f"] * registers + [str(i) for i in range(registers)]) + others
+    return ",".join([kind] * registers + [str(i) for i in range(registers)]) + others
 
 
 @gluon.constexpr_function
@@ -51,11 +51,13 @@ def _registers(operands: Iterable[int]) -> str:
 @gluon.constexpr_function
 def _products(cfg: KernelConfig, width: int, blocks: int, ks: range, adds: bool) -> str:
     """The operands are the sums of `blocks` twice, B, the width's number, and then A."""
-    tile, each = cfg.tile, cfg.tile.acc_registers // cfg.tile.blocks
+    tile, each = cfg.tile, cfg.tile.product_registers
     b_operand, a_operand = 2 * blocks * each, 2 * blocks * each + 2
-    shape = f"m64n{width}k{32 // tile.itemsize}.f32.{cfg.types}"
+    cols, sums = width // tile.passes, "s32" if cfg.integer else "f32"
+    shape = f"m64n{cols}k{32 // tile.itemsize}.{sums}.{cfg.types}"
     transposes = [1 - cfg.m_along_k] * (not tile.code_bits) + [1 - cfg.n_along_k]
-    flags = ", 1, 1" + "".join([f", {flag}" for flag in transposes if tile.itemsize == 2])
+    flags = "".join([f", {flag}" for flag in transposes if tile.itemsize == 2])
+    flags = "" if cfg.integer else ", 1, 1" + flags
     n_lines = cfg.lines("n") if cfg.grouped else width
     lines = ["wgmma.fence.sync.aligned;"]
     for k in ks:
@@ -69,7 +71,7 @@ def _products(cfg: KernelConfig, width: int, blocks: int, ks: range, adds: bool)
                 lines.append(
                     _descriptor(a, a_operand, cfg.m_along_k, tile.rows, tile.k, block * 64, k)
                 )
-            acc = _registers(range(block * each, block * each + width // 2))
+            acc = _registers(range(block * each, block * each + cols // 2))
             keeps = 1 if adds or k > ks.start else 0 if len(cfg.widths) == 1 else "never"
             lines.append(f"wgmma.mma_async.sync.aligned.{shape} {acc}, {a}, b, {keeps}{flags};")
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned;"])
@@ -78,7 +80,7 @@ def _products(cfg: KernelConfig, width: int, blocks: int, ks: range, adds: bool)
 @gluon.constexpr_function
 def _text(cfg: KernelConfig, blocks: int, k_begin: int, k_end: int, adds: bool) -> str:
     cases = [_products(cfg, width, blocks, range(k_begin, k_end, 16), adds) for width in cfg.widths]
-    number = 2 * cfg.tile.acc_registers // cfg.tile.blocks * blocks + 1
+    number = 2 * cfg.tile.product_registers * blocks + 1
     if len(cases) > 1:
         labels = ", ".join([f"case{i}" for i in range(len(cases))])
         cases = [f"case{i}: {case} bra.uni done;" for i, case in enumerate(cases)]
@@ -133,14 +135,43 @@ def issue_run(
 
 
 @gluon.jit
+def issue_part(
+    parts: Acc,
+    a: gl.tuple,
+    stage: gl.tensor,
+    width: gl.tensor,
+    K: gl.constexpr,
+    ADDS: gl.constexpr,
+    CFG: gl.constexpr,
+) -> Acc:
+    """Start the products of `a`, which is as for `issue_run`, from `K` on, with no wait."""
+    END: gl.constexpr = K + 8 * len(a) // CFG.tile.blocks
+    return _issue(_text(CFG, CFG.tile.blocks, K, END, ADDS), parts, a, stage, width, CFG)
+
+
+@gluon.jit
+def _tied(TEXT: gl.constexpr, acc: Acc) -> Acc:
+    return inline_asm(TEXT, _in_place(len(acc) * acc[0].numel // 128, ""), acc, acc.type.types)
+
+
+@gluon.jit
 def drain(acc: Acc, BUT_LAST: gl.constexpr = False) -> Acc:
     """Wait for the products that have been started. Their sums must not be read before."""
-    KINDS: gl.constexpr = _in_place(len(acc) * acc[0].numel // 128, "")
-    TEXT: gl.constexpr = WAIT_FOR_PREVIOUS if BUT_LAST else "wgmma.wait_group.sync.aligned 0;"
-    return inline_asm(TEXT, KINDS, acc, acc.type.types)
+    return _tied(WAIT_FOR_PREVIOUS if BUT_LAST else "wgmma.wait_group.sync.aligned 0;", acc)
 
 
 @gluon.jit
 def pinned(acc: Acc) -> Acc:
     """Worked out by here. LLVM might put that off past the next `wgmma`, and spill its inputs."""
-    return inline_asm("", _in_place(len(acc) * acc[0].numel // 128, ""), acc, acc.type.types)
+    return _tied("", acc)
+
+
+@gluon.jit
+def pinned_codes(a: gl.tuple) -> gl.tuple:
+    return inline_asm("", _in_place(2 * len(a), "", "=r"), a, a.type.types)
+
+
+@gluon.jit
+def as_floats(chunk: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+    """Integer sums lie in the same registers as any others."""
+    return chunk.to(gl.int32, bitcast=True).to(gl.float32) if CFG.integer else chunk

@@ -13,7 +13,7 @@ import triton.language as tl
 from tilewright.device.arguments import Strides
 from tilewright.device.functions import device_function
 from tilewright.device.partition import Work
-from tilewright.ops.gemm.hopper import dense, fp8, mixed, smem_scales
+from tilewright.ops.gemm.hopper import dense, fp8, groupwise, int8, mixed, smem_scales
 from tilewright.ops.gemm.hopper.gather import Scattered
 from tilewright.ops.gemm.hopper.kernel import tilewright_hopper_gemm
 from tilewright.ops.gemm.hopper.loader import Operands
@@ -23,13 +23,16 @@ from tilewright.ops.gemm.launch import arguments
 from tilewright.ops.gemm.launch.tensor_maps import MAP_TYPES, geometries, tensor_maps
 from tilewright.ops.gemm.plan.hopper.configs import KernelConfig, in_words, kernel_config, unit_of
 from tilewright.ops.gemm.plan.hopper.load_policy import load_policy, prefetched_scales
-from tilewright.ops.gemm.plan.hopper.tilings import BARRIER_BYTES, Tiling
+from tilewright.ops.gemm.plan.hopper.pipelines import pipeline_of
+from tilewright.ops.gemm.plan.hopper.tilings import BARRIER_BYTES, TRADED_BYTES, Tiling
 from tilewright.ops.gemm.plan.launches import Launch
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, cdiv
 from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.triton.direct import Direct, direct
+
+PIPELINES = {"dense": dense, "mixed": mixed, "fp8": fp8, "int8": int8, "groupwise": groupwise}
 
 
 def _operands(problem: GemmProblem, swap_ab: bool) -> Operands:
@@ -46,7 +49,7 @@ def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]
     for operand, rows in zip(operands, _operands(problem, tiling.swap_ab), strict=False):
         if (quant := problem.quants[operand]) is None:
             continue
-        unit_bits = (quant.block_k // unit_of(problem, quant, tiling.config)).bit_length() - 1
+        unit_bits = (quant.block_k // unit_of(problem, tiling.config)).bit_length() - 1
         along_k = (max(unit_bits, 0), cdiv(problem.k, quant.block_k) - 1)
         for place, matrix in enumerate((quant.scale, quant.zero), 2 * operand - 4):
             if matrix:  # Unmarked, the strides compile the same kernel for any number of rows.
@@ -62,7 +65,7 @@ def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
     # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
     crowded = problem.dense and cfg.sharing and cfg.gated and cfg.aux
     return Shape(
-        hinted(tiling.width, 8),
+        hinted(tiling.width, 32 if problem.rounding and not tiling.swap_ab else 8),
         tiling.stages,
         tiling.stage_bytes,
         tiling.stage_bytes // 16,
@@ -86,8 +89,7 @@ class HopperKernel:
         sources = _sources(launch, tiling)
         self.aux_end = 3 + len(problem.aux)
         self.scale_places = [source[0] for source in sources]
-        pipeline = dense if problem.dense else mixed if cfg.dequant else fp8
-        pipeline = smem_scales if tiling.config.smem_scales else pipeline
+        pipeline = smem_scales if tiling.config.smem_scales else PIPELINES[pipeline_of(problem)]
         self.group_sizes, self.scattered = arguments.group_sizes(problem), None
         if cfg.gathered:
             self.scattered = (problem.a.row_stride * problem.a.dtype.itemsize, in_words(problem).k)
@@ -119,7 +121,9 @@ class HopperKernel:
             num_warps=4,
             maxnreg=tiling.config.registers,
         )
-        room = cfg.ring_offset - BARRIER_BYTES - tiling.config.scale_bytes
+        room = (
+            cfg.ring_offset - BARRIER_BYTES - tiling.config.scale_bytes - TRADED_BYTES * cfg.trades
+        )
         if self.compiled.metadata.shared > room:
             raise RuntimeError(f"the compiler took shared memory that the ring needs in {cfg}")
         staging_bytes = tiling.config.warpgroups * tiling.config.slots * cfg.slot_bytes

@@ -70,11 +70,12 @@ class PortableKernel:
             pairs = zip((problem.a, problem.b), problem.quants, strict=True)
             pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
         parts = (*tiling.shape, tiling.num_accs, pipeline, device_function(problem.epilogue))
+        constants = (*map(tl.constexpr, parts), problem.rounding and tl.constexpr(problem.rounding))
         work = Work(launch.grid, launch.partition)
         self.program = Program(
             tilewright_portable_gemm,
             (pointers, *arguments.stand_ins(launch)),
-            (operands, arguments.result_of(problem), work, *map(tl.constexpr, parts)),
+            (operands, arguments.result_of(problem), work, *constants),
             launch.partition.workers,
             target,
             gpu,

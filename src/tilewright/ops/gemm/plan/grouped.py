@@ -14,6 +14,7 @@ from tilewright.ops.gemm.plan.hopper import choice as hopper
 from tilewright.ops.gemm.plan.hopper import gemv_choice
 from tilewright.ops.gemm.plan.hopper.cost import Job, estimate, job_of
 from tilewright.ops.gemm.plan.hopper.gemv import Gemv
+from tilewright.ops.gemm.plan.hopper.pipelines import decoded, decodes_b
 from tilewright.ops.gemm.plan.hopper.tilings import Cluster, TileConfig, Tiling
 from tilewright.ops.gemm.plan.launches import Option
 from tilewright.ops.gemm.plan.problem import GemmProblem
@@ -54,15 +55,14 @@ def _veto(problem: GemmProblem, target: Target) -> str:
         return "it needs aligned rows along K"
     if problem.k * problem.a.dtype.itemsize % 16 or problem.a.row_stride >= 2**29:
         return "it gathers whole vectors of 16 bytes, from rows that are less than 2^29 apart"
-    if problem.quants[0] and not problem.quants[1]:
+    if decoded(problem) and not decodes_b(problem):
         return "it decodes only the weights"
     return hopper.veto(problem, target)
 
 
 def _narrows(config: TileConfig) -> bool:
-    """The kernel rounds an expert's rows up: to 8 for a width, to 32 for a wide tile's loads."""
-    widest = config.widths[-1]
-    return config.widths.step == 8 and (widest <= 32 or widest % 32 == 0)
+    """The kernel rounds an expert's rows up: to 32 for a wide tile's loads."""
+    return config.widths[-1] <= 32 or config.widths[-1] % 32 == 0
 
 
 def _serves(tiling: Tiling) -> bool:

@@ -85,6 +85,7 @@ class Launch(NamedTuple):
     grid: Grid
     partition: Partition
     target: Target
+    us: float  # as estimated
 
     @property
     def counters(self) -> int:
@@ -119,7 +120,7 @@ class WorkList(Sequence[list[WorkItem]]):
 
 
 def launch_of(option: Option, target: Target, *, row_major: bool = False) -> Launch:
-    _, problem, tiling, schedule = option
+    us, problem, tiling, schedule = option
     num_accs = problem.epilogue.num_accs
     tile, max_workers = tiling.tile(num_accs), tiling.max_workers(target)
     tiles_m, tiles_n = cdiv(problem.m, tile.m), cdiv(problem.n, tile.n)
@@ -132,11 +133,11 @@ def launch_of(option: Option, target: Target, *, row_major: bool = False) -> Lau
         grid = grid._replace(batch=1, tiles_m=most if how.sorted else problem.m // how.summed)
         grid = grid._replace(band=square)
     parts = partition(DataParallel() if tiling.one_tile_each else schedule, grid, max_workers)
-    return Launch(problem, tiling, grid, parts, target)
+    return Launch(problem, tiling, grid, parts, target, us)
 
 
 def plan_of(launch: Launch, schedule: Schedule, note: str) -> Plan:
-    problem, tiling, _, parts, target = launch
+    problem, tiling, _, parts, target, _ = launch
     tile = tiling.tile(problem.epilogue.num_accs)
     way = f"splitk{parts.team_size}" if isinstance(schedule, SplitK) else "streamk"
     kinds = (quant.format.name if quant else str(problem.dtype) for quant in problem.quants)

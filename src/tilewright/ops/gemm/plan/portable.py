@@ -71,10 +71,11 @@ def _itemsize(problem: GemmProblem) -> int:
 
 def default_tiles(problem: GemmProblem) -> list[Tile]:
     num_accs, itemsize = problem.epilogue.num_accs, _itemsize(problem)
-    if problem.dense:
-        return [Tile(t.m, t.n // num_accs, t.k * 2 // itemsize) for t in DEFAULT_TILES]
-    step = step_for(problem, 256 // itemsize)
-    return [Tile(t.m, t.n // num_accs, step) for t in DEFAULT_TILES if t.m * t.n < MAX_ACCS]
+    tiles = [t._replace(k=t.k * 2 // itemsize) for t in DEFAULT_TILES]
+    if not problem.dense:
+        step = step_for(problem, 256 // itemsize)
+        tiles = [t._replace(k=step) for t in tiles if t.m * t.n < MAX_ACCS]
+    return [t._replace(n=max(t.n // num_accs, problem.out_block)) for t in tiles]
 
 
 def invariant_tile(problem: GemmProblem) -> Tile:
@@ -89,7 +90,7 @@ def tiling_of(tile: Tile, problem: GemmProblem, target: Target) -> Tiling | None
     stage_bytes = (tile.m + tile.n * num_accs) * tile.k * itemsize
     # Triton pads the rows on gfx950, and adds barriers on Blackwell.
     stage_bytes += stage_bytes // 16 if target.arch == "gfx950" else 64 * target.has_tensor_memory
-    if problem.dtype == torch.int8 and tile.k < 32:
+    if (problem.dtype == torch.int8 and tile.k < 32) or tile.n < problem.out_block:
         return None
     if not set(tile) <= set(SIDES) or floats > MAX_ACCS or 2 * stage_bytes > target.smem_bytes:
         return None

@@ -6,6 +6,7 @@ import torch
 
 from tilewright.formats.numbers import Format
 from tilewright.planning.matrix import Matrix, QuantLayout
+from tilewright.planning.rounding import Rounding
 from tilewright.pointwise.expression import Epilogue
 
 
@@ -57,6 +58,17 @@ class GemmProblem(NamedTuple):
     grouping: Grouping | None = None
     interleaved: bool = False  # whether gate rows and up rows alternate instead
     static_weights: bool = False  # whether `b` may be read while the kernel before still runs
+    rounding: Rounding | None = None  # if `out` takes codes. Their scales are the last of `aux`.
+
+    @property
+    def read_aux(self) -> tuple[Matrix, ...]:
+        """Without the scales that the kernel writes."""
+        return self.aux[:-1] if self.out_block else self.aux
+
+    @property
+    def out_block(self) -> int:
+        """The columns whose scale the kernel finds, so that it must have them together; or 0."""
+        return self.rounding.block if self.rounding else 0
 
     @property
     def dtype(self) -> torch.dtype:

@@ -3,11 +3,13 @@
 import triton
 import triton.language as tl
 
-from tilewright.device.epilogue import Block, Output, Result, finish, load_aux, store
+from tilewright.device.epilogue import Block, Output, Result, addresses, finish, load_aux, store
 from tilewright.device.fixup import Fixup, fix_up
 from tilewright.device.groups import counted, sources, tile_of
 from tilewright.device.partition import Work, item_of, locate, share_of
 from tilewright.device.pdl import await_inputs
+from tilewright.device.rounding import codes_of, finite_sizes
+from tilewright.device.scales import choose_scales
 from tilewright.runtime.triton.interpreter import bound
 
 
@@ -28,6 +30,21 @@ def add_partial(acc: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl.
 
 
 @triton.jit
+def in_blocks(values: tl.tensor, output: Output, block: Block, ROUNDING: tl.constexpr) -> tl.tensor:
+    """Their codes. The scales go to the last of the epilogue's tensors."""
+    WIDTH: tl.constexpr = ROUNDING.block
+    FORMAT: tl.constexpr = ROUNDING.format
+    SHAPE: tl.constexpr = (values.shape[0], values.shape[1] // WIDTH, WIDTH)
+    sizes = tl.where(block.cols < block.col_end - block.col, finite_sizes(values), 0.0)
+    scales, _ = choose_scales(tl.max(sizes.reshape(SHAPE), 2), None, FORMAT)
+    cols = (tl.arange(0, SHAPE[1])[None, :], block.row_end, tl.cdiv(block.col_end, WIDTH))
+    where = Block(block.batch, block.row, block.col // WIDTH, block.rows, *cols)
+    pointers, inside = addresses(output.aux[-1], output.result.aux_strides[-1], where)
+    tl.store(pointers, scales, inside)
+    return codes_of(values.reshape(SHAPE), scales[:, :, None], ROUNDING).reshape(values.shape)
+
+
+@triton.jit
 def tilewright_portable_gemm(
     operands: tl.tuple,
     out: tl.tensor,
@@ -44,6 +61,7 @@ def tilewright_portable_gemm(
     NUM_ACCS: tl.constexpr,
     MAINLOOP: tl.constexpr,
     EPILOGUE: tl.constexpr,
+    ROUNDING: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """`groups` are `Groups`, or None."""
@@ -74,10 +92,15 @@ def tilewright_portable_gemm(
             )
         if complete:
             tensors: tl.tuple = ()
-            for i in tl.static_range(len(aux)):
+            for i in tl.static_range(len(aux) - (ROUNDING is not None and not ROUNDING.static)):
                 tensors += (load_aux(output, i, block),)
+            sums = [total.to(tl.float32) for total in acc]
             if out.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
                 values = acc[0]
+            elif ROUNDING is None:
+                values = finish(sums, tensors, output, EPILOGUE)
+            elif ROUNDING.static:
+                values = codes_of(EPILOGUE(sums, tensors, numbers), tensors[-1], ROUNDING)
             else:
-                values = finish([total.to(tl.float32) for total in acc], tensors, output, EPILOGUE)
+                values = in_blocks(EPILOGUE(sums, tensors, numbers), output, block, ROUNDING)
             store(output, block, values)

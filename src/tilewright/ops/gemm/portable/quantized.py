@@ -74,7 +74,7 @@ def load_codes(
         packed = tl.load(at(data, x.data, batch, rows, pairs), live & (pairs < k_end // 2), 0)
         codes = tl.join(packed & 15, packed >> 4)
         if x.how.shuffled:
-            codes = codes.reshape(rows.shape[0], TILE_K // 32, 8, 4).permute(0, 1, 3, 2)
+            codes = codes.reshape(rows.shape[0], TILE_K // 32, 8, 2, 2).permute(0, 1, 4, 3, 2)
         codes = codes.reshape(rows.shape[0], TILE_K)
     else:
         ks = k + tl.arange(0, TILE_K)[None, :]
@@ -84,7 +84,7 @@ def load_codes(
         else:
             nibble = rows if x.how.nibbles == "rows" else ks
             if x.how.shuffled:
-                nibble = nibble // 32 * 32 + nibble % 8 * 4 + nibble // 8 % 4
+                nibble = nibble // 32 * 32 + nibble % 8 * 4 + nibble // 8 % 2 * 2 + nibble // 16 % 2
             if x.how.nibbles == "rows":
                 codes = tl.load(at(data, x.data, batch, nibble // 2, ks), live, 0)
             else:

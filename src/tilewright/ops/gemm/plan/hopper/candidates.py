@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ops.gemm.plan.hopper.configs import code_bits, scale_use, stageable_aux
+from tilewright.ops.gemm.plan.hopper.configs import scale_use, stageable_aux, unit_of
+from tilewright.ops.gemm.plan.hopper.pipelines import code_bits, decodes_b, pipeline_of
 from tilewright.ops.gemm.plan.hopper.tilings import Cluster, TileConfig, Tiling, fits
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array
@@ -87,21 +88,74 @@ MIXED_CONFIGS = (
 MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:6]
 
 
+def _by_16(width: int, least: int = 16) -> range:
+    """Past 32, integer products have only these widths."""
+    return range(least, width + 1, 16)
+
+
+_THIN = TileConfig(1, 1, _by_16(16), k=128, chunk=16, slots=0, resident=2, cluster_split_k=True)
+_SMALL = replace(_THIN, widths=_by_16(96), k=64, chunk=32, slots=2)
+_LARGE = TileConfig(2, 1, _by_16(128), k=64, chunk=32, slots=2, cluster_split_k=True)
+GROUPWISE_CONFIGS = tuple(
+    replace(config, itemsize=1)
+    for config in (
+        _THIN,
+        replace(_THIN, blocks=2),
+        replace(_THIN, widths=_by_16(32, 32)),
+        replace(_THIN, widths=_by_16(64, 64), chunk=32, slots=2),
+        _SMALL,
+        replace(_SMALL, widths=_by_16(128, 128)),
+        _LARGE,
+        replace(_LARGE, widths=_by_16(128, 128), k=128),
+        TileConfig(2, 1, _by_16(192, 192), k=64, chunk=64, slots=2),
+        TileConfig(2, 1, _by_16(256, 256), k=64, chunk=64, slots=2, passes=2),
+        TileConfig(3, 1, _by_16(96, 96), k=64, chunk=32, slots=2),
+        replace(_THIN, k=256),
+    )
+)
+
+
 def _mixed_kernels(problem: GemmProblem, configs: Iterable[TileConfig]) -> tuple[Kernel, ...]:
-    swap_ab, bits = bool(problem.quants[1]), code_bits(problem)
-    return tuple((replace(config, code_bits=bits), swap_ab) for config in configs)
+    bits = code_bits(problem)
+    return tuple((replace(config, code_bits=bits), decodes_b(problem)) for config in configs)
+
+
+def _groupwise_kernels(problem: GemmProblem, configs: Iterable[TileConfig]) -> tuple[Kernel, ...]:
+    """The widest have no registers for zero points, or for scales of MMA-N along K."""
+    of_n = problem.quants[not decodes_b(problem)]
+    crowded = any(x and x.zero for x in problem.quants) or (of_n and of_n.block_k < problem.k)
+    staging = (
+        replace(config, staged_units=max(2 * config.k // unit_of(problem, config), 4))
+        for config in configs
+        if not (crowded and config.widths[-1] > 128)
+    )
+    return _mixed_kernels(problem, staging)
+
+
+def _int8_kernels(kernels: Iterable[Kernel]) -> tuple[Kernel, ...]:
+    def of(config: TileConfig) -> TileConfig:
+        widths = config.widths if config.widths[-1] <= 32 else _by_16(config.widths[-1])
+        return replace(config, widths=widths, itemsize=1, int32_sums=True)
+
+    return tuple((of(config), swap_ab) for config, swap_ab in kernels)
 
 
 def _spills(problem: GemmProblem, config: TileConfig) -> bool:
     """With zero points, a thin tile's second block spills registers in the main loop."""
-    zeros = any(quant and quant.zero for quant in problem.quants)
+    zeros = any(quant and quant.zero_points for quant in problem.quants)
     return zeros and config.blocks > 1 and not config.slots
 
 
 def quantized_kernels(problem: GemmProblem) -> tuple[tuple[Kernel, ...], ...]:
     """Those for whole tiles, and those for shared ones."""
-    if all(problem.quants):
+    pipeline = pipeline_of(problem)
+    if pipeline == "fp8":
         return FP8_GROUPED_KERNELS if problem.grouping else FP8_KERNELS, ()
+    if pipeline == "int8":
+        whole_tiles = GROUPED_KERNELS if problem.grouping else WHOLE_TILE_KERNELS
+        return _int8_kernels(whole_tiles), _int8_kernels(SHARING_KERNELS)
+    if pipeline == "groupwise":
+        return _groupwise_kernels(problem, GROUPWISE_CONFIGS), ()
     whole = [config for config in MIXED_CONFIGS if not _spills(problem, config)]
     return _mixed_kernels(problem, whole), _mixed_kernels(problem, MIXED_SHARING_CONFIGS)
 
@@ -109,7 +163,9 @@ def quantized_kernels(problem: GemmProblem) -> tuple[tuple[Kernel, ...], ...]:
 def reserve_kernels(problem: GemmProblem) -> tuple[Kernel, ...]:
     """Slower ones, for a pinned tile or a tuned plan that none of those makes up."""
     if all(problem.quants):
-        return ((replace(FP8_TALL, widths=range(64, 65, 8)), False),)
+        return ((replace(FP8_TALL, widths=range(64, 65, 8)), False),) * (
+            pipeline_of(problem) == "fp8"
+        )
     return _mixed_kernels(problem, (config for config in MIXED_CONFIGS if _spills(problem, config)))
 
 
@@ -117,6 +173,8 @@ def suits_smem_scales(problem: GemmProblem) -> bool:
     """Whether each row of A has its scales, within 32 bits' reach, and B has blocks of 128 rows."""
     a, b = problem.quants
     if not (a and b) or problem.epilogue.gate or scale_use(problem, b) != "chunk":
+        return False
+    if pipeline_of(problem) != "fp8" or problem.rounding:
         return False
     return a.block_rows == 1 and b.block_rows % 128 == 0 and problem.m * a.scale.row_stride < 2**31
 
@@ -135,10 +193,14 @@ def with_smem_scales(table: "Table") -> dict[int, Tiling]:
 
 def invariant_kernel(problem: GemmProblem) -> Kernel:
     """It serves every M under `batch_invariant`. By the cost model, it loses little."""
-    weights = problem.quants[1]
-    if problem.dense:
+    weights, pipeline = problem.quants[1], pipeline_of(problem)
+    if pipeline == "dense":
         return MEDIUM, True
-    if weights and problem.quants[0]:
+    if pipeline == "int8":
+        return _int8_kernels([(MEDIUM, True)])[0]
+    if pipeline == "groupwise":
+        return _groupwise_kernels(problem, [replace(_SMALL, itemsize=1)])[0]
+    if weights and pipeline == "fp8":
         return (FP8_TINY, True) if scale_use(problem, weights) == "row" else (FP8_SMALL, False)
     return _mixed_kernels(problem, [MIXED_CONFIGS[3]])[0]
 
@@ -159,13 +221,16 @@ class Layouts(NamedTuple):
     num_accs: int
     stages_aux: bool
     scales: tuple[str, ...]
+    codes: bool  # whether the result is quantized
+    out_block: int
 
     @staticmethod
     def of(problem: GemmProblem) -> "Layouts":
         staged = stageable_aux(problem) is not None
         scales = tuple(scale_use(problem, quant) for quant in problem.quants if quant)
         majors = (problem.a.row_major, problem.b.row_major)
-        return Layouts(*majors, problem.epilogue.num_accs, staged, scales)
+        result = (problem.rounding is not None, problem.out_block)
+        return Layouts(*majors, problem.epilogue.num_accs, staged, scales, *result)
 
 
 class Columns(NamedTuple):
@@ -209,7 +274,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
             config.blocks,
         )
         launch = (*tiling.cluster, tiling.resident, tiling.per_sm, tiling.stages)
-        pipeline = (config.itemsize == 1, config.code_bits, config.widths[-1], tiling.jumps)
+        pipeline = (config.promotes, config.code_bits, config.widths[-1], tiling.jumps)
         return *shape, config.pingpong, config.chunk, not config.slots, *pipeline, *launch
 
     kept = tuple(tilings)
@@ -221,9 +286,24 @@ def _with_room_for_aux(config: TileConfig) -> TileConfig:
     """A staged aux needs a slot for each chunk. Past 128 sums a thread, too few stages are left."""
     widths = config.widths
     narrowed = replace(
-        config, widths=range(widths.start, min(widths.stop, 256 // config.blocks + 1), 8)
+        config, widths=range(widths.start, min(widths.stop, 256 // config.blocks + 1), widths.step)
     )
     return replace(narrowed, slots=len(narrowed.all_chunks)) if config.slots else config
+
+
+def _encodes(tiling: Tiling, layouts: Layouts) -> bool:
+    """Whether codes leave in whole vectors, and a block is whole chunks of one CTA or two."""
+    config, sums = tiling.config, layouts.out_block * layouts.num_accs
+    if tiling.swap_ab or not sums:
+        return not sums and (tiling.swap_ab or tiling.width % 32 == 0)
+    together = tiling.width * min(tiling.cluster.mma_n, 2)
+    spills = config.promotes and config.acc_registers > 64
+    return (
+        config.slots > 0
+        and not spills
+        and config.warpgroups <= 2
+        and config.chunk <= sums <= together
+    )
 
 
 def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
@@ -231,16 +311,22 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
         config = _with_room_for_aux(plain) if layouts.stages_aux else plain
         n_along_k = layouts.a_along_k if swap_ab else layouts.b_along_k
         gated = "" if layouts.num_accs == 1 else "m" if swap_ab else "n"
-        n_scales = layouts.scales[not swap_ab] if len(layouts.scales) == 2 else "sum"
+        in_registers = len(layouts.scales) == 2 and not config.staged_units
+        n_scales = layouts.scales[not swap_ab] if in_registers else "sum"
         if n_scales == "row" and config.acc_registers > 16:
             continue  # Each step would need too many scales of MMA-N.
         if n_scales == "chunk":  # A second loop, for another width, would spill the largest sums.
             widest = config.widths[-1]
             least = widest if config.chunk == 64 else config.chunk
             config = replace(config, widths=range(least, widest + 1, config.chunk))
+        if layouts.out_block:
+            widest = 1 << config.widths[-1].bit_length() - 1
+            if widest not in config.widths:
+                continue
+            config = replace(config, widths=range(widest, widest + 1, 8), cluster_split_k=False)
         for launch in combinations(config.widths, CLUSTERS, range(1, config.resident + 1)):
             tiling = Tiling(config, swap_ab, *launch)
-            if fits(tiling, n_along_k, gated):
+            if fits(tiling, n_along_k, gated) and (not layouts.codes or _encodes(tiling, layouts)):
                 yield tiling
 
 
@@ -258,7 +344,7 @@ def candidates(kernels: tuple[Kernel, ...], layouts: Layouts, use: str, tile: Ti
     return tabulate(
         tiling
         for tiling in _tilings(kernels, layouts)
-        if not (use == "shared" and tiling.config.pingpong)
+        if not (use == "shared" and (tiling.config.pingpong or layouts.out_block))
         and (use == "any" or tiling.cluster.k == 1)
         and tile in (None, tiling.tile(layouts.num_accs))
     )

@@ -3,7 +3,6 @@
 import numpy as np
 
 from tilewright.ops.gemm.plan.hopper import candidates as tables
-from tilewright.ops.gemm.plan.hopper.configs import DECODED, FP8_TYPES, PTX_TYPES, addressable
 from tilewright.ops.gemm.plan.hopper.cost import (
     among_others_us,
     estimate,
@@ -11,10 +10,11 @@ from tilewright.ops.gemm.plan.hopper.cost import (
     smem_scales_gain_us,
     static_weights_us,
 )
+from tilewright.ops.gemm.plan.hopper.pipelines import PTX_TYPES, addressable, quantized_veto
 from tilewright.ops.gemm.plan.hopper.ranking import knows, refined
 from tilewright.ops.gemm.plan.launches import Option, Pins
 from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.planning.matrix import Matrix, QuantLayout, Tile, cdiv, round_up
+from tilewright.planning.matrix import Matrix, Tile, round_up
 from tilewright.planning.schedules import DataParallel, Schedule, StreamK
 from tilewright.planning.targets import Target
 
@@ -27,36 +27,11 @@ TILES = (
 )
 
 
-def _loadable(problem: GemmProblem, matrix: Matrix, quant: QuantLayout, unit: int) -> bool:
-    """Whether TMA can load the codes, and a unit of K finds its scale by a shift."""
-    blocks, k = cdiv(problem.k, quant.block_k), problem.k
-    near = all(x.col_stride * blocks < 2**31 for x in (quant.scale, quant.zero) if x)
-    even = blocks == 1 or (quant.block_k >= unit and quant.block_k.bit_count() == 1)
-    in_words = quant.nibbles != "rows" and k * quant.format.bits % 16 == 0
-    return matrix.row_major and addressable(matrix) and near and even and in_words
-
-
-def _quantized_veto(problem: GemmProblem) -> str:
-    pairs = [(x, c) for x, c in zip((problem.a, problem.b), problem.quants, strict=True) if c]
-    if unknown := {quant.format.name for _, quant in pairs} - set(DECODED):
-        return f"it does not decode {unknown.pop()}"
-    if not all(_loadable(problem, *pair, 32 if len(pairs) == 1 else 128) for pair in pairs):
-        return (
-            "it takes codes in aligned rows along K, in blocks that span K or a power of two of "
-            "it from 32 on, or from 128 on if both operands are quantized"
-        )
-    if any(quant.zero and quant.format.name != "int4" for _, quant in pairs):
-        return "it takes zero points only for int4"
-    if len(pairs) == 2 and not all(matrix.dtype in FP8_TYPES for matrix, _ in pairs):
-        return "it takes two quantized operands only in fp8 or bf8"
-    return ""
-
-
 def veto(problem: GemmProblem, target: Target) -> str:
     """Why it cannot, or nothing."""
     if target.arch != 90:
         return f"it needs an sm_90 GPU, and this is {target.name}"
-    if reason := _quantized_veto(problem):
+    if reason := quantized_veto(problem):
         return reason
     if not all(problem.quants) and problem.dtype not in PTX_TYPES:
         return f"it takes float16 and bfloat16, and this is {problem.dtype}"

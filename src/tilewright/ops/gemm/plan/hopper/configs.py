@@ -7,21 +7,22 @@ import torch
 
 from tilewright.formats.numbers import Format
 from tilewright.ops.gemm.plan.dequant import SCALE_FORMATS
+from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES, PTX_TYPES, addressable, decoded
 from tilewright.ops.gemm.plan.hopper.tilings import TileConfig, width_unit
 from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.planning.matrix import VECTOR_BYTES, Matrix, QuantLayout, round_up
+from tilewright.planning.matrix import Matrix, QuantLayout, round_up
+from tilewright.planning.rounding import Rounding
 
-PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
-FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
-DECODED = ("fp8", "bf8", "int8", "int4", "mxfp4")  # the formats that `hopper/dequant.py` knows
+LEAST_UNIT = 32
+BYTE_TYPES = FP8_TYPES | {torch.int8: "s8"}
 
 
 @dataclass(frozen=True)
 class Dequant:
-    """How the codes of MMA-M become 16-bit values in registers.
+    """How the codes of MMA-M become values of MMA-N's size, in registers.
 
     A scale is applied to the "sum", to each "unit"'s sum, or to each value: as "one term" or
-    "two terms" of the values' own type, or in "float32". Each way rounds once.
+    "two terms" of the values' own type, in "float32", or to its "exponent". Each way rounds once.
     """
 
     format: Format
@@ -30,7 +31,8 @@ class Dequant:
     scaling: str
     zero: bool
     units: int  # in a step. A unit is a stretch of K that lies within one block.
-    run: int  # how much of K is decoded at a time
+    run: int  # how much of K is decoded at a time; for 8-bit values, the span of one sum
+    global_scale: bool = False  # whether there is one, where zero points would be
 
     @property
     def base(self) -> float:
@@ -55,7 +57,9 @@ class KernelConfig:
     store: str  # "direct", or staged for an output that is contiguous "along_m" or "along_n"
     by_tma: bool  # whether TMA empties the slots, rather than the threads
     aux: tuple[str, ...]
-    scales: tuple[str, ...]  # for fp8, what those of MMA-M and MMA-N scale: see `scale_use`
+    scales: tuple[
+        str, ...
+    ]  # for 8-bit products, what those of MMA-M and MMA-N scale: see `scale_use`
     scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
     dequant: Dequant | None
     grouped: str  # the side whose rows are an expert's, or ""
@@ -64,6 +68,7 @@ class KernelConfig:
     static_weights: bool  # as in `GemmProblem`
     strip: int  # how many of those rows TMA loads at a time
     interleaved: bool
+    rounding: Rounding | None
     sharing: bool  # whether workers hand partial tiles over
     ring_offset: int  # a field, so that Triton's cache key holds it
     role_registers: tuple[int, ...]  # likewise
@@ -85,6 +90,27 @@ class KernelConfig:
 
     def along_k(self, side: str) -> bool:
         return self.m_along_k if side == "m" else self.n_along_k
+
+    @property
+    def integer(self) -> bool:
+        return self.types == "s8.s8"
+
+    @property
+    def sets_of_parts(self) -> int:
+        """Of registers, for the sums of single spans."""
+        return self.tile.sets or (
+            2 if self.tile.acc_registers <= 32 and self.span < self.tile.k else 1
+        )
+
+    @property
+    def span(self) -> int:
+        return self.dequant.run if self.dequant else self.tile.k
+
+    @property
+    def unpacked_run(self) -> int:
+        """Words that are unpacked at a time. With several widths, each run would cost a jump."""
+        halves = self.tile.acc_registers > 32 and len(self.widths) == 1
+        return min(self.span, self.tile.run) if halves else self.span
 
     @property
     def scales_steps(self) -> bool:
@@ -135,17 +161,27 @@ class KernelConfig:
         return self.out_rows * self.out_cols * 2
 
     @property
+    def scaled_chunks(self) -> int:
+        """How many in a row share a scale of the result; 0 unless the kernel finds those."""
+        block = self.rounding.block if self.rounding else 0
+        return min(block // self.out_cols, self.tile.chunks)
+
+    @property
+    def scaled_firsts(self) -> tuple[int, ...]:
+        return self.tile.all_chunks[:: self.scaled_chunks]
+
+    @property
+    def trades(self) -> bool:
+        """Whether such a block lies in two CTAs."""
+        return self.rounding is not None and self.rounding.block > self.out_cols * self.tile.chunks
+
+    @property
     def all_aux(self) -> tuple[int, ...]:
         return tuple(range(len(self.aux)))
 
     @property
     def stages_aux(self) -> bool:
         return "staged" in self.aux
-
-
-def addressable(matrix: Matrix) -> bool:
-    """Whether TMA can read or write it."""
-    return matrix.alignment_bytes >= VECTOR_BYTES and matrix.line_stride > 0
 
 
 def writable(problem: GemmProblem) -> bool:
@@ -173,15 +209,18 @@ def scale_use(problem: GemmProblem, quant: QuantLayout) -> str:
     return "row" if quant.block_rows % 64 or up_rows % 32 else "chunk"
 
 
-def code_bits(problem: GemmProblem) -> int:
-    """Of the quantized operand, if the other is plain."""
-    coded = [quant for quant in problem.quants if quant]
-    return coded[0].format.bits if len(coded) == 1 else 0
+def unit_of(problem: GemmProblem, config: TileConfig) -> int:
+    """The most of a step that lies within one block of each operand."""
+    blocks = (x.block_k for x in problem.quants if x and x.block_k < problem.k)
+    return min(config.k * 2 // config.itemsize, 128, *blocks)
 
 
-def unit_of(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> int:
-    step = min(config.k * 2 // config.itemsize, 128)
-    return min(step, quant.block_k) if quant.block_k < problem.k else step
+def span_of(problem: GemmProblem, config: TileConfig) -> int:
+    """The terms of one sum of 8-bit values. With MXFP4's exponents in those, it is longer."""
+    quant, unit = decoded(problem), unit_of(problem, config)
+    others = [x.block_k for x in problem.quants if x and x is not quant]
+    exponents = quant and quant.format.name == "mxfp4" and quant.scale.dtype == torch.float8_e8m0fnu
+    return 128 if exponents and unit == 32 and min(others) >= min(problem.k, 128) else unit
 
 
 def scales_units(problem: GemmProblem, quant: QuantLayout, widest: Any, k: Any) -> Any:
@@ -190,23 +229,38 @@ def scales_units(problem: GemmProblem, quant: QuantLayout, widest: Any, k: Any) 
     A code less any other zero point than an unsigned byte might be rounded once more.
     """
     unit = min(quant.block_k, 128) if quant.block_k < problem.k else 128
-    whole = quant.zero is None or quant.zero.dtype == torch.uint8
-    return whole & (2 * widest <= unit) & (unit < k)
+    whole = quant.zero_points is None or quant.zero_points.dtype == torch.uint8
+    return (whole and unit >= LEAST_UNIT) & (2 * widest <= unit) & (unit < k)
+
+
+def scaling_of(problem: GemmProblem, quant: QuantLayout) -> str:
+    """For 16-bit values that are each scaled."""
+    bfloat16, scale = problem.dtype == torch.bfloat16, quant.scale.dtype
+    if scale == problem.dtype or (bfloat16 and scale.itemsize == 1) or quant.global_scale:
+        return "one term"
+    return "two terms" if bfloat16 else "float32"  # A second float16 would underflow.
 
 
 def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> Dequant:
-    bfloat16, scale = problem.dtype == torch.bfloat16, quant.scale.dtype
-    unit, run = unit_of(problem, quant, config), min(config.k // 2, 64 // config.blocks)
-    if quant.block_k >= problem.k and not quant.zero:
+    unit, run = unit_of(problem, config), min(config.k // 2, 64 // config.blocks)
+    if quant.block_k >= problem.k and not quant.zero_points:
         scaling = "sum"
     elif scales_units(problem, quant, config.widths[-1], config.k):
         scaling, run = "unit", unit
-    elif scale == problem.dtype or (bfloat16 and scale.itemsize == 1):
-        scaling = "one term"
     else:
-        scaling = "two terms" if bfloat16 else "float32"  # A second float16 would underflow.
-    values = (PTX_TYPES[problem.dtype], scaling, bool(quant.zero))
-    return Dequant(quant.format, quant.shuffled, *values, config.k // unit, run)
+        scaling = scaling_of(problem, quant)
+    values = (PTX_TYPES[problem.dtype], scaling, bool(quant.zero_points))
+    sizes = (config.k // unit, run)
+    return Dequant(quant.format, quant.shuffled, *values, *sizes, bool(quant.global_scale))
+
+
+def _unpacking(problem: GemmProblem, quant: QuantLayout, config: TileConfig, other: str) -> Dequant:
+    """`other` is the type of MMA-N."""
+    unit, span = unit_of(problem, config), span_of(problem, config)
+    nibbles = "e5m2" if quant.format.name == "mxfp4" else "s8" if other == "s8" else "e4m3"
+    values = (BYTE_TYPES.get(quant.format.storage, nibbles), "exponent" if span > unit else "unit")
+    sizes = (2 * config.k // unit, span // 2)
+    return Dequant(quant.format, quant.shuffled, *values, bool(quant.zero), *sizes)
 
 
 def in_words(problem: GemmProblem) -> GemmProblem:
@@ -235,7 +289,7 @@ def kernel_config(
     mma_m, mma_n = (problem.b, problem.a) if swap_ab else (problem.a, problem.b)
     gated = "" if problem.epilogue.gate is None else "m" if swap_ab else "n"
     store = "direct"
-    if config.slots and problem.out.dtype.itemsize == 2:
+    if config.slots and problem.out.dtype.itemsize <= 2:
         store = "along_n" if problem.out.row_major != swap_ab else "along_m"
     by_tma = store != "direct" and writable(problem)
     staged = stageable_aux(problem) if config.slot_for_each else None
@@ -246,18 +300,20 @@ def kernel_config(
             return "along_n" if along_n else "along_m"
         return "staged" if index == staged else "early" if config.acc_registers <= 32 else "late"
 
-    aux = tuple(fetch(*numbered) for numbered in enumerate(problem.aux))
-    types = ".".join(
-        (PTX_TYPES | FP8_TYPES)[matrix.dtype]
-        for matrix in (mma_n if config.code_bits else mma_m, mma_n)
-    )
+    aux = tuple(fetch(*numbered) for numbered in enumerate(problem.read_aux))
+    names, dequant = PTX_TYPES | BYTE_TYPES, None
+    if quant := decoded(problem):
+        if config.itemsize == 2:
+            dequant = _dequant(problem, quant, config)
+        else:
+            dequant = _unpacking(problem, quant, config, names[mma_n.dtype])
+    types = f"{dequant.type if dequant else names[mma_m.dtype]}.{names[mma_n.dtype]}"
     layouts = (types, mma_m.row_major, mma_n.row_major)
     quants = [quant for quant in problem.quants[:: -1 if swap_ab else 1] if quant]
     scales = (
         tuple(scale_use(problem, quant) for quant in quants),
         tuple(SCALE_FORMATS.get(quant.scale.dtype) for quant in quants),
     )
-    dequant = _dequant(problem, quants[0], config) if config.code_bits else None
     grouped, gathered, settled, strip = _grouping(problem, config, swap_ab)
     return KernelConfig(
         *(config, swap_ab, *layouts, gated, store, by_tma, aux, *scales, dequant),
@@ -267,6 +323,7 @@ def kernel_config(
         static_weights=problem.static_weights,
         strip=strip,
         interleaved=problem.interleaved,
+        rounding=problem.rounding,
         sharing=sharing,
         ring_offset=config.ring_offset,
         role_registers=config.role_registers(gathered),

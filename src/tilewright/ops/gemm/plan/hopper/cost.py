@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.ops.gemm.plan.hopper.candidates import Columns
-from tilewright.ops.gemm.plan.hopper.configs import code_bits, in_words, scales_units, writable
+from tilewright.ops.gemm.plan.hopper.configs import in_words, scales_units, writable
 from tilewright.ops.gemm.plan.hopper.constants import FITTED, Constants
 from tilewright.ops.gemm.plan.hopper.tilings import max_clusters
 from tilewright.ops.gemm.plan.problem import GemmProblem
@@ -69,7 +69,8 @@ class Times(NamedTuple):
 
 
 def _fills(problem: GemmProblem) -> list[float]:
-    return [code_bits(problem) / 16 or 1 if quant else 1 for quant in problem.quants]
+    bits = 8 if all(problem.quants) else 16
+    return [quant.format.bits / bits if quant else 1 for quant in problem.quants]
 
 
 def _side(problem: GemmProblem, is_b: Array, rows: Array, along: Array, across: Array) -> Side:
@@ -87,7 +88,7 @@ def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target)
     scales_values = step_scales * ~scales_units(problem, coded, t.widest, t.k) if coded else 0
     problem = in_words(problem)
     batch, m, n, k = problem[:4]
-    if not writable(problem):
+    if not (writable(problem) or problem.rounding):
         t = t._replace(direct=np.ones_like(t.direct))
     mma_m = _side(problem, t.swap_ab > 0, t.rows, t.along_m, t.along_n)
     mma_n = _side(problem, t.swap_ab == 0, t.width, t.along_n, t.along_m)
@@ -103,7 +104,7 @@ def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target)
         batch
         * m
         * n
-        * sum(bool(x.row_stride and x.col_stride) for x in (problem.out, *problem.aux))
+        * sum(bool(x.row_stride and x.col_stride) for x in (problem.out, *problem.read_aux))
     )
     memory_us = 2 * (k * (a_count * m + b_count * n * num_accs) + results) / target.bytes_per_us
     scales = (step_scales, scales_values)

@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from tilewright.ops.gemm.plan.hopper.gemv import Gemv, suits, tilings
+from tilewright.ops.gemm.plan.hopper.gemv import Gemv, has_nibbles, suits, tilings
 from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
 from tilewright.planning.matrix import cdiv
 from tilewright.planning.targets import Target
@@ -10,7 +10,10 @@ from tilewright.planning.targets import Target
 # Fitted to an H100's times for every tiling of layers drawn at random, but for the last two.
 START_US, STEP_US = 0.3, 0.72  # of a program that only waits for its loads
 UNHIDDEN = 0.88  # of its instructions' time, which comes on top
-STEP_INSTRUCTIONS, LOAD_INSTRUCTIONS = 90, {8: 35, 16: 68}  # the latter by a vector's elements
+STEP_INSTRUCTIONS, LOAD_INSTRUCTIONS = (
+    90,
+    {8: 35, 16: 68, 32: 68},
+)  # the latter by a vector's elements
 INSTRUCTIONS_PER_US = 128 * 1750  # of an SM's threads
 STREAMING, SHORT_READS = 0.834, 0.27  # of `memory_us`; the latter over the vectors in a step
 NORM = 3.3  # by which a wave's three limits add up
@@ -23,7 +26,7 @@ SPARE_US = 3.8  # beyond `memory_us`, which tiles and their launches would also 
 
 def memory_us(problem: GemmProblem, target: Target) -> float:
     weights = problem.m * problem.n * problem.epilogue.num_accs * problem.k
-    return weights * problem.b.dtype.itemsize / target.bytes_per_us
+    return weights * problem.b.dtype.itemsize / (1 + has_nibbles(problem)) / target.bytes_per_us
 
 
 def estimate_us(problem: GemmProblem, tiling: Gemv, target: Target) -> float:

@@ -56,9 +56,7 @@ def load_policy(problem: GemmProblem, tiling: Tiling) -> LoadPolicy:
     bursts = short and tiling.cluster.k == 1 and not config.pingpong
     bursts = bursts and not (problem.grouping and config.warpgroups > 2)  # Those would lose 1%.
     # The experts' thin fp8 tiles gain from four steps even where those take nearly all the ring.
-    fours = tiling.stages >= (
-        5 if problem.grouping and config.itemsize == 1 and tiling.swap_ab else 8
-    )
+    fours = tiling.stages >= (5 if problem.grouping and config.promotes and tiling.swap_ab else 8)
     return LoadPolicy(
         lead=(12 if problem.static_weights else 6) // tiling.resident,
         prefetches=max(round(1024 * kib / tiling.resident / step_bytes), 1),

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ops.gemm.plan.hopper.configs import code_bits
 from tilewright.ops.gemm.plan.hopper.cost import Job, Times
+from tilewright.ops.gemm.plan.hopper.pipelines import code_bits, pipeline_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array
 
@@ -26,7 +26,8 @@ def knows(problem: GemmProblem) -> bool:
     """Whether it is of a kind that `tools/sweep.py` times."""
     layers = problem.batch == 1 and problem.a.row_major and problem.b.row_major
     int4 = not problem.quants[0] and code_bits(problem) == 4
-    return layers and (problem.dense or all(problem.quants) or int4)
+    pipeline = pipeline_of(problem)  # To the formula, int8 is 16 bits with half the K.
+    return layers and (int4 if pipeline == "mixed" else pipeline != "groupwise")
 
 
 def _favourites(job: Job, us: Array) -> Array:

@@ -14,6 +14,7 @@ MAX_STAGES = 16
 BARRIER_BYTES = 512
 SCRATCH_BYTES = 1536  # what the compiler may take beside the staging buffers
 SCALE_BYTES = 17 * 1024  # for all of `hopper/smem_scales.py`
+TRADED_BYTES = 2048  # for `hopper/block_scales.py`, in the half of the staging that codes leave
 SM_SMEM_BYTES = 233472  # of which each resident CTA costs 1,024 more than it asks for
 SM_REGISTERS = 65536
 
@@ -37,6 +38,12 @@ class TileConfig:
         0  # all that MMA-M has. `wgmma` reads on into MMA-N, for sums that are never stored.
     )
     smem_scales: bool = False  # whether fp8's scales come through shared memory
+    int32_sums: bool = False  # whether 8-bit products add up in the tensor cores over all of K
+    staged_units: int = 0  # of MMA-N's scales, that `hopper/groupwise.py` keeps in shared memory
+    passes: int = 1  # that it makes over MMA-N, each with sums of its own
+    turns: str = ""  # whether the groups take turns at the tensor cores, for each "pass" or "step"
+    sets: int = 0
+    run: int = 32
 
     @property
     def rows(self) -> int:
@@ -70,24 +77,34 @@ class TileConfig:
         return self.blocks * self.chunks * self.chunk // 2
 
     @property
+    def promotes(self) -> bool:
+        """Whether each step's sums are added outside the tensor cores."""
+        return self.itemsize == 1 and not self.int32_sums
+
+    @property
+    def product_registers(self) -> int:
+        """That one instruction may write."""
+        return self.acc_registers // self.blocks // self.passes
+
+    @property
     def favours_widest(self) -> bool:
         """Whether that width has a loop of its own, which spares a jump that no MMAs hide.
 
         `ptxas` would serialize two loops that keep decoded values in flight, as one group's do.
         """
-        exposed = self.itemsize == 1 or (
-            self.code_bits > 0 and self.k == 128 and self.warpgroups > 1
-        )
+        exposed = self.promotes or (self.code_bits > 0 and self.k == 128 and self.warpgroups > 1)
         return exposed and len(self.widths) > 1 and self.widths[-1] >= 128
 
     @property
     def pairs_up(self) -> bool:
         """Whether two CTAs may split an expert's rows, and share its weights."""
-        return self.warpgroups > 1 and self.itemsize == 2 and not self.code_bits
+        return self.warpgroups > 1 and not (self.promotes or self.code_bits)
 
     def row_bytes(self, side: str) -> int:
         """Of "m" or "n", in a stage."""
-        return self.k * ((side == "m" and self.code_bits) or 16) // 8
+        if side == "m" and self.code_bits:
+            return self.k * 2 // self.itemsize * self.code_bits // 8
+        return self.k * 2
 
     def line_bytes(self, side: str) -> int:
         return min(self.row_bytes(side), 128)
@@ -119,8 +136,18 @@ class TileConfig:
         return tuple(range(self.warpgroups + 1))
 
     @property
+    def staged_firsts(self) -> tuple[int, ...]:
+        """Those scales are loaded as MMA-M's are, for blocks of 64 rows."""
+        return tuple(range(0, self.widths[-1], 64))
+
+    @property
+    def staged_line_bytes(self) -> int:
+        return len(self.staged_firsts) * 64 * 4
+
+    @property
     def scale_bytes(self) -> int:
-        return self.smem_scales * SCALE_BYTES
+        staged_bytes = self.warpgroups * self.staged_units * self.staged_line_bytes
+        return self.smem_scales * SCALE_BYTES + staged_bytes
 
     @property
     def ring_offset(self) -> int:
