@@ -1,6 +1,6 @@
 """The real vLLM, told that it has an H100, with its tensors on the CPU and our reference kernels.
 
-It builds, loads, shards and compiles a model as it would there. Only attention is a stand-in.
+It builds, loads, shards and compiles a model as it would there.
 This runs in a process of its own, which has some library by the driver's name on its path.
 """
 
@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
 sys.setdlopenflags(os.RTLD_LAZY)  # Nothing here calls the driver.
 import vllm._C_stable_libtorch  # noqa: E402
@@ -46,8 +45,11 @@ from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.layers.attention import Attention  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata  # noqa: E402
 
-from tilewright.vllm import fusion, plugin, warmup  # noqa: E402
+from tilewright.vllm import fusion, plugin, rotation, warmup  # noqa: E402
+
+PAGES, PAGE = 8, 4
 
 
 def to_fp8(out, x, scale, *_):
@@ -61,19 +63,6 @@ torch.library.impl("_C::static_scaled_fp8_quant", "CPU", to_fp8)
 @torch.library.impl("_C::dynamic_per_token_scaled_fp8_quant", "CPU")
 def rows_to_fp8(out, x, scales, *_):
     to_fp8(out, x, scales.copy_(x.float().abs().amax(1, True) / 448))
-
-
-def attend(layer, query, key, value, cache, metadata, output, **_):
-    q, k, v = (x.transpose(0, 1).float() for x in (query, key, value))
-    k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
-    scores = (q @ k.mT * layer.impl.scale).masked_fill(
-        ~torch.ones(2 * [len(query)]).bool().tril(), -torch.inf
-    )
-    sinks = getattr(layer.impl, "sinks", None)
-    scores = F.pad(scores, (0, 1), value=-torch.inf)
-    if sinks is not None:
-        scores[..., -1] = sinks[:, None]
-    output.copy_((scores.softmax(-1)[..., :-1] @ v).transpose(0, 1))
 
 
 @contextmanager
@@ -90,10 +79,32 @@ def started(config, rank, meeting):
             torch._dynamo.reset()
 
 
+def step(model, config, ids, sizes):
+    """`sizes` are each sequence's new tokens, and its length with them. Its pages run backwards."""
+    layers = config.compilation_config.static_forward_context
+    new, lengths = torch.tensor(sizes, dtype=torch.int32).T
+    positions = torch.cat([torch.arange(length - count, length) for count, length in sizes])
+    table = torch.arange(PAGES, dtype=torch.int32).flip(0).view(2, -1)[: len(sizes)]
+    owners = torch.repeat_interleave(new.long())
+    slots = table[owners, positions // PAGE] * PAGE + positions % PAGE
+    starts = torch.nn.functional.pad(new.cumsum(0), (1, 0)).int()
+    given = (len(ids), int(new.max()), starts, int(lengths.max()), lengths, table, slots)
+    metadata, mappings = (
+        dict.fromkeys(layers, FlashAttentionMetadata(*given)),
+        dict.fromkeys(layers, slots),
+    )
+    with set_forward_context(metadata, config, num_tokens=len(ids), slot_mapping=mappings):
+        return model.compute_logits(model(ids, positions))
+
+
 @torch.inference_mode()
 def logits_of(model, config, ids):
-    with set_forward_context(None, config, num_tokens=len(ids)):
-        return model.compute_logits(model(ids, torch.arange(len(ids))))
+    """Of a prompt, then of its next chunk beside another prompt, and then of one token."""
+    cut, end = len(ids) // 2, len(ids) - 1
+    first = step(model, config, ids[:cut], [(cut, cut)])
+    mixed = step(model, config, torch.cat([ids[cut:end], ids[:2]]), [(end - cut, end), (2, 2)])
+    last = step(model, config, ids[[end, 2]], [(1, end + 1), (1, 3)])
+    return torch.cat([first, mixed[:-2], last[:1]])
 
 
 def storages():
@@ -113,8 +124,11 @@ def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
         "skip_tokenizer_init": True,
         "compilation_config": compilation,
         "dtype": "bfloat16",
+        "attention_backend": "FLASH_ATTN",
     }
-    arguments |= {"attention_backend": "TRITON_ATTN", "max_model_len": 256} | (options or {})
+    arguments |= {"max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 256} | (
+        options or {}
+    )
     config, graphs = EngineArgs(str(folder), **arguments).create_engine_config(), []
     ours, loader, fuse = (
         plugin.Plugin(config),
@@ -135,11 +149,13 @@ def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
         for layer in model.modules():
             layer.use_fused_embedding = False
             if isinstance(layer, Attention):
-                layer.impl.forward, layer.impl.do_kv_cache_update = attend, lambda *_: None
+                shape = (PAGES, layer.num_kv_heads, PAGE, 2 * layer.head_size)
+                layer.kv_cache = torch.full(shape, torch.nan, dtype=layer.dtype)
+                before[layer.kv_cache.data_ptr()] = 0
         result["logits"] = logits_of(model, config, ids)
         with mock.patch.object(warmup, "AT_LEAST", 1):
-            warmup.finish()
-        result["shorter"] = logits_of(model, config, ids[:3])
+            ours.rehearse()
+        result["shorter"] = logits_of(model, config, ids[:5])
         if reloaded:
             others = {*before, *(t.data_ptr() for t in model.buffers())}
             result["bytes"] = sum(size for at, size in storages().items() if at not in others)
@@ -153,10 +169,17 @@ def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
 
 def described(node):
     name = str(getattr(node.target, "__name__", node.op)).removesuffix(".default")
-    if node.target in (fusion.LINEAR, fusion.NORM):
-        given = fusion._arguments(node)
+    if node.target in (fusion.LINEAR, fusion.LINEAR_TO_FP8, fusion.NORM, rotation.ROPE):
+        given = fusion.arguments(node)
         return " ".join(
-            [name, *(x for x in ("gate", "residual", "addend", "fp8_block") if given.get(x))]
+            [
+                name,
+                *(
+                    x
+                    for x in ("gate", "residual", "addend", "fp8_block", "q_weight")
+                    if given.get(x)
+                ),
+            ]
         )
     return name
 

@@ -16,6 +16,8 @@ from vllm_folders import KINDS, tiny, write
 pytestmark = [needs_vllm, pytest.mark.vllm]
 IDS = torch.arange(12) * 7
 QUANTIZED_INPUTS = ("fp8", "fp8 static", "fp8 blocks", "fp8 rows")
+DENSE, NORMS = {"linear residual": 2, "linear": 1}, {"norm": 1, "norm addend": 1}
+FP8, OURS = DENSE | {"norm fp8_block": 2}, ("linear", "norm", "gate", "rope")
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +64,8 @@ def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind
     result = serve(tmp_path / "0", reloaded=tmp_path / "1")
     layers = "8 linear layers" if family == "llama" else "2 layers of experts"
     assert f"{layers} ({KINDS[kind][2] if kind else 'bfloat16'})" in result["line"]
-    assert "1 head (bfloat16). vLLM keeps no layer." in result["line"]
+    assert "1 head (bfloat16)" in result["line"] and "vLLM keeps no layer." in result["line"]
+    assert "2 attention layers (bfloat16)" in result["line"]
     assert_logits(result["logits"], first, kind)
     assert_logits(result["reloaded"], second, kind)
     assert 0.9 < result["bytes"] / (tmp_path / "0" / "model.safetensors").stat().st_size < 1.1
@@ -71,26 +74,19 @@ def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind
 @pytest.mark.parametrize(
     "family, kind, expected",
     [
-        seldom("llama", None, {"linear residual": 2, "linear gate": 1, "linear": 1, "norm": 2}),
-        seldom(
-            "qwen3",
-            "fp8 rows",
-            {"linear residual": 2, "linear gate": 1, "linear": 1, "norm fp8_block": 2},
-        ),
-        (
-            "llama",
-            "fp8 static",
-            {"linear residual": 2, "linear gate": 1, "linear": 1, "norm fp8_block": 2},
-        ),
-        ("qwen3_moe", None, {"linear residual": 1, "linear": 1, "norm": 1, "norm addend": 1}),
-        seldom("gemma2", None, {"linear gate": 1, "linear": 3}),
+        seldom("llama", None, DENSE | {"linear gate": 1, "norm": 2, "rope": 1}),
+        seldom("qwen3", "fp8 rows", FP8 | {"linear gate": 1, "rope q_weight": 1}),
+        seldom("qwen3", "fp8 blocks", FP8 | {"linear_to_fp8 gate": 1, "rope q_weight": 1}),
+        ("llama", "fp8 static", FP8 | {"linear_to_fp8 gate": 1, "rope": 1}),
+        ("qwen3_moe", None, DENSE | {"linear residual": 1} | NORMS | {"rope q_weight": 1}),
+        seldom("gemma2", None, {"linear gate": 1, "linear": 3, "rope": 1}),
     ],
 )
 def test_a_compiled_layer_is_fused(serve, tmp_path, family, kind, expected):
     model = write(tmp_path, tiny(family), kind)
     result = serve(tmp_path, compiled=True)
     _, layer, _ = result["graphs"]
-    assert {k: n for k, n in layer.items() if k.startswith(("linear", "norm", "gate"))} == expected
+    assert {k: n for k, n in layer.items() if k.startswith(OURS)} == expected
     assert_logits(result["logits"], model, kind)
     assert_logits(result["shorter"], model, kind)
 
@@ -124,7 +120,9 @@ def test_two_ranks_have_the_whole_models_logits(pool, tmp_path, family, kind, op
 def test_a_layer_that_we_cannot_run_stays_and_is_counted(serve, tmp_path):
     model = write(tmp_path, tiny("llama", intermediate_size=100))
     result = serve(tmp_path, compiled=True)
-    assert "runs 6 linear layers (bfloat16), 1 head" in result["line"]
+    assert (
+        "runs 6 linear layers (bfloat16), 2 attention layers (bfloat16), 1 head" in result["line"]
+    )
     assert "vLLM keeps 2 linear layers (bfloat16: " in result["line"]
     assert_logits(result["logits"], model, None)
 

@@ -17,7 +17,9 @@ REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_IN_BLOCKS = "EleutherAI/pythia-14m"  # whose sizes are multiples of 128
 TEXT = 3 * "The sky is blue because air scatters short waves of light more than long ones. "
 IDS = [7 * i % 500 + 3 for i in range(70)]
-OTHERS_PRODUCTS = re.compile("nvjet|cutlass_3x_gemm|marlin|machete|humming|fused_moe_kernel", re.I)
+OTHERS_PRODUCTS = re.compile(
+    "nvjet|cutlass_3x_gemm|marlin|machete|humming|fused_moe_kernel|FlashAttnFwd|and_cache", re.I
+)
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +39,7 @@ def serve_both(folder, ids, options, **others):
     assert not any("tilewright" in name for name in stock["kernels"]) and not stock["verdicts"]
     assert ours["verdicts"] and not any(obstacle for _, obstacle in ours["verdicts"])
     assert "tilewright_hopper_gemm" in ours["kernels"] and not ours["late kernels"]
+    assert {"tilewright_append", "tilewright_decode"} <= ours["kernels"]
     assert not [x for x in ours["kernels"] if OTHERS_PRODUCTS.search(x)]
     return stock, ours
 

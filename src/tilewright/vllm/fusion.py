@@ -1,94 +1,56 @@
 """A pass over vLLM's compiled graphs, which fuses what lies between the products.
 
-A gate and a residual move into the product before them. Norms become ours, which let the next
-product start early, and they quantize its input. The pass runs after vLLM's own fusions, so a norm
-that has joined an all-reduce stays there.
+A gate and a residual move into the product before them. Norms and the rotation become ours, which
+let the next kernel start early. The pass runs after vLLM's own fusions, so a norm that has joined
+an all-reduce stays there.
 """
 
 from operator import getitem
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch._guards import detect_fake_mode
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from vllm import ir
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationMode, VllmConfig
 
 from tilewright.ops.norm.api import MAX_WIDTH
-from tilewright.vllm.ops import GATE, LINEAR, NORM, input_block
+from tilewright.vllm import rotation
+from tilewright.vllm.graphs import (
+    RMS_NORM,
+    arguments,
+    as_rows,
+    aten,
+    call,
+    is_rows,
+    replace,
+    sole_source,
+    value,
+)
+from tilewright.vllm.ops import GATE, LINEAR, LINEAR_TO_FP8, NORM, input_block
 
-aten = torch.ops.aten
-VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.alias.default)
-RMS_NORM, ADD_RMS_NORM = ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op
-HALVES = (torch.float16, torch.bfloat16)
+ADD_RMS_NORM = ir.ops.fused_add_rms_norm.torch_op
 PASS_KEY = "post_grad_custom_post_pass"
-
-
-def _value(node: Node) -> Any:
-    return node.meta["val"]
-
-
-def _arguments(node: Any) -> dict[str, Any]:
-    """By name, in their order."""
-    declared = node.target._schema.arguments
-    given = dict(zip((x.name for x in declared), node.args, strict=False)) | node.kwargs
-    return {x.name: given.get(x.name, x.default_value) for x in declared}
-
-
-def _call(graph: Graph, target: Any, *arguments: Any) -> Node:
-    node, values = graph.call_function(target, arguments), map_arg(arguments, _value)
-    with detect_fake_mode(values):  # type: ignore[union-attr]
-        node.meta["val"] = target(*values)
-    return node
-
-
-def _rows(node: Node) -> Node:
-    return _call(node.graph, aten.reshape.default, node, [-1, _value(node).shape[-1]])
-
-
-def _replace(old: Node, new: Node) -> None:
-    """`new` is `[tokens, width]`, and `old` has the tokens in one of its dimensions."""
-    shape = [size if isinstance(size, int) else -1 for size in _value(old).shape]
-    old.replace_all_uses_with(_call(old.graph, aten.reshape.default, new, shape))
-
-
-def _is_rows(node: Any) -> bool:
-    """Whether it is 16-bit rows, one after another, that `_rows` and `_replace` can take."""
-    value = node.meta.get("val") if isinstance(node, Node) else None
-    if not isinstance(value, torch.Tensor) or value.dtype not in HALVES or value.dim() < 2:
-        return False
-    symbols = sum(not isinstance(size, int) for size in value.shape)
-    return symbols <= 1 and isinstance(value.shape[-1], int) and value.is_contiguous()
-
-
-def _sole_source(node: Node) -> Node | None:
-    """What `node` is a view of, with the same rows, if nothing else reads it or its views."""
-    width = _value(node).shape[-1]
-    while len(node.users) == 1 and node.target in VIEWS:
-        node = node.args[0]  # type: ignore[assignment]
-    return node if len(node.users) == 1 and _value(node).shape[-1:] == (width,) else None
 
 
 def _fused(result: Node, **extras: Any) -> Node | None:
     """The product that makes `result`, with `extras` in its epilogue, if there is one with room."""
-    source = _sole_source(result)
+    source = sole_source(result)
     if source is None or source.target is not LINEAR:
         return None
-    given = _arguments(source)
+    given = arguments(source)
     if given["residual"] or ("gate" in extras and given["gate"]):
         return None
-    extras = {name: _rows(x) if isinstance(x, Node) else x for name, x in extras.items()}
-    return _call(result.graph, LINEAR, *(given | extras).values())
+    extras = {name: as_rows(x) if isinstance(x, Node) else x for name, x in extras.items()}
+    return call(result.graph, LINEAR, *(given | extras).values())
 
 
 def _fused_sum(first: Any, second: Any) -> Node | None:
-    if not (_is_rows(first) and _is_rows(second)) or first is second:
+    if not (is_rows(first) and is_rows(second)) or first is second:
         return None
     if (
-        str(_value(first).shape) != str(_value(second).shape)
-        or _value(first).dtype != _value(second).dtype
+        str(value(first).shape) != str(value(second).shape)
+        or value(first).dtype != value(second).dtype
     ):
         return None
     return _fused(second, residual=first) or _fused(first, residual=second)
@@ -98,67 +60,78 @@ def _size_from_input(node: Node) -> None:
     """A product whose result is also asked for its size would stay, beside the fused one."""
     for given in node.graph.find_nodes(op="placeholder"):
         for dim, size in enumerate(getattr(given.meta.get("val"), "shape", ())):
-            if str(size) == str(_value(node)):
+            if str(size) == str(value(node)):
                 node.args = (given, dim)
                 return
 
 
 def _fuse_gate(node: Node) -> None:
-    x, activation = _arguments(node).values()
-    if _is_rows(x) and (fused := _fused(x, gate=activation)):
-        _replace(node, fused)
+    x, activation = arguments(node).values()
+    if is_rows(x) and (fused := _fused(x, gate=activation)):
+        replace(node, fused)
 
 
 def _fuse_residual(node: Node) -> None:
     if not node.kwargs and (fused := _fused_sum(*node.args)):
-        _replace(node, fused)
+        replace(node, fused)
 
 
 def _take_norm(node: Node) -> None:
-    graph, given = node.graph, _arguments(node)
+    graph, given = node.graph, arguments(node)
     x, addend, weight = given["x"], given.get("x_residual"), given["weight"]
     # A weight that the graph works out would need a launch of its own.
     if given["variance_size"] or weight is None or weight.op != "placeholder":
         return
-    if not all(map(_is_rows, filter(None, (x, addend)))) or _value(x).shape[-1] > MAX_WIDTH:
+    if not all(map(is_rows, filter(None, (x, addend)))) or value(x).shape[-1] > MAX_WIDTH:
         return
-    if _value(weight).shape != _value(x).shape[-1:] or _value(addend or x).dtype != _value(x).dtype:
+    if value(weight).shape != value(x).shape[-1:] or value(addend or x).dtype != value(x).dtype:
         return
     total = addend and _fused_sum(addend, x)
-    inputs = (total, None) if total else (_rows(x), addend and _rows(addend))
-    made = _call(graph, NORM, *inputs, weight, given["epsilon"], None, None)
-    normed = _call(graph, getitem, made, 0)
+    inputs = (total, None) if total else (as_rows(x), addend and as_rows(addend))
+    made = call(graph, NORM, *inputs, weight, given["epsilon"], None, None)
+    normed = call(graph, getitem, made, 0)
     if not addend:
-        return _replace(node, normed)
-    results = (normed, total or _call(graph, getitem, made, 2))
+        return replace(node, normed)
+    results = (normed, total or call(graph, getitem, made, 2))
     for user in list(node.users):
-        _replace(user, results[user.args[1]])  # type: ignore[index]
+        replace(user, results[user.args[1]])  # type: ignore[index]
 
 
-def _quantize_in_norm(node: Node) -> None:
-    graph, given = node.graph, _arguments(node)
-    normed = given["fp8_input"] and _sole_source(given["x"])
-    made = normed.args[0] if normed and normed.target is getitem and normed.args[1] == 0 else None
-    if not isinstance(made, Node) or made.target is not NORM:
+def _quantize_before(node: Node) -> None:
+    """A product's input comes as codes from the norm or the product that makes it.
+
+    No product could find a scale for its whole rows, which lie in many tiles.
+    """
+    graph, given = node.graph, arguments(node)
+    source: Any = given["fp8_input"] and sole_source(given["x"])
+    if not source:
         return
     static = given["static_scale"]
-    if static and static.op != "placeholder":  # Its view must come before the norm.
+    block = list(input_block(given["block"], static))
+    if source.target is getitem and source.args[0].target is NORM and source.args[1] == 0:
+        made, target, inputs = source.args[0], NORM, source.args[0].args[:4]
+    elif source.target is LINEAR and not arguments(source)["residual"] and block != [1, -1]:
+        made, target, inputs = source, LINEAR_TO_FP8, tuple(arguments(source).values())
+    else:
+        return
+    if static and static.op != "placeholder":  # Its view must come first.
         made.prepend(static)
     with graph.inserting_before(made):
-        block = list(input_block(given["block"], static))
-        quantizing = _call(graph, NORM, *made.args[:4], block, static)
-        codes, scales = (_call(graph, getitem, quantizing, i) for i in range(2))
-    made.replace_all_uses_with(quantizing)
+        quantizing = call(graph, target, *inputs, block, static)
+        codes, scales = (call(graph, getitem, quantizing, i) for i in range(2))
+    if target is NORM:
+        made.replace_all_uses_with(quantizing)
     node.args = (codes, None if static else scales, *node.args[2:])
 
 
 RULES = (
     (aten.sym_size.int, _size_from_input),
+    (rotation.ROTARY, rotation.take_rotary_op),
     (GATE, _fuse_gate),
     (aten.add.Tensor, _fuse_residual),
     (ADD_RMS_NORM, _take_norm),
     (RMS_NORM, _take_norm),
-    (LINEAR, _quantize_in_norm),
+    (LINEAR, _quantize_before),
 )
 
 
@@ -177,6 +150,7 @@ class Fusion(InductorPass):
             self.before(graph)
         if not graph.find_nodes(op="call_function", target=LINEAR):
             return
+        rotation.take_spelled_out(graph)
         for target, rule in RULES:
             for node in graph.find_nodes(op="call_function", target=target):
                 with graph.inserting_before(node):

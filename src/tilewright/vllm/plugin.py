@@ -13,18 +13,24 @@ import vllm
 from torch import nn
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from tilewright.vllm import experts, fusion, gates, linear
+from tilewright.vllm import attention, experts, fusion, gates, linear, warmup
 from tilewright.vllm.weights import Verdict
 
 TESTED_RELEASE = "0.36."
 MEASURED_CARD = "H100"
-LAYERS = {LinearBase: "linear layers", ParallelLMHead: "head", RoutedExperts: "layers of experts"}
+LAYERS = {
+    LinearBase: "linear layers",
+    ParallelLMHead: "head",
+    RoutedExperts: "layers of experts",
+    Attention: "attention layers",
+}
 
 
 def _obstacle(config: VllmConfig) -> str:
@@ -51,6 +57,7 @@ def _doubts() -> list[str]:
 class Plugin:
     def __init__(self, config: VllmConfig) -> None:
         self.config, self.obstacle = config, _obstacle(config)
+        self.attention: list[Attention] = []
         self.fuses = not self.obstacle and fusion.install(config)
 
     @contextmanager
@@ -74,6 +81,9 @@ class Plugin:
         modules = list(dict.fromkeys(module for model in models for module in model.modules()))
         for module in [] if self.obstacle else modules:
             linear.adopt_plain(module)
+            if isinstance(module, Attention):
+                attention.adopt(module)
+                self.attention.append(module)
         for module in modules if self.fuses else []:
             gates.mark(module)
         counts = Counter(
@@ -90,10 +100,17 @@ class Plugin:
         line = f"tilewright runs {', '.join(ours) or 'nothing'}."
         return " ".join([line, f"vLLM keeps {', '.join(left) or 'no layer'}.", *_doubts()])
 
+    def rehearse(self) -> None:
+        """Once the cache exists."""
+        limits, keys = self.config.scheduler_config, self.config.model_config.max_model_len
+        attention.rehearse(self.attention, limits.max_num_seqs, limits.max_num_batched_tokens, keys)
+        warmup.finish()
+
     def _verdict(self, layer: nn.Module) -> Verdict:
         if verdict := getattr(layer, "tilewright", None):
             return verdict
         obstacle = self.obstacle or "no kernel for it"
         if not self.obstacle and _has_own_kernels(self.config):
             obstacle = "the model has kernels of its own"
-        return Verdict(type(getattr(layer, "scheme", layer.quant_method)).__name__, obstacle)
+        method = layer.impl if isinstance(layer, Attention) else layer.quant_method
+        return Verdict(type(getattr(layer, "scheme", method)).__name__, obstacle)

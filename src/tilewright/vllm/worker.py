@@ -26,5 +26,5 @@ class Worker(gpu_worker.Worker):
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        warmup.finish()
+        self.tilewright.rehearse()
         return times

@@ -16,7 +16,7 @@ from tilewright.ops.attention.arguments import attention_options, longest_of, na
 from tilewright.ops.attention.op import Attention
 from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
 
-__all__ = ["MAX_HEAD_SIZE", "append_kv", "attention", "attention_with_kvcache"]
+__all__ = ["MAX_HEAD_SIZE", "append_kv", "attend_into", "attention", "attention_with_kvcache"]
 INPUTS = Tensors._fields.index("out")
 OPTIONS = (
     "SymInt? length, bool attends, bool causal, bool interleaved, float k_factor, float v_factor, "
@@ -187,6 +187,20 @@ def attention(
     call = sorted_out(given, causal, False, *options, longest_of("max_seqlen_k", max_seqlen_k))
     out, lse = _run("attention", *call)
     return (out, lse) if return_softmax_lse else out
+
+
+def attend_into(out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
+    """Causal attention over pages, into an engine's own contiguous `out`. It is not traced.
+
+    `rest` are `cu_seqlens_q`, `cache_seqlens`, `block_table`, `max_seqlen_q`, `softmax_scale`,
+    `window_size`, `softcap` and `sinks`.
+    """
+    starts, lengths, table, longest, scale, window, softcap, sinks = rest
+    given = Tensors(q, None, None, k_cache, v_cache, None, None, lengths, table, None, starts)
+    options = attention_options(
+        scale, window, softcap, 0, False, (starts is not None and longest) or None
+    )
+    _launch(*sorted_out(given._replace(sinks=sinks, out=out), True, False, *options))
 
 
 def _run(

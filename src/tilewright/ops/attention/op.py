@@ -123,6 +123,13 @@ def _kernel_layouts(layouts: Tensors, options: Options) -> Tensors:
     return layouts._replace(k_cache=k_cache, v_cache=v_cache)
 
 
+def _check_out(out: Layout, wanted: Layout) -> None:
+    alike = (out.shape, *out[2:4]) == (wanted.shape, *wanted[2:4])
+    if not (alike and out.is_contiguous) or out.offset_bytes % VECTOR_BYTES:
+        came = f"out is {list(out.shape)} of {out.dtype} on {out.device}"
+        raise ValueError(f"{came}: want a contiguous and aligned {list(wanted.shape)}, like q")
+
+
 def _may_be_latent(given: Tensors) -> bool:
     """Whether the values are the first channels of wide keys, if both start at one address."""
     k, v = given[3:5] if given.k_cache else given[1:3]
@@ -141,9 +148,12 @@ class Attention(Op):
             came = f"num_splits is {options.splits}"
             raise ValueError(f"{came}: under tw.batch_invariant(), want 0 or 1")
         given = Tensors._make(map(Layout.of, keys))
+        given, out = given._replace(out=None), given.out
         checker = Checker(given, options, has_length)
         checker.check()
         self.layouts = _kernel_layouts(given, options)
+        if out:
+            _check_out(out, self.layouts.out)
         self.problem = _problem(self.layouts, options, checker, self.modes, latent)
         self.may_be_latent = _may_be_latent(given)
         self.has_lengths = bool(given.lengths or given.slots)
@@ -181,7 +191,8 @@ class Attention(Op):
         """As `_kernel_layouts` describes them, in the order of `Tensors`."""
         layouts, found = self.layouts, list(tensors)
         if layouts.out:
-            found[-2:] = layouts.out.empty(), layouts.lse and layouts.lse.empty()
+            out = layouts.out.empty() if tensors.out is None else tensors.out
+            found[-2:] = out, layouts.lse and layouts.lse.empty()
         else:
             found[0] = None
         if tensors.k_cache is None and layouts.k:
