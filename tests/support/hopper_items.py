@@ -25,7 +25,9 @@ CASES = {
     ),
     "a chunk in four lanes": (12, SHARED, Case([2100], [60], **D128), CAUSAL),
     "a wave and a rest": (5, SHARED, Case([1400, 20], [90, 30], **D128), CAUSAL),
-    "many share a tile": (100, SHARED, Case([13000], [3], **D128), CAUSAL),
+    "many share a tile": (132, SHARED, Case([17000], [3], **D128), CAUSAL),
+    "tens share a tile": (100, SHARED, Case([7000], [20], **D128), CAUSAL),
+    "some share a tile": (20, SHARED, Case([3000], [20], **D128), CAUSAL),
     "a window": (8, SHARED, Case([1500, 300], [40, 70], **D128), {"window_size": (700, 5)}),
     "three groups": (7, SHARED, Case([1100, 100], 40, dtype=F16, extras=("leftpad",), **D64), {}),
     "every option": (

@@ -123,7 +123,6 @@ def load(
     turn: gl.tensor,
     part: gl.tensor,
     SIDE: gl.constexpr,
-    CFG: gl.constexpr,
 ) -> None:
     """For a cache of 16 bits. `whole` says that all the warp's rows are to be read."""
     ROWS: gl.constexpr = SIDE.rows
@@ -131,9 +130,6 @@ def load(
     into, full = _place_of(turn, part, SIDE), rings.full_at(SIDE.ring, turn)
     tensor_map = warp.tensor_map_at(SIDE.ring.number - 1)
     if BOX_ROWS > 0 and whole:
-        if CFG.prefetches and turn >= SIDE.ring.stages:
-            for row in gl.static_range(0, ROWS, BOX_ROWS):
-                ptx.tma_prefetch(tensor_map, _box_at(offsets, row), 0)
         rings.await_empty(SIDE.ring, turn)
         ptx.barrier_expect(full, SIDE.rows * SIDE.row_bytes, ptx.elected())
         for row in gl.static_range(0, ROWS, BOX_ROWS):

@@ -82,7 +82,7 @@ def _load_side(
                 whole = ptx.uniform(
                     ((first >= item.begin) & (first + SIDE.rows <= item.stop)).to(gl.int32)
                 )
-                blocks.load(cache, facts, source, offsets, whole != 0, step, part, SIDE, CFG)
+                blocks.load(cache, facts, source, offsets, whole != 0, step, part, SIDE)
             else:
                 blocks.fetch_codes(cache, source, offsets, step, part, SIDE)
                 if step > 0:

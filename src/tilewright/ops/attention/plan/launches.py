@@ -14,7 +14,7 @@ FEW_TOKENS = 16  # of a sequence, that decoding takes and appends itself
 BRIEF_BLOCKS = 3  # of a worker, which leave memory free for the static weights that follow
 SCANS = (1, 32, 256)  # lengths that are read at a time: by a thread, a warp, or all
 LEAST_SCORES = 2**23  # of a call for which the Hopper family's schedule is worth its launch
-SEGMENT_KEYS = 128  # the fewest in a segment of batch-invariant decoding
+SEGMENT_KEYS = 256  # the fewest in a segment of batch-invariant decoding
 SEGMENTS = (16, 64)  # the bounds of how many a long sequence has
 
 

@@ -32,6 +32,47 @@ class Partials(NamedTuple):
 
 
 @triton.jit
+def _gathered(
+    lists: Lists,
+    shape: Partials,
+    size: tl.tensor,
+    leader: tl.tensor,
+    run: tl.tensor,
+    live: tl.tensor,
+    ABREAST: tl.constexpr,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """The maxima, sums and weighted means of some runs, over all of a tile's partials.
+
+    Threads take `ABREAST` partials side by side, and meet only at the end. Each has the loads of
+    `AT_ONCE` in flight.
+    """
+    RUNS: tl.constexpr = run.shape[0]
+    row_max = tl.full([ABREAST, RUNS, 1], NO_MAX, tl.float32)
+    row_sum, acc = tl.zeros_like(row_max), tl.zeros([ABREAST, RUNS, RUN], tl.float32)
+    for done in range(0, bound(size), ABREAST * AT_ONCE):
+        means: tl.tuple = ()
+        lses: tl.tuple = ()
+        new_max = row_max
+        for i in tl.static_range(AT_ONCE):
+            rank = tl.arange(0, ABREAST)[:, None, None] + done + i * ABREAST
+            slot, mask = leader + tl.where(rank > 0, rank, shape.workers), (rank < size) & live
+            starts = lists.partials + slot * (shape.rows * (shape.width + 1))
+            means += (tl.load(starts + run * RUN + tl.arange(0, RUN)[None, :], mask, 0.0),)
+            starts += shape.rows * shape.width
+            lses += (tl.load(starts + run // (shape.width // RUN), mask, float("-inf")),)
+            new_max = tl.maximum(new_max, lses[i])
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum, acc = new_max, row_sum * rescale, acc * rescale
+        for i in tl.static_range(AT_ONCE):
+            share = tl.exp2(lses[i] - row_max)
+            row_sum, acc = row_sum + share, acc + share * means[i]
+    top = tl.max(row_max, 0)
+    rescale = tl.exp2(row_max - top)
+    return top, tl.sum(row_sum * rescale, 0), tl.sum(acc * rescale, 0)
+
+
+@triton.jit
 def _add_up(
     at: Tensors,
     lists: Lists,
@@ -40,6 +81,7 @@ def _add_up(
     item: Item,
     leader: tl.tensor,
     part: tl.tensor,
+    ABREAST: tl.constexpr,
     AT_ONCE: tl.constexpr,
     RUNS: tl.constexpr,
 ) -> None:
@@ -52,19 +94,9 @@ def _add_up(
         row, channel = run // ACROSS, run % ACROSS * RUN + tl.arange(0, RUN)[None, :]
         token, head = item.row + row // shape.heads, item.head + row % shape.heads
         live = (run < end) & (head < (item.kv_head + 1) * shape.group)
-        row_max, row_sum = tl.full([RUNS, 1], NO_MAX, tl.float32), tl.zeros([RUNS, 1], tl.float32)
-        acc = tl.zeros([RUNS, RUN], tl.float32)
-        for done in range(0, bound(item.size), AT_ONCE):
-            rank = done + tl.arange(0, AT_ONCE)[:, None, None]
-            slot = leader + tl.where(rank > 0, rank, shape.workers)
-            starts = lists.partials + slot * (shape.rows * (shape.width + 1))
-            mask = (rank < item.size) & live
-            means = tl.load(starts + run * RUN + tl.arange(0, RUN)[None, :], mask, 0.0)
-            lses = tl.load(starts + shape.rows * shape.width + row, mask, float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(lses, 0))
-            rescale, shares = tl.exp2(row_max - new_max), tl.exp2(lses - new_max)
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(shares, 0)
-            acc = acc * rescale + tl.sum(shares * means, 0)
+        row_max, row_sum, acc = _gathered(
+            lists, shape, item.size, leader, run, live, ABREAST, AT_ONCE
+        )
         out = narrow(acc * inverse(row_sum), at.out.dtype.element_ty)
         starts = at.out + offset_of(strides.out, item.sequence, token, head)
         tl.store(starts + channel, out, live & (channel < shape.size))
@@ -84,16 +116,22 @@ def tilewright_combine(
     slot, part = tl.program_id(0) // shape.programs, tl.program_id(0) % shape.programs
     is_head = (slot >= shape.workers).to(tl.int32)
     entry = slot + is_head * (1 - shape.workers)
-    await_inputs(DEPENDENT)
+    # The schedule ended before the kernel ahead let this one start, so its items need no wait.
     fields: tl.tuple = ()
     for i in tl.static_range(FIELDS):
-        fields += (tl.load(lists.items + entry * FIELDS + i),)
+        fields += (tl.load(lists.items + entry * FIELDS + i, cache_modifier=".cg"),)
     item = Item(*fields)
-    if tl.where(is_head > 0, item.rank == 1, item.rank > 0):
+    has_partial = tl.where(is_head > 0, item.rank == 1, item.rank > 0)
+    # Those with no work make room, but for one that holds the next kernel back.
+    if has_partial | (tl.program_id(0) == 0):
+        await_inputs(DEPENDENT)
+    if has_partial:
         leader, part = entry - item.rank, (item.rank - is_head) * shape.programs + part
         if item.size <= 4:
-            _add_up(at, lists, strides, shape, item, leader, part, 2, 64)
-        elif item.size <= 32:
-            _add_up(at, lists, strides, shape, item, leader, part, 8, 16)
+            _add_up(at, lists, strides, shape, item, leader, part, 1, 4, 64)
+        elif item.size <= 16:
+            _add_up(at, lists, strides, shape, item, leader, part, 1, 8, 32)
+        elif item.size <= 64:
+            _add_up(at, lists, strides, shape, item, leader, part, 4, 8, 8)
         else:
-            _add_up(at, lists, strides, shape, item, leader, part, 64, 2)
+            _add_up(at, lists, strides, shape, item, leader, part, 16, 9, 1)

@@ -167,12 +167,22 @@ def _item_of(call: Call, deal: Deal, sequence: Sequence, turn: tl.tensor, heads:
 
 
 @triton.jit
+def _side_by_side(columns: tl.tuple) -> tl.tensor:
+    if len(columns) == 1:
+        return columns[0]
+    else:
+        return tl.join(_side_by_side(columns[::2]), _side_by_side(columns[1::2]))
+
+
+@triton.jit
 def _write(lists: Lists, entry: tl.tensor, item: Item, live: tl.tensor) -> None:
     """An item without keys still gets a block, all masked, so that its result is written."""
     blocks, stop = tl.maximum(item.blocks, 1), tl.where(item.blocks > 0, item.stop, 0)
     fields = (item.block, blocks, item.next, item.sequence, item.begin, stop) + item[6:]
-    for i in tl.static_range(FIELDS):
-        tl.store(lists.items + entry.to(tl.int64) * FIELDS + i, fields[i], live)
+    # Stored field by field, they would take longer than all the rest of this kernel.
+    rows = _side_by_side([tl.zeros_like(entry) + field for field in fields])
+    places = lists.items + entry.to(tl.int64)[:, None] * FIELDS + tl.arange(0, FIELDS)[None, :]
+    tl.store(places, tl.reshape(rows, places.shape), live[:, None])
 
 
 @triton.jit

@@ -104,7 +104,6 @@ class Config:
     pingpong: bool = True  # whether the groups take turns to start their products
     overlaps: bool = True  # whether a group's softmax runs beside its own second product
     slack: float = 8.0  # by which a logit may pass its row's maximum before that moves
-    prefetches: bool = False  # whether a block goes to L2 while it waits for its stage
 
     @property
     def rows(self) -> int:
@@ -205,7 +204,7 @@ def tuned(cfg: Config) -> Config:
     widest = max(cfg.key_size, cfg.value_size)
     if cfg.latent:
         keys = 32 if cfg.codes else 64
-        return replace(cfg, keys=keys, q_stages=1, held=128, prefetches=True)
+        return replace(cfg, keys=keys, q_stages=1, held=128)
     if cfg.codes and widest > 128:
         return replace(cfg, keys=48, q_stages=1, v_stages=2)
     if cfg.codes:
@@ -213,7 +212,7 @@ def tuned(cfg: Config) -> Config:
     if widest <= 64:
         return replace(cfg, warpgroups=3 if cfg.plain else 2, k_stages=4, v_stages=4)
     if widest <= 128:
-        return cfg
+        return replace(cfg, held=cfg.depth, q_stages=1, k_stages=3) if cfg.plain else cfg
     if cfg.value_size <= 128 and cfg.key_size <= 192:
         return replace(cfg, q_stages=1, v_stages=2)
     return replace(cfg, keys=64, q_stages=1)
