@@ -16,10 +16,13 @@ def compile_search(target, format, block, symmetric):
 
 
 def compile_nvfp4_products(target):
-    """With global scales by row, by K as in a gradient, and by expert."""
+    """With global scales by row, by K as in a gradient, and by expert. And int4's gradient."""
     x, ids = torch.ones(200, 256, dtype=torch.bfloat16), torch.zeros(200, 2).int()
     weight = tw.prepack(torch.cat([tw.quantize(x[:128], "nvfp4", block=(1, 16))] * 2))
-    plans = [tw.plan(tw.gemm, x, b, target=target) for b in (weight.T, weight)]
+    large = x.new_empty(4096, 4096, device="meta")
+    joined = torch.cat([tw.quantize(large[:2048], "nvfp4", block=(1, 16))] * 2)
+    integers = tw.quantize(large, "int4", block=(1, 128), symmetric=False)
+    plans = [tw.plan(tw.gemm, large, b, target=target) for b in (joined.T, joined, integers)]
     stacks = weight.expand(4, -1, -1), weight[:, :128].expand(4, -1, -1)
     op = compiled_op(tw.fused_moe, x, *stacks, ids.float(), ids, target=TARGETS[target])
     launches = [plan.work._launch for plan in plans] + [launch for launch, _ in op.layer.chosen]

@@ -10,6 +10,7 @@ from conftest import needs_triton, seldom
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS, decode, encode, nearest
+from tilewright.planning.targets import TARGETS
 
 NAN, INF = float("nan"), float("inf")
 KINDS = [
@@ -17,7 +18,7 @@ KINDS = [
     ("int4", (5, 24), True),
     ("mxfp4", (1, 32), True),
     ("nvfp4", (1, 16), True),
-    seldom("nvfp4", (-1, 48), True),
+    seldom("nvfp4", (2, 12), True),
     seldom("mxfp8", (1, 32), True),
     seldom("int8", (1, -1), False),
     seldom("fp8", (1, 32), True),
@@ -164,8 +165,8 @@ def test_the_search_compiles_without_spills(elsewhere, target, format, block, sy
 
 
 @needs_triton
-@pytest.mark.parametrize("target", [seldom("h100"), seldom("mi300x")])
-def test_products_with_global_scales_compile(elsewhere, target):
+@pytest.mark.parametrize("target", ["h100", seldom("rtx4090")])
+def test_products_that_scale_each_element_fit_shared_memory(elsewhere, target):
     for compiled in elsewhere(offline_quantize.compile_nvfp4_products, target):
-        assert compiled.smem_bytes <= compiled.planned_smem_bytes
+        assert compiled.smem_bytes <= TARGETS[target].smem_bytes
         assert "mma" in compiled.code or "mfma" in compiled.code

@@ -2,7 +2,8 @@
 
 Each step enters the model's own `forward` again, so that a block gets its own mask and positions.
 The blocks before it are not run again: the last gives the result that it kept, and the others NaN.
-If that NaN reaches the block, the model reads older results too, and all blocks do run again.
+If that NaN reaches the block or raises an error, the model reads older results too, and from then
+on all blocks do run again.
 """
 
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
@@ -106,6 +107,9 @@ class Stepper:
         except _Reached as reached:
             if reached.call is not None:
                 return reached.block, reached.call
+        except Exception:  # One that has another cause comes again.
+            if len(now.results) < 2:
+                raise
         else:
             return None
         self.skips = False

@@ -63,9 +63,19 @@ def _eight_bit(quants: tuple[QuantLayout | None, QuantLayout | None], target: Ta
     return [quant.format.name if quant in wide else "fp8" for quant in known]
 
 
+def _stages_wide_scales(quant: QuantLayout, k: int) -> bool:
+    """Triton keeps each element's float32 in shared memory, where long steps of them do not fit."""
+    loaded = (quant.scale, None if quant.global_scale == "rows" else quant.zero)
+    return quant.block_k < min(SHORTEST_STEP, k) and any(
+        x and x.dtype.itemsize >= 4 for x in loaded
+    )
+
+
 def step_for(problem: GemmProblem, longest: int) -> int:
     """The longest K step that lies within the operands' blocks, if that is not too short."""
     step = min(longest, PROMOTE_EVERY)
+    if any(quant and _stages_wide_scales(quant, problem.k) for quant in problem.quants):
+        return SHORTEST_STEP
     for quant in problem.quants:
         if quant and quant.block_k < problem.k and gcd(step, quant.block_k) >= SHORTEST_STEP:
             step = gcd(step, quant.block_k)
