@@ -28,6 +28,7 @@ PORTABLE = {
     "norm": (offline_norm.compile_norm, "a100", (1, -1)),
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),
     "prefill": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
+    "merge": (offline_kvcache.compile_merge, "a100"),
 }
 HOPPER = {
     "dense": (offline.compile_hopper, (candidates.WIDE, True), "gated", True),
@@ -39,6 +40,8 @@ HOPPER = {
     "int4": (offline.compile_hopper, (INT4_CONFIG, True), "int4", False),
     "experts": (offline.compile_experts, "h100", 100, None),
     "gemvs": (offline.compile_experts, "h100", 1, "fp8", True),
+    "attention": (offline_kvcache.compile_family, Shape(4, 64, 8192)),
+    "latent": (offline_kvcache.compile_hopper, Shape(heads=(16, 1), size=576, value_size=512)),
 }
 
 if __name__ == "__main__":

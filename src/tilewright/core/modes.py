@@ -45,8 +45,8 @@ def within(**changes: Any) -> Iterator[None]:
 def batch_invariant() -> AbstractContextManager[None]:
     """Within it, a row's or a sequence's bits do not depend on the rest of its batch.
 
-    It covers `gemm`, `linear`, `fused_moe` and `attention_with_kvcache`, on this thread. Each then
-    keeps to one kernel and never splits a sum, which is slower, most of all for small batches.
+    It covers `gemm`, `linear`, `fused_moe` and attention, on this thread. No sum is then split by
+    the batch, which is slower, most of all for small batches.
     """
     return within(invariant=True)
 

@@ -60,7 +60,10 @@ def test_small_float16_weights_of_one_sign_survive_a_checkpoint(portable, tmp_pa
     original = weight.double()
     made = tw.patch(model, weights=format, block=(1, 32)).get_submodule(LAYER).weight
     assert format != "int4" or made.zero.unique().tolist() == [0, 15]
-    assert (values_of(made) - original).abs().max() < (2.5e-4 if format == "mxfp4" else 4e-5)
+    rounded = tw.quantize(weight, format, block=(1, 32), symmetric=format != "int4")
+    assert (values_of(rounded) - original).abs().max() < (2.5e-4 if format == "mxfp4" else 4e-5)
+    errors = [(values_of(q) - original).view(-1, 32).norm(dim=1) for q in (made, rounded)]
+    assert (errors[0] <= errors[1] * 1.00001).all()  # A search may clip, but errs less in all.
     tw.save(model, tmp_path, strict=False)
     loaded = tw.load(tmp_path, device=portable.device).get_submodule(LAYER).weight
     identity = torch.eye(64, dtype=torch.float16, device=portable.device)

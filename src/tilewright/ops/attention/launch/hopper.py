@@ -17,7 +17,6 @@ from tilewright.ops.attention.plan.hopper.work import Lists, Persistent
 from tilewright.ops.attention.plan.problem import Problem, Tensors, View
 from tilewright.ops.attention.portable.combine import Partials, tilewright_combine
 from tilewright.ops.attention.portable.schedule import Deal, tilewright_schedule
-from tilewright.ops.gemm.launch.tensor_maps import MAP_TYPES, Geometry, tensor_maps
 from tilewright.planning.matrix import LINE_BYTES, cdiv
 from tilewright.planning.targets import Target
 from tilewright.runtime.memory import scratch
@@ -25,6 +24,7 @@ from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import TensorMap, compile_kernel
 from tilewright.runtime.triton.direct import Direct, direct
 from tilewright.runtime.triton.program import Program
+from tilewright.runtime.triton.tensor_maps import MAP_TYPES, Geometry, tensor_maps
 
 LISTS = Lists(FLOATS, INTEGERS, INTEGERS, FLOATS)
 SCHEDULE_WARPS = 8

@@ -20,7 +20,7 @@ from tilewright.ops.gemm.hopper.loader import Operands
 from tilewright.ops.gemm.hopper.ring import Shape
 from tilewright.ops.gemm.hopper.scales import Blocks
 from tilewright.ops.gemm.launch import arguments
-from tilewright.ops.gemm.launch.tensor_maps import MAP_TYPES, geometries, tensor_maps
+from tilewright.ops.gemm.launch.geometries import geometries
 from tilewright.ops.gemm.plan.hopper.configs import KernelConfig, in_words, kernel_config, unit_of
 from tilewright.ops.gemm.plan.hopper.load_policy import load_policy, prefetched_scales
 from tilewright.ops.gemm.plan.hopper.pipelines import pipeline_of
@@ -31,6 +31,7 @@ from tilewright.planning.matrix import Matrix, cdiv
 from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.triton.direct import Direct, direct
+from tilewright.runtime.triton.tensor_maps import MAP_TYPES, tensor_maps
 
 PIPELINES = {"dense": dense, "mixed": mixed, "fp8": fp8, "int8": int8, "groupwise": groupwise}
 

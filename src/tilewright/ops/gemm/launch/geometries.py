@@ -1,32 +1,10 @@
-"""TMA descriptors. They hold an address and no tensor, so keeping them keeps nothing alive."""
-
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+"""How TMA sees the tensors of a GEMM."""
 
 from tilewright.ops.gemm.plan.hopper.configs import KernelConfig
 from tilewright.ops.gemm.plan.hopper.tilings import Tiling
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix
-from tilewright.runtime.triton import driver
-
-MAP_TYPES = ("nvTmaDesc", "i32", "i64")  # Triton adds a size and a stride, which go unused here
-
-
-@dataclass(frozen=True, eq=False)
-class Geometry:
-    """Descriptors without their address, one for each box. Dimensions come outermost first."""
-
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    boxes: tuple[tuple[int, ...], ...]
-    lead_bytes: int = 0  # how far before the tensor's first element its origin lies
-
-
-@lru_cache(maxsize=16384)
-def tensor_maps(address: int, geometry: Geometry) -> tuple[tuple[Any, int, int], ...]:
-    origin, sizes, strides = address - geometry.lead_bytes, geometry.sizes, geometry.strides
-    return tuple((driver.tensor_map(origin, box, sizes, strides), 0, 0) for box in geometry.boxes)
+from tilewright.runtime.triton.tensor_maps import Geometry
 
 
 def _batch(problem: GemmProblem, matrix: Matrix) -> tuple[int, int]:
