@@ -13,7 +13,6 @@ from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, QuantLayout, round_up
 from tilewright.planning.rounding import Rounding
 
-LEAST_UNIT = 32
 BYTE_TYPES = FP8_TYPES | {torch.int8: "s8"}
 
 
@@ -226,11 +225,13 @@ def span_of(problem: GemmProblem, config: TileConfig) -> int:
 def scales_units(problem: GemmProblem, quant: QuantLayout, widest: Any, k: Any) -> Any:
     """Whether a unit has fewer sums than pairs of values, in one tile config or in arrays of them.
 
-    A code less any other zero point than an unsigned byte might be rounded once more.
+    A code less any other zero point than an unsigned byte might be rounded once more. Waiting for
+    the sum of a short unit takes longer than one term for each value.
     """
     unit = min(quant.block_k, 128) if quant.block_k < problem.k else 128
     whole = quant.zero_points is None or quant.zero_points.dtype == torch.uint8
-    return (whole and unit >= LEAST_UNIT) & (2 * widest <= unit) & (unit < k)
+    least = 64 if scaling_of(problem, quant) == "one term" else 32
+    return (whole and unit >= least) & (2 * widest <= unit) & (unit < k)
 
 
 def scaling_of(problem: GemmProblem, quant: QuantLayout) -> str:
