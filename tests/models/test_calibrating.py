@@ -204,7 +204,9 @@ def with_outliers(family, dtype=torch.float32):
             t.data[::16] *= 60
         elif any(x in name for x in ("q_proj", "k_proj", "v_proj", "gate", "up_proj")):
             t.data[..., ::16] /= 60
-    return model.to(DEVICE, dtype)
+    for t in model.parameters():  # As when it is loaded, its rotation stays in float32.
+        t.data = t.data.to(dtype)
+    return model.to(DEVICE)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -27,15 +28,15 @@ def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
-def serve_both(folder, ids, options, **others):
-    """Stock vLLM's results and ours."""
+def serve_both(folder, ids, options, reloaded=None, **others):
+    """Stock vLLM's results and ours. It cannot reload int4 experts, so it starts afresh."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
-        stock, ours = (
-            pool.submit(vllm_on_gpu.serve, folder, ids, options | switch, **others)
-            for switch in ({}, OURS)
-        )
+    with ProcessPoolExecutor(3, context, max_tasks_per_child=1) as pool:
+        start = partial(pool.submit, vllm_on_gpu.serve, ids=ids, **others)
+        ours = start(folder, options=options | OURS, reloaded=reloaded)
+        stock, second = (x and start(x, options=options) for x in (folder, reloaded))
         stock, ours = stock.result(), ours.result()
+        stock["reloaded"] = second and second.result()["first"]
     assert not any("tilewright" in name for name in stock["kernels"]) and not stock["verdicts"]
     assert ours["verdicts"] and not any(obstacle for _, obstacle in ours["verdicts"])
     assert "tilewright_hopper_gemm" in ours["kernels"] and not ours["late kernels"]

@@ -13,7 +13,8 @@ from tilewright.ops.attention.api import MAX_HEAD_SIZE, append_kv, attend_into
 from tilewright.vllm.weights import Verdict
 
 # Between them, these meet every kernel that a batch can need.
-BATCHES, QUERIES = (1, 2, 32, 256, 1024), (1, 2, 4, 8, 16, 17, 64, 512)
+BATCHES, QUERIES = (1, 2, 32, 256, 1024), (1, 4, 8, 16, 17, 64, 512)
+FEWEST_PACKED = 4
 
 
 class Impl(FlashAttentionImpl):
@@ -31,6 +32,8 @@ class Impl(FlashAttentionImpl):
         starts, lengths, table, longest = batch
         if longest == 1 and len(q) == len(lengths):  # Then no worker has to check the starts.
             out, q, starts = out[:, None], q[:, None], None
+        else:  # A looser bound costs little, and spares kernels.
+            longest = max(longest, FEWEST_PACKED)
         how = (self.scale, self.sliding_window, self.logits_soft_cap, self.sinks)
         with within(static_weights=True):
             attend_into(out, q, *self.caches(kv_cache), starts, lengths, table, longest, *how)

@@ -182,7 +182,7 @@ BYTES, ONE = torch.zeros(4, 8, dtype=torch.uint8), torch.ones(1, 1)
         (lambda w: tw.linear(ONE, ONE, input_dtype="fp8"), "want a plain x and a Quantized weight"),
         (
             lambda w: tw.linear(ONE, w[0], input_dtype="int4"),
-            "input_dtype must be one of 'fp8', 'int8'",
+            "input_dtype must be one of 'fp8', 'bf8', 'int8'",
         ),
         (lambda w: tw.linear(ONE, w[0], input_scale=1.0), "input_scale needs an input_dtype"),
         (lambda w: tw.linear(ONE.char(), ONE.char(), ONE[0]), "want a float out_dtype"),

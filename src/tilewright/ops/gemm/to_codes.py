@@ -25,7 +25,7 @@ from tilewright.planning.plan import Plan
 from tilewright.planning.rounding import Rounding
 
 FUSED_FORMATS = ("fp8", "bf8")  # The others mark a NaN in its block's scale, or pack their codes.
-LAUNCH_US = 1.5  # that a second one adds, before it moves anything
+LAUNCH_US = 2.5  # that a second one adds, before it moves anything
 BLOCKS = (16, 32, 64, 128, 256)  # that a tile can hold whole
 
 

@@ -109,7 +109,7 @@ def _kernel_of(launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]
     partials = (launch.partial_rows, launch.partial_floats, launch.merged)
     constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
     invariant = (launch.segments, launch.slots, launch.most_queries)
-    shares = (launch.lanes, launch.workers, launch.least_blocks, launch.brief)
+    shares = (launch.lanes, launch.workers, launch.each, launch.least_blocks, launch.brief)
     return tilewright_decode, (Split(*invariant, *shares, *constants),)
 
 

@@ -37,6 +37,7 @@ class Decode(NamedTuple):
     tiling: Tiling
     lanes: int
     workers: int
+    each: int
     least_blocks: int
     brief: int
     scan: int
@@ -110,14 +111,15 @@ def _decode(problem: Problem, target: Target) -> Decode:
     if splits:
         workers = min(splits * problem.batch, max(16 * target.sms // lanes, 2))
     least_blocks = 1 if splits else cdiv(tiling.least_keys, tiling.keys)
-    scan = next((scan for scan in SCANS if problem.batch <= scan), SCANS[-1])
+    scan = next((scan for scan in SCANS[problem.packed :] if problem.batch <= scan), SCANS[-1])
     fused = problem.views.k is not None and 0 < problem.new <= FEW_TOKENS
     appended = 0 if not fused else 1 if problem.new == 1 else 4
     partial_rows, width = min(power_of_two(rows), tiling.rows), width_of(problem.value_size)
     floats = partial_rows * width + round_up(partial_rows, 32)  # whole cache lines
     merged = MERGED_FLOATS * tiling.warps * target.warp_size // (partial_rows * width)
     merged = min(max(merged, 1), 16)
-    blocks = (least_blocks, BRIEF_BLOCKS * problem.static_weights)
+    each = 0 if splits or problem.invariant else workers // problem.batch
+    blocks = (each, least_blocks, BRIEF_BLOCKS * problem.static_weights)
     partials = (partial_rows, floats, merged, lanes * workers, 2 * lanes * workers)
     return Decode(tiling, lanes, workers, *blocks, scan, appended, *partials)
 

@@ -77,6 +77,7 @@ class Split(NamedTuple):
     most_queries: tl.tensor | None  # of a sequence that is not left to the prompt kernel
     lanes: tl.tensor
     workers: tl.tensor  # of a lane
+    each: tl.tensor  # that each sequence may have to itself, or 0
     least_blocks: tl.tensor  # that a worker takes
     brief: tl.tensor  # the largest quota with which the next kernel starts before this one's wait
     rows: tl.constexpr  # of a tile

@@ -117,11 +117,9 @@ def prefetch(at: Tensors, call: Call, slots: Slots, head: tl.tensor) -> None:
 @triton.jit
 def _decoded(stored: tl.tensor, cache: Cache, DTYPE: tl.constexpr) -> tl.tensor:
     if cache.native:
-        stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
-        if tl.float16 != DTYPE:  # A direct conversion has a fraction of the rate of these two.
-            stored = stored.to(tl.float32).to(DTYPE)
+        stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(DTYPE)
     elif cache.format is not None:
-        stored = narrow(decode(stored, cache.format).to(tl.float32), DTYPE)
+        stored = decode(stored, cache.format).to(DTYPE)
     return stored
 
 
@@ -133,6 +131,7 @@ def read(
     head: tl.tensor,
     block: tl.tensor,
     KEYS: tl.constexpr,
+    DTYPE: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
     """A block of keys, in parts, and of values, before their scales. Those unseen are zeros."""
@@ -158,7 +157,6 @@ def read(
     if not call.cache.alike:
         of_v = row * call.strides.v_cache[1] + head * call.strides.v_cache[2]
         of_v += page * call.strides.v_cache[0]
-    DTYPE: tl.constexpr = at.q.dtype.element_ty
     keys = at.k_cache + of_k
     k = [load_heads(keys, call.strides.k_cache[3], live, part, EVICT) for part in call.key_parts]
     v = k[0]

@@ -22,7 +22,7 @@ from tilewright.ops.attention.portable.invariant import work_by_segments
 from tilewright.ops.attention.portable.merge import Team
 from tilewright.ops.attention.portable.queries import Tile, settle_packing
 from tilewright.ops.attention.portable.sequences import sequence_of
-from tilewright.ops.attention.portable.stretches import LEAD, blocks_of, find, quota_of, run_piece
+from tilewright.ops.attention.portable.stretches import LEAD, blocks_of, run_piece, stretch_of
 
 
 @triton.jit
@@ -39,9 +39,7 @@ def _work(
     number, kv_head = divide(lane, call.kv_heads)
     partials = workspace[0] + (2 * lane * split.workers).to(tl.int64) * split.partial_floats
     counters = workspace[1] + lane * split.workers
-    quota, total = quota_of(at, length, call, split)
-    step, last_step = worker * quota, tl.minimum(worker * quota + quota, total)
-    index, start = find(at, length, call, split, step)
+    quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
     while step < last_step:
         tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
         first, count = blocks_of(at, split, tile.sequence)
@@ -62,14 +60,12 @@ def _work(
 def _prefetch(at: Tensors, length: tl.tensor, call: Call, split: Split) -> None:
     """The worker's first block and its rotation. The lengths may yet change, so it is a guess."""
     worker, lane = divide(tl.program_id(0), split.lanes)
-    quota, total = quota_of(at, length, call, split)
+    quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
     let_next_start(quota <= split.brief)
-    step = worker * quota
-    index, start = find(at, length, call, split, step)
     sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
     block = blocks_of(at, split, sequence)[0] + step - start
     position = block * split.keys + tl.arange(0, split.keys)
-    slots = slots_of(at, call, sequence, position, (position >= 0) & (step < total))
+    slots = slots_of(at, call, sequence, position, (position >= 0) & (step < last_step))
     prefetch(at, call, slots, divide(lane, call.kv_heads)[1])
     if call.rotary.pairs > 0:
         row, known = sequence.past.to(tl.int64), sequence.past.to(tl.uint32) < call.rotary.positions

@@ -18,7 +18,7 @@ from tilewright.ops.attention.portable.arguments import Call, Split
 from tilewright.ops.attention.portable.merge import Team
 from tilewright.ops.attention.portable.queries import Tile
 from tilewright.ops.attention.portable.sequences import sequence_of
-from tilewright.ops.attention.portable.stretches import LEAD, blocks_of, find, quota_of, run_piece
+from tilewright.ops.attention.portable.stretches import LEAD, blocks_of, run_piece, stretch_of
 
 
 @triton.jit
@@ -45,9 +45,7 @@ def work_by_segments(
 ) -> None:
     worker, lane = divide(tl.program_id(0), split.lanes)
     number, kv_head = divide(lane, call.kv_heads)
-    quota, total = quota_of(at, length, call, split)
-    step, last_step = worker * quota, tl.minimum(worker * quota + quota, total)
-    index, start = find(at, length, call, split, step)
+    quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
     while step < last_step:
         tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
         first, count = blocks_of(at, split, tile.sequence)

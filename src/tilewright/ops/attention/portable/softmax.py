@@ -95,6 +95,18 @@ def _masked(
 
 
 @triton.jit
+def _in_float16(q: tl.tuple) -> tuple[tl.tuple, tl.tensor]:
+    """Bfloat16 rows, each moved to the top of float16's range, and the factors that undo that."""
+    largest = tl.zeros([q[0].shape[0]], tl.float32)
+    for i in tl.static_range(len(q)):
+        largest = tl.maximum(largest, tl.max(tl.abs(widen(q[i])), 1))
+    exponent = tl.minimum(tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15), 254)[:, None]
+    factor = ((268 - exponent) << 23).to(tl.float32, bitcast=True)
+    undone = ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+    return [(widen(part) * factor).to(tl.float16) for part in q], undone
+
+
+@triton.jit
 def attend(
     at: Tensors,
     call: Call,
@@ -114,6 +126,10 @@ def attend(
     PRECISION: tl.constexpr = call.scoring.precision
     # With few rows the warps lie along the keys, and a sum over those would cost a barrier a step.
     SUM_LAST: tl.constexpr = ROWS < 64
+    # Codes become float16 in a fifth of the instructions that bfloat16 takes.
+    MOVED: tl.constexpr = call.cache.format is not None and q[0].dtype == tl.bfloat16
+    if MOVED:
+        q, undone = _in_float16(q)
     scale = call.scoring.scale * scale_of(
         at.k_scale, call.strides.k_scale, call.cache.k_scale, tile.kv_head
     )
@@ -125,12 +141,14 @@ def attend(
     # In a `while`, Triton 3.9 knows no alignment inside a loop that does not count from a constant.
     for step in range(bound(blocks[1] - blocks[0])):
         block = blocks[0] + step
-        k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS, EVICT)
+        k, v = read(at, call, tile.sequence, tile.kv_head, block, KEYS, q[0].dtype, EVICT)
         if closing is not None:
             let_next_start(step >= closing)
         scores = tl.zeros([ROWS, KEYS], tl.float32)
         for i in tl.static_range(len(q)):
             scores = dot(q[i], tl.trans(k[i]), scores, PRECISION)
+        if MOVED:
+            scores *= undone
         if not call.scoring.plain:
             scores = _biased(call, tile, scores, scale, slopes, block * KEYS)
         scores = _masked(at, call, tile, scores, block * KEYS)

@@ -1,5 +1,7 @@
 """A decoding worker's stretch of all sequences' blocks, and its work on a piece of one."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -15,6 +17,19 @@ from tilewright.ops.attention.portable.softmax import attend
 from tilewright.runtime.triton.interpreter import bound
 
 LEAD = tl.constexpr(3)  # blocks that a worker has left when the next kernel may start
+# In the time of a block:
+MERGING = tl.constexpr(2)
+SECOND_PIECE = tl.constexpr(3)
+
+
+class Stretch(NamedTuple):
+    """A worker's steps, among the blocks of all sequences."""
+
+    quota: tl.tensor  # of each worker
+    step: tl.tensor
+    stop: tl.tensor
+    sequence: tl.tensor  # in which the first lies
+    start: tl.tensor  # the step at which that one starts
 
 
 @triton.jit
@@ -41,10 +56,8 @@ def _block_counts(
 
 
 @triton.jit
-def quota_of(
-    at: Tensors, length: tl.tensor, call: Call, split: Split
-) -> tuple[tl.tensor, tl.tensor]:
-    """The blocks of one worker, and of all."""
+def _quota(at: Tensors, length: tl.tensor, call: Call, split: Split) -> tl.tuple:
+    """The blocks of one worker, of all, and at least those of the longest sequence."""
     counts = tl.zeros([split.scan], tl.int32)
     for chunk in range(0, bound(call.batch), split.scan):
         counts += _block_counts(at, length, call, split, chunk)
@@ -52,11 +65,11 @@ def quota_of(
     # A round of merging takes about as long as a block. At this quota there are as many of each.
     balanced = tl.sqrt(total.to(tl.float32) / (call.batch * split.merged)).to(tl.int32)
     even = divide(total + split.workers - 1, split.workers)[0]
-    return tl.maximum(even, tl.maximum(balanced, split.least_blocks)), total
+    return tl.maximum(even, tl.maximum(balanced, split.least_blocks)), total, tl.max(counts)
 
 
 @triton.jit
-def find(
+def _find(
     at: Tensors, length: tl.tensor, call: Call, split: Split, step: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """The sequence in which the `step`th of all blocks lies, and the step at which that starts."""
@@ -69,6 +82,25 @@ def find(
             start += tl.sum(tl.where(before, counts, 0))
             passed += tl.sum(counts)
     return index, start
+
+
+@triton.jit
+def stretch_of(
+    at: Tensors, length: tl.tensor, call: Call, split: Split, worker: tl.tensor
+) -> Stretch:
+    """Sequences that are nearly as long as each other get workers of their own."""
+    quota, total, longest = _quota(at, length, call, split)
+    each = tl.maximum(split.each, 1)
+    padded = tl.maximum(divide(longest + each - 1, each)[0], quota)
+    padded = tl.where(longest <= padded + MERGING, longest, padded)
+    if (split.each > 0) & (padded <= quota + SECOND_PIECE):
+        quota, index = padded, divide(worker, each)[0]
+        start, sequence = index * each * quota, tl.minimum(index, call.batch - 1)
+        count = blocks_of(at, split, sequence_of(at, length, call, sequence))[1]
+        total = tl.where(index < call.batch, start + count, 0)
+    else:
+        index, start = _find(at, length, call, split, worker * quota)
+    return Stretch(quota, worker * quota, tl.minimum(worker * quota + quota, total), index, start)
 
 
 @triton.jit

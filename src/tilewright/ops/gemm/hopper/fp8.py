@@ -155,11 +155,7 @@ def issue_block(
     BLOCK: gl.constexpr,
     CFG: gl.constexpr,
 ) -> wgmma.Acc:
-    if CFG.tile.turns != "":
-        ring.take_turn(top // CFG.tile.group_rows, gl.to_tensor(True))
     parts = wgmma.issue_fresh(parts, now.operands, top + BLOCK * 64, shape.width, CFG)
-    if CFG.tile.turns != "":
-        ring.give_turn(top // CFG.tile.group_rows, gl.to_tensor(True), CFG)
     return parts
 
 

@@ -160,21 +160,15 @@ def issue_step(
                     if k + RUN < CFG.tile.k:
                         codes = [load_run(stage, top + 64 * b, k + RUN, CFG) for b in BLOCKS]
                     own = unpacked(present, held, turn, k, CFG)
-                    if k == first and (
-                        CFG.tile.turns == "pass" or (CFG.tile.turns == "step" and k == 0)
-                    ):
+                    if k == first and CFG.takes_turns:
                         own = wgmma.pinned_codes(own)
                         ring.take_turn(group, turn.number == 0)
                     started = wgmma.issue_part(started, own, mma_n, shape.width, k, k > first, CFG)
                     values += own
             else:
-                if CFG.tile.turns == "pass":
-                    ring.take_turn(group, turn.number == 0)
                 later = mma_n + part * (CFG.widths[-1] // PASSES * 8)
                 started = wgmma.issue_part(started, values, later, shape.width, first, False, CFG)
-            if CFG.tile.turns == "pass" or (
-                CFG.tile.turns == "step" and first + SPAN == CFG.tile.k and part == PASSES - 1
-            ):
+            if CFG.takes_turns and part == PASSES - 1:
                 ring.give_turn(group, turn.number == 0, CFG)
             if len(parts) == 2 and first + part > 0:
                 parts = (started, wgmma.drain(parts[1], True))

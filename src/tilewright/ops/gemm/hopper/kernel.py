@@ -51,7 +51,7 @@ def consume(
     TURNS: gl.constexpr = 2 if CFG.tile.pingpong else 1
     ring.join_cluster(launched)
     work, share = my_share(work, groups, launched, CFG)
-    if CFG.tile.turns != "":
+    if CFG.takes_turns:
         ring.give_turn(group, group == CFG.tile.warpgroups - 1, CFG)
     start, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
     cursor: gl.tuple = (start, gl.to_tensor(0)) if CFG.tile.smem_scales else start

@@ -86,6 +86,7 @@ MIXED_CONFIGS = (
     TileConfig(2, 2, range(128, 129, 8), k=128, chunk=64, slots=1),
 )
 MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:6]
+MIXED_GROUPED_CONFIGS = (TileConfig(1, 2, range(16, 65, 16), k=128, chunk=32, slots=2, resident=2),)
 
 
 def _by_16(width: int, least: int = 16) -> range:
@@ -99,7 +100,7 @@ _LARGE = TileConfig(2, 1, _by_16(128), k=64, chunk=32, slots=2, cluster_split_k=
 GROUPWISE_CONFIGS = tuple(
     replace(config, itemsize=1)
     for config in (
-        _THIN,
+        replace(_THIN, k=256),
         replace(_THIN, blocks=2),
         replace(_THIN, widths=_by_16(32, 32)),
         replace(_THIN, widths=_by_16(64, 64), chunk=32, slots=2),
@@ -107,10 +108,8 @@ GROUPWISE_CONFIGS = tuple(
         replace(_SMALL, widths=_by_16(128, 128)),
         _LARGE,
         replace(_LARGE, widths=_by_16(128, 128), k=128),
-        TileConfig(2, 1, _by_16(192, 192), k=64, chunk=64, slots=2),
-        TileConfig(2, 1, _by_16(256, 256), k=64, chunk=64, slots=2, passes=2),
-        TileConfig(3, 1, _by_16(96, 96), k=64, chunk=32, slots=2),
-        replace(_THIN, k=256),
+        TileConfig(2, 1, _by_16(192, 192), k=64, chunk=64, slots=2, passes=3),
+        TileConfig(2, 1, _by_16(256, 256), k=64, chunk=64, slots=2, passes=4),
     )
 )
 
@@ -121,13 +120,14 @@ def _mixed_kernels(problem: GemmProblem, configs: Iterable[TileConfig]) -> tuple
 
 
 def _groupwise_kernels(problem: GemmProblem, configs: Iterable[TileConfig]) -> tuple[Kernel, ...]:
-    """The widest have no registers for zero points, or for scales of MMA-N along K."""
+    """The widest have no registers for scales of MMA-N along K, nor the next for zero points."""
     of_n = problem.quants[not decodes_b(problem)]
-    crowded = any(x and x.zero for x in problem.quants) or (of_n and of_n.block_k < problem.k)
+    widest = 192 if of_n and of_n.block_k < problem.k else 256
+    widest = 128 if any(x and x.zero for x in problem.quants) else widest
     staging = (
-        replace(config, staged_units=max(2 * config.k // unit_of(problem, config), 4))
+        replace(config, staged_units=max(2 * config.k // unit_of(problem, config.step), 4))
         for config in configs
-        if not (crowded and config.widths[-1] > 128)
+        if config.widths[-1] <= widest
     )
     return _mixed_kernels(problem, staging)
 
@@ -143,7 +143,7 @@ def _int8_kernels(kernels: Iterable[Kernel]) -> tuple[Kernel, ...]:
 def _spills(problem: GemmProblem, config: TileConfig) -> bool:
     """With zero points, a thin tile's second block spills registers in the main loop."""
     zeros = any(quant and quant.zero_points for quant in problem.quants)
-    return zeros and config.blocks > 1 and not config.slots
+    return zeros and config.blocks > 1 and config.resident > 1
 
 
 def quantized_kernels(problem: GemmProblem) -> tuple[tuple[Kernel, ...], ...]:
@@ -156,7 +156,8 @@ def quantized_kernels(problem: GemmProblem) -> tuple[tuple[Kernel, ...], ...]:
         return _int8_kernels(whole_tiles), _int8_kernels(SHARING_KERNELS)
     if pipeline == "groupwise":
         return _groupwise_kernels(problem, GROUPWISE_CONFIGS), ()
-    whole = [config for config in MIXED_CONFIGS if not _spills(problem, config)]
+    listed = MIXED_CONFIGS + MIXED_GROUPED_CONFIGS * bool(problem.grouping)
+    whole = [config for config in listed if not _spills(problem, config)]
     return _mixed_kernels(problem, whole), _mixed_kernels(problem, MIXED_SHARING_CONFIGS)
 
 
@@ -247,6 +248,7 @@ class Columns(NamedTuple):
     direct: Array
     promotes: Array  # whether each step is added outside the tensor cores
     code_bits: Array
+    passes: Array
     widest: Array
     jumps: Array
     along_m: Array
@@ -274,7 +276,13 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
             config.blocks,
         )
         launch = (*tiling.cluster, tiling.resident, tiling.per_sm, tiling.stages)
-        pipeline = (config.promotes, config.code_bits, config.widths[-1], tiling.jumps)
+        pipeline = (
+            config.promotes,
+            config.code_bits,
+            config.passes,
+            config.widths[-1],
+            tiling.jumps,
+        )
         return *shape, config.pingpong, config.chunk, not config.slots, *pipeline, *launch
 
     kept = tuple(tilings)

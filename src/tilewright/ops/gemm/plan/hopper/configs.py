@@ -97,9 +97,13 @@ class KernelConfig:
     @property
     def sets_of_parts(self) -> int:
         """Of registers, for the sums of single spans."""
-        return self.tile.sets or (
-            2 if self.tile.acc_registers <= 32 and self.span < self.tile.k else 1
-        )
+        few = self.tile.acc_registers <= 32 and self.span < self.tile.k
+        return 2 if few or self.tile.passes > 1 else 1
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its groups do so at the tensor cores, a span each."""
+        return self.tile.staged_units > 0 and self.tile.warpgroups == 2 and self.span == 64
 
     @property
     def span(self) -> int:
@@ -109,7 +113,7 @@ class KernelConfig:
     def unpacked_run(self) -> int:
         """Words that are unpacked at a time. With several widths, each run would cost a jump."""
         halves = self.tile.acc_registers > 32 and len(self.widths) == 1
-        return min(self.span, self.tile.run) if halves else self.span
+        return min(self.span, 32) if halves and self.tile.passes == 1 else self.span
 
     @property
     def scales_steps(self) -> bool:
@@ -208,15 +212,15 @@ def scale_use(problem: GemmProblem, quant: QuantLayout) -> str:
     return "row" if quant.block_rows % 64 or up_rows % 32 else "chunk"
 
 
-def unit_of(problem: GemmProblem, config: TileConfig) -> int:
+def unit_of(problem: GemmProblem, step: int) -> int:
     """The most of a step that lies within one block of each operand."""
     blocks = (x.block_k for x in problem.quants if x and x.block_k < problem.k)
-    return min(config.k * 2 // config.itemsize, 128, *blocks)
+    return min(step, 128, *blocks)
 
 
-def span_of(problem: GemmProblem, config: TileConfig) -> int:
+def span_of(problem: GemmProblem, step: int) -> int:
     """The terms of one sum of 8-bit values. With MXFP4's exponents in those, it is longer."""
-    quant, unit = decoded(problem), unit_of(problem, config)
+    quant, unit = decoded(problem), unit_of(problem, step)
     others = [x.block_k for x in problem.quants if x and x is not quant]
     exponents = quant and quant.format.name == "mxfp4" and quant.scale.dtype == torch.float8_e8m0fnu
     return 128 if exponents and unit == 32 and min(others) >= min(problem.k, 128) else unit
@@ -243,7 +247,7 @@ def scaling_of(problem: GemmProblem, quant: QuantLayout) -> str:
 
 
 def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> Dequant:
-    unit, run = unit_of(problem, config), min(config.k // 2, 64 // config.blocks)
+    unit, run = unit_of(problem, config.step), min(config.k // 2, 64 // config.blocks)
     if quant.block_k >= problem.k and not quant.zero_points:
         scaling = "sum"
     elif scales_units(problem, quant, config.widths[-1], config.k):
@@ -257,7 +261,7 @@ def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> De
 
 def _unpacking(problem: GemmProblem, quant: QuantLayout, config: TileConfig, other: str) -> Dequant:
     """`other` is the type of MMA-N."""
-    unit, span = unit_of(problem, config), span_of(problem, config)
+    unit, span = unit_of(problem, config.step), span_of(problem, config.step)
     nibbles = "e5m2" if quant.format.name == "mxfp4" else "s8" if other == "s8" else "e4m3"
     values = (BYTE_TYPES.get(quant.format.storage, nibbles), "exponent" if span > unit else "unit")
     sizes = (2 * config.k // unit, span // 2)

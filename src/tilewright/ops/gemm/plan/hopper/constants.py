@@ -42,6 +42,17 @@ class Constants(NamedTuple):
     dequant_late: float = 0.0148  # for each group, if no other kernel fits beside it
     dequant_column: float = 0.000395
     dequant_step: float = 0.248
+    groupwise_unpack: float = 0.0451  # for a block of nibbles, over a slab
+    groupwise_span: float = 0.00149  # for adding one of its sums
+    groupwise_pass: float = 0.0488  # more, for each further pass
+    groupwise_jump: float = 0.0408  # more, if the loop serves several widths
+    groupwise_column: float = 0.00036  # more, for each column
+    groupwise_scales: float = 0.000753  # likewise, if MMA-N has scales along K
+    groupwise_exposed: float = 1.22  # of the shorter of that and the tensor time
+    groupwise_exposed_passes: float = 0.403
+    groupwise_alone: float = 0.607  # of both, for a group on its own
+    groupwise_step: float = 0.222
+    groupwise_wait: float = 0.00881  # for each sum
     l2: float = 0.000931  # for 128 lines
     l2_odd_sector: float = 0.953
     l2_odd_line: float = 0.411

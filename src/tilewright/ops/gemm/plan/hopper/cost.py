@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.ops.gemm.plan.hopper.candidates import Columns
-from tilewright.ops.gemm.plan.hopper.configs import in_words, scales_units, writable
+from tilewright.ops.gemm.plan.hopper.configs import in_words, scales_units, span_of, writable
 from tilewright.ops.gemm.plan.hopper.constants import FITTED, Constants
 from tilewright.ops.gemm.plan.hopper.tilings import max_clusters
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array, Waves, waves
+from tilewright.planning.matrix import round_up
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
 
@@ -46,6 +47,7 @@ class Job(NamedTuple):
     instructions: Array
     step_scales: Array
     scales_values: Array  # whether each decoded value is scaled, rather than sums
+    spans: Array  # sums of 8-bit values in a slab, each with its own scale
     odd_output: Array
     memory_us: Array
 
@@ -86,6 +88,7 @@ def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target)
     step_scales = sum(x.block_k < problem.k for x in problem.quants if x)
     coded = problem.quants[1] or problem.quants[0]
     scales_values = step_scales * ~scales_units(problem, coded, t.widest, t.k) if coded else 0
+    spans = 128 / span_of(problem, 128) if all(problem.quants) else 1
     problem = in_words(problem)
     batch, m, n, k = problem[:4]
     if not (writable(problem) or problem.rounding):
@@ -107,7 +110,7 @@ def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target)
         * sum(bool(x.row_stride and x.col_stride) for x in (problem.out, *problem.read_aux))
     )
     memory_us = 2 * (k * (a_count * m + b_count * n * num_accs) + results) / target.bytes_per_us
-    scales = (step_scales, scales_values)
+    scales = (step_scales, scales_values, spans)
     scalars = (batch, k, num_accs, problem.epilogue.instructions, *scales, odd_output, memory_us)
     return Job(t, mma_m, mma_n, load, tiles, max_workers, *map(np.array, scalars))
 
@@ -115,6 +118,20 @@ def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target)
 def _slowest(*times: Array | float) -> Array:
     """A soft maximum: units that are almost equally busy also hold each other up."""
     return np.sqrt(np.sqrt(sum(np.square(np.square(time)) for time in times)))
+
+
+def _groupwise_us(job: Job, tensor: Array, c: Constants) -> tuple[Array, Array]:
+    """A slab's time for one group on its own, and for an SM whose groups fill each other's gaps."""
+    t = job.tilings
+    column = c.groupwise_column + c.groupwise_scales * (job.step_scales > 1)
+    span = c.groupwise_span + c.groupwise_pass * (t.passes - 1) + c.groupwise_jump * t.jumps
+    each = c.groupwise_unpack * (t.code_bits < 8) + job.spans * (span + column * t.width)
+    arithmetic = each * t.rows / 64
+    exposed = np.where(t.passes > 1, c.groupwise_exposed_passes, c.groupwise_exposed)
+    waits = c.groupwise_step * 64 / t.k + c.groupwise_wait * job.spans * (t.passes == 1)
+    alone = c.groupwise_alone * (tensor + arithmetic) / t.warpgroups + waits
+    busy = np.maximum(tensor, arithmetic) + exposed * np.minimum(tensor, arithmetic)
+    return alone / (1 + job.doubled), busy
 
 
 def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
@@ -130,6 +147,7 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     queueing = c.queueing * readers * job.mma_m.weight(c.queueing_odd_sector, 0)
     waiting = (c.latency / (t.stages - c.stages_held) + c.step) * 64 / t.k / (1 + job.doubled)
     tensor = tensor * (1 + c.shallow / t.stages)
+    groupwise = _groupwise_us(job, tensor, c)
     # With fp8, a group's MMAs and additions take turns. Only another group fills the gaps.
     in_turn = c.promotion_step + c.promotion_column * t.width
     in_turn = (
@@ -149,6 +167,9 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     # CTAs that share loads also wait for each other's decoding.
     coupled = decodes * (t.along_m * t.along_n > 1)
     busy = _slowest(tensor, dequant) * (1 + c.dequant_cluster * coupled)
+    in_turn, busy = (
+        np.where(decodes * t.promotes, *x) for x in zip(groupwise, (in_turn, busy), strict=True)
+    )
     slab = _slowest(in_turn, busy, c.landing * landing, c.asking * asking, queueing, waiting)
     exact = job.k / t.along_k / 64
     slabs = exact + c.padded_k * (np.ceil(exact * 64 / t.k) * t.k / 64 - exact)
@@ -260,7 +281,7 @@ def static_weights_us(job: Job, times: Times) -> Array:
     use up, and as MMA-N they fill several waves more evenly. Timed in Llama's and Qwen's layers.
     """
     t, rounds = job.tilings, np.ceil(job.waves.rounds)
-    as_m = job.mma_m.is_b & (t.width < job.mma_n.size + 8)
+    as_m = job.mma_m.is_b & (t.width == round_up(job.mma_n.size, 8))
     as_n = job.mma_n.is_b & (t.width >= 32) & (rounds > 1)
     alone = (t.resident == 1) & (t.along_m * t.along_n == 1) & ((t.along_k == 1) | (rounds == 1))
     suits = (t.k == 256) & alone & (as_m | as_n) & np.isfinite(times.total)

@@ -138,10 +138,8 @@ def suits(problem: GemmProblem) -> bool:
 
 def _loads(problem: GemmProblem, settled: bool, one_step: bool) -> tuple[int, ...]:
     """Of a thread. With fp8, four would leave too much to do, and a loop has no room for 16."""
-    if problem.dense:
+    if problem.dense or has_nibbles(problem):
         return 4, 8
-    if has_nibbles(problem):
-        return 4, 8, 16
     return (8, 16) if one_step and settled and not _scales_rows(problem) else (8,)
 
 

@@ -7,7 +7,7 @@ from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
 from tilewright.planning.matrix import cdiv
 from tilewright.planning.targets import Target
 
-# Fitted to an H100's times for every tiling of layers drawn at random, but for the last two.
+# Fitted to an H100's times for every tiling of layers drawn at random, but for the last three.
 START_US, STEP_US = 0.3, 0.72  # of a program that only waits for its loads
 UNHIDDEN = 0.88  # of its instructions' time, which comes on top
 STEP_INSTRUCTIONS, LOAD_INSTRUCTIONS = (
@@ -21,6 +21,7 @@ IN_STEP = 0.52  # how far a wave's programs end together, so that a last one sta
 END = 0.075  # of a wave, that the end takes
 LARGE_US = 0.2  # more, where a thread makes over four loads at a time
 SNUG = 0.97  # of the time, where four loads take whole rows of the first GEMM
+WARPS = 0.06  # more time, where several warps share a row of nibbles
 SPARE_US = 3.8  # beyond `memory_us`, which tiles and their launches would also take
 
 
@@ -50,7 +51,8 @@ def estimate_us(problem: GemmProblem, tiling: Gemv, target: Target) -> float:
     )
     snug = loads == 4 and tiling.k == problem.k and not how.settled
     total = (whole + END) * wave(max_workers) + last + LARGE_US * (loads > 4)
-    return total * (SNUG if snug else 1)
+    shared = has_nibbles(problem) and tiling.vectors > 32
+    return total * (SNUG if snug else 1) * (1 + WARPS * shared)
 
 
 def tiling_of(problem: GemmProblem, target: Target) -> Gemv | None:

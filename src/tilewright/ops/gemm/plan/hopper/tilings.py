@@ -41,13 +41,15 @@ class TileConfig:
     int32_sums: bool = False  # whether 8-bit products add up in the tensor cores over all of K
     staged_units: int = 0  # of MMA-N's scales, that `hopper/groupwise.py` keeps in shared memory
     passes: int = 1  # that it makes over MMA-N, each with sums of its own
-    turns: str = ""  # whether the groups take turns at the tensor cores, for each "pass" or "step"
-    sets: int = 0
-    run: int = 32
 
     @property
     def rows(self) -> int:
         return self.few_rows or 64 * self.blocks * (1 if self.pingpong else self.warpgroups)
+
+    @property
+    def step(self) -> int:
+        """In elements of K."""
+        return self.k * 2 // self.itemsize
 
     @property
     def chunks(self) -> int:
@@ -103,7 +105,7 @@ class TileConfig:
     def row_bytes(self, side: str) -> int:
         """Of "m" or "n", in a stage."""
         if side == "m" and self.code_bits:
-            return self.k * 2 // self.itemsize * self.code_bits // 8
+            return self.step * self.code_bits // 8
         return self.k * 2
 
     def line_bytes(self, side: str) -> int:
