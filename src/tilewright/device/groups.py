@@ -11,6 +11,7 @@ import triton.language as tl
 
 from tilewright.device.partition import Work, divide, in_bands
 from tilewright.planning.schedules import Grid, Partition
+from tilewright.runtime.triton.interpreter import bound
 
 LINE = tl.constexpr(8)  # integers, which fill a sector
 
@@ -29,6 +30,23 @@ class Span(NamedTuple):
     first: tl.tensor
     end: tl.tensor
     source: tl.tensor  # the first row of `a`, unless `tokens` says
+
+
+@triton.jit
+def list_tiles(table: tl.tensor, height: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
+    """An expert's rows are spread evenly over its tiles. The programs take turns to write them."""
+    tiles = tl.cdiv(counts, height)
+    each = tl.cdiv(counts, tl.maximum(tiles, 1) * 8) * 8
+    tops = tl.cumsum(tiles, 0) - tiles
+    if tl.program_id(0) == 0:
+        tl.store(table, tl.sum(tiles))
+    for tile in range(bound(tl.program_id(0)), bound(tl.max(tiles)), bound(tl.num_programs(0))):
+        line, real = table + (tops + tile + 1) * LINE, tile < tiles
+        tl.store(line, tl.arange(0, counts.shape[0]), real)
+        tl.store(line + 1, starts + tile * each, real)
+        tl.store(line + 2, starts + tl.minimum((tile + 1) * each, counts), real)
+        tl.store(line + 3, tops, real)
+        tl.store(line + 4, tiles, real)
 
 
 @triton.jit

@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from calls import launching
+from conftest import assert_rounded
 from mixtures import routed
 
 import tilewright as tw
@@ -94,3 +96,49 @@ def test_no_tokens(route):
 def test_refusals(shape, options, words):
     with pytest.raises(ValueError, match=words):
         tw.route(torch.zeros(shape), **{"top_k": 2} | options)
+
+
+def weights_of(logits, ids, scoring="softmax", renormalize=True, scale=1, **_):
+    scores = (logits.softmax(1) if scoring == "softmax" else logits.sigmoid()).gather(1, ids.long())
+    return scale * (scores / scores.sum(1, keepdim=True) if renormalize else scores)
+
+
+@pytest.mark.parametrize(
+    "experts, top_k, options",
+    [
+        (1, 1, {}),
+        (8, 2, {}),
+        (60, 3, {"renormalize": False, "scale": 0.5}),
+        (7, 7, {"scoring": "sigmoid", "renormalize": False}),
+        (30, 5, {"scoring": "sigmoid", "bias": 1, "groups": 3, "top_groups": 2, "scale": 2.5}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_gradient_of_the_logits(portable, route, experts, top_k, options, dtype):
+    logits = portable.normal(experts, 7, dtype=dtype).T.requires_grad_()
+    if "bias" in options:
+        options = options | {"bias": portable.normal(experts).requires_grad_()}
+    weights, ids = route(logits, top_k, **options)
+    double, upstream = logits.detach().double().requires_grad_(), portable.normal(top_k, 7).T
+    weights_of(double, ids, **options).backward(upstream.double())
+    ids.fill_(10**6)  # They are the caller's to change.
+    with launching(portable):
+        weights.backward(upstream.float())
+    assert_rounded(logits.grad, double.grad, slack=1e-6)
+    assert "bias" not in options or options["bias"].grad is None
+
+
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_padding_gets_a_gradient_of_zeros(portable, route, renormalize):
+    logits, padding = portable.normal(3, 8), torch.tensor([False, True, False])
+    logits[1, 3] = math.nan
+    options = {"padding": padding.to(portable.device), "renormalize": renormalize}
+    route(logits.requires_grad_(), 2, **options)[0][:, 0].sum().backward()
+    assert not logits.grad[1].any() and logits.grad[0].any() and logits.grad.isfinite().all()
+
+
+def test_a_second_derivative_is_refused(reference_only):
+    logits = torch.randn(3, 8, requires_grad=True)
+    with pytest.raises(ValueError, match="create_graph is True, and route has no second"):
+        torch.autograd.grad(tw.route(logits, 2)[0].sum(), logits, create_graph=True)

@@ -7,11 +7,11 @@ import torch
 from tilewright.core.layouts import Key, key_of
 from tilewright.core.operands import QuantKey, check_dtype, keys_of
 from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.ops.grouped.checks import INDICES
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.pointwise.activations import Pointwise
 from tilewright.pointwise.expression import Epilogue
 
-INDICES = (torch.int32, torch.int64)
 Scales = tuple[torch.Tensor | float | None, ...]  # the static ones of both GEMMs' inputs
 
 

@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 
 from tilewright.core.layouts import Layout, fold, matrix_of
-from tilewright.core.operands import QuantKey
 from tilewright.formats.numbers import FORMATS
 from tilewright.formats.quantized import block_sides
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.grouped import as_gemv
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
+from tilewright.ops.grouped.plan import by_group, coded_matrices
 from tilewright.ops.moe.checks import MoeKey, Tensors
-from tilewright.planning.matrix import LINE_BYTES, Matrix, QuantLayout, cdiv
+from tilewright.planning.matrix import Matrix, QuantLayout, cdiv
 from tilewright.planning.plan import Plan
 from tilewright.planning.targets import Target
 from tilewright.pointwise.activations import TIMES
@@ -22,19 +22,6 @@ from tilewright.pointwise.expression import Epilogue
 
 FIRST, SECOND = range(2)
 MAX_TOKENS = 32768  # at a time; more are done in turns, which bounds the scratch memory
-
-
-def _of_experts(layout: Layout, step: int = 1, start: int = 0) -> Matrix:
-    """`[E, cols]`, or every `step`th column from `start` on, as it broadcasts over the rows."""
-    experts, col = layout.strides
-    offset = (layout.offset_bytes + start * col * layout.dtype.itemsize) % LINE_BYTES
-    return Matrix(layout.dtype, experts, 0, col * step, offset)
-
-
-def _matrices(quant: QuantKey, batch_dims: int) -> tuple[Any, QuantLayout]:
-    turned = [x.transposed() if x and quant.transposed else x for x in map(Layout.of, quant.stored)]
-    matrices: Any = [x and fold(x, batch_dims) for x in turned]
-    return matrices[0], quant.layout(quant.transposed, *matrices[1:])
 
 
 class Layer:
@@ -68,7 +55,7 @@ class Layer:
 
     def _weight(self, which: int) -> tuple[Any, QuantLayout | None]:
         quant = self.key.quants[which]
-        return _matrices(quant, 1) if quant else (fold(self.layouts[1 + which], 1), None)
+        return coded_matrices(quant, 1) if quant else (fold(self.layouts[1 + which], 1), None)
 
     def _plain_input(self, which: int) -> Any:
         if which == FIRST and not self.spreads:
@@ -78,7 +65,7 @@ class Layer:
     def _input(self, which: int, rows: int) -> tuple[Any, QuantLayout | None]:
         k, format, block = self.sizes[which], self.format, self.blocks[which]
         if which == FIRST and self.key.of_x:
-            return _matrices(self.key.of_x, 0)
+            return coded_matrices(self.key.of_x, 0)
         if format and block:
             block_k = block_sides(block, (rows, k))[1]
             scale = Matrix(torch.float32, 0, cdiv(k, block_k), 1)
@@ -90,10 +77,10 @@ class Layer:
         if which == FIRST:
             halves = ((2, 0), (2, 1)) if key.interleaved else ((1, 0), (1, self.sizes[1]))
             bias = layouts.gate_up_bias
-            aux = [_of_experts(bias, *half) for half in halves[: key.epilogue.num_accs] if bias]
-            aux += [_of_experts(layouts.hidden_smooth)] if layouts.hidden_smooth else []
+            aux = [by_group(bias, *half) for half in halves[: key.epilogue.num_accs] if bias]
+            aux += [by_group(layouts.hidden_smooth)] if layouts.hidden_smooth else []
             return tuple(aux), key.epilogue
-        aux = [_of_experts(layouts.down_bias)] if layouts.down_bias else []
+        aux = [by_group(layouts.down_bias)] if layouts.down_bias else []
         if key.weight_on_input:
             return tuple(aux), Epilogue(bool(aux))
         given = layouts.topk_weights

@@ -9,9 +9,10 @@ from torch import Tensor
 from tilewright.core import custom
 from tilewright.core.layouts import bare_key, check_dense
 from tilewright.core.modes import mode
-from tilewright.core.operands import check_count, check_dtype, check_untracked
+from tilewright.core.operands import check_count, check_dtype
 from tilewright.formats.quantized import VALUE_DTYPES
-from tilewright.ops.route.op import Route
+from tilewright.ops.route.backward import no_gradients, refuse_second_derivative
+from tilewright.ops.route.op import Route, RouteGradient
 from tilewright.ops.route.plan import MAX_GROUPS
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 
@@ -22,7 +23,6 @@ def _check(logits: Tensor, bias: Tensor | None, top_k: int, groups: int, top_gro
     for name, t in (("logits", logits), ("bias", logits if bias is None else bias)):
         check_dense(name, t)
         check_dtype(name, t.dtype, VALUE_DTYPES)
-    check_untracked("route", ("logits", "bias"), (logits, bias))
     if logits.dim() != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
         came = f"logits is {list(logits.shape)}"
         raise ValueError(f"{came}: want [tokens, experts], with 1 to {MAX_EXPERTS} experts")
@@ -62,6 +62,7 @@ def route(
     """Each token's `top_k` best experts, best first: float32 weights and int32 ids, `[T, top_k]`.
 
     The ids are distinct and valid whatever the logits. A tie goes to the lower id, and NaN is last.
+    The weights have a gradient for the logits.
 
     Args:
         logits: `[T, experts]`.
@@ -82,8 +83,9 @@ def route(
     if padding is not None:
         _check_padding(padding, logits)
     how = (top_k, scoring == "sigmoid", bool(renormalize), groups, top_groups)
-    run = _custom if custom.tracing() else _real
-    return run(logits, bias, padding, float(scale), *how)
+    if custom.tracing() or (logits.requires_grad and torch.is_grad_enabled()):
+        return _custom(logits, None if bias is None else bias.detach(), padding, float(scale), *how)
+    return _real(logits, bias, padding, float(scale), *how)
 
 
 def _real(logits: Tensor, bias: Any, padding: Any, scale: float, *how: Any) -> Any:
@@ -98,6 +100,31 @@ def _fake(logits: Tensor, bias: Any, padding: Any, scale: float, top_k: int, *_:
     return tuple(logits.new_empty(shape, dtype=dtype) for dtype in (torch.float32, torch.int32))
 
 
+def _real_gradient(logits: Tensor, ids: Tensor, grad: Tensor, scale: float, *how: bool) -> Tensor:
+    op = RouteGradient.of(mode.now, bare_key(logits), ids.shape[1], *how)
+    return op.run(logits, ids.contiguous(), grad.contiguous(), scale)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    """The ids are copied, since callers go on to map or mask them in place."""
+    logits, _, _, scale, _, sigmoid, renormalize, *_ = inputs
+    ctx.how = (scale, sigmoid, renormalize)
+    ctx.save_for_backward(logits, output[1].clone())
+
+
+def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    refuse_second_derivative("route")
+    of_logits = _custom_gradient(*ctx.saved_tensors, grad, *ctx.how)
+    return of_logits, *no_gradients(ctx.needs_input_grad[1:])
+
+
+_custom_gradient = custom.define(
+    "route_gradient",
+    "Tensor logits, Tensor ids, Tensor grad, float scale, bool sigmoid, bool renormalize",
+    "Tensor",
+    _real_gradient,
+    lambda logits, *_: logits.new_empty(logits.shape),
+)
 _custom = custom.define(
     "route",
     "Tensor logits, Tensor? bias, Tensor? padding, float scale, int top_k, bool sigmoid, "
@@ -105,4 +132,5 @@ _custom = custom.define(
     "(Tensor, Tensor)",
     _real,
     _fake,
+    (_save, _backward),
 )

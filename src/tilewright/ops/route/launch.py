@@ -1,4 +1,4 @@
-"""Launches the routing kernel."""
+"""Launches the routing kernels."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import triton.language as tl
 
 from tilewright.device.arguments import FLOATS, INTEGERS, unaligned, unhinted
 from tilewright.ops.route.plan import Routing
-from tilewright.ops.route.portable import tilewright_route
-from tilewright.planning.matrix import cdiv
+from tilewright.ops.route.portable import tilewright_route, tilewright_route_gradient
+from tilewright.planning.matrix import Matrix, cdiv
 from tilewright.planning.targets import Target
 from tilewright.runtime.triton.compiler import Pointer
 from tilewright.runtime.triton.program import Program
@@ -21,3 +21,15 @@ def router(inputs: tuple[Any, ...], routing: Routing, target: Target, gpu: int |
     kept = (tokens, unhinted(logits), unhinted(bias).col, tl.constexpr(routing))
     grid = cdiv(tokens, routing.tokens_each)
     return Program(tilewright_route, stand_ins, kept, grid, target, gpu, num_warps=1)
+
+
+def gradient(
+    logits: Matrix, tokens: int, routing: Routing, target: Target, gpu: int | None
+) -> Program:
+    ids, grad = (Pointer(dtype, aligned=False) for dtype in (torch.int32, torch.float32))
+    stand_ins = (unaligned(logits), ids, grad, Pointer(logits.dtype), 0.0)
+    kept, grid = (
+        (tokens, unhinted(logits), tl.constexpr(routing)),
+        cdiv(tokens, routing.tokens_each),
+    )
+    return Program(tilewright_route_gradient, stand_ins, kept, grid, target, gpu, num_warps=1)

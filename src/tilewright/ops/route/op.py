@@ -39,3 +39,30 @@ class Route(Op):
             return results
 
         return launch
+
+
+class RouteGradient(Op):
+    """It is run on the logits, contiguous ids and gradients of the weights, and the scale."""
+
+    def prepare(self, logits: Key, top_k: int, sigmoid: bool, renormalize: bool) -> None:
+        shape, _, dtype, self.device, _ = logits
+        self.routing = Routing(shape[1], top_k, sigmoid, renormalize, 1, 1)
+        self.logits = matrix_of(Layout.of(logits))
+        self.out = Layout.contiguous(shape, dtype, self.device)
+
+    def reference(self, logits: Tensor, ids: Tensor, grad: Tensor, scale: float) -> Tensor:
+        return self.out.empty().copy_(reference.gradient(logits, ids, grad, self.routing, scale))
+
+    def compile(self) -> Callable[..., Tensor]:
+        from tilewright.ops.route.launch import gradient
+
+        tokens = self.out.shape[0]
+        self.program = gradient(self.logits, tokens, self.routing, self.target, self.gpu)
+
+        def launch(logits: Tensor, ids: Tensor, grad: Tensor, scale: float, stream: int) -> Tensor:
+            out = self.out.empty()
+            if tokens:
+                self.program((logits, ids, grad, out, scale), stream)
+            return out
+
+        return launch

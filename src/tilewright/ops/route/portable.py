@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tilewright.device.arguments import Strides
 from tilewright.device.pdl import await_inputs
-from tilewright.runtime.triton.interpreter import widen
+from tilewright.runtime.triton.interpreter import narrow, widen
 
 TAKEN = tl.constexpr(-(2**31))  # the key of what may not be chosen; a NaN's is just above it
 
@@ -114,3 +114,48 @@ def tilewright_route(
         chosen = tl.where(skipped, -1, chosen)
     tl.store(weights + tokens * TOP_K + slots, found * scale, kept)
     tl.store(ids + tokens * TOP_K + slots, chosen, kept)
+
+
+@triton.jit
+def tilewright_route_gradient(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    count: tl.tensor,
+    strides: Strides,
+    R: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """That of the logits, from the weights' `grad`. A row of padding gets zeros."""
+    await_inputs(DEPENDENT)
+    TOKENS: tl.constexpr = R.tokens_each
+    EXPERTS: tl.constexpr = R.padded_size
+    SLOTS: tl.constexpr = R.padded_top_k
+    TOP_K: tl.constexpr = R.top_k
+    tokens = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    experts, slots = tl.arange(0, EXPERTS)[None, :], tl.arange(0, SLOTS)[None, :]
+    real, kept = (tokens < count) & (experts < R.experts), (tokens < count) & (slots < TOP_K)
+    logits += tokens * strides.row
+    x = widen(tl.load(logits + experts.to(tl.int64) * strides.col, real, 0.0))
+    x = tl.where(real, x, -float("inf"))
+    chosen = tl.load(ids + tokens * TOP_K + slots, kept, -1)
+    again = widen(tl.load(logits + chosen.to(tl.int64) * strides.col, chosen >= 0, 0.0))
+    found = tl.where(chosen >= 0, scores_of(again, x, R.sigmoid), 0.0)
+    given = tl.load(grad + tokens * TOP_K + slots, kept, 0.0) * scale
+    if R.renormalize:
+        found /= tl.sum(found, 1, keep_dims=True) + 1e-20
+        given -= tl.sum(given * found, 1, keep_dims=True)
+    of_logs = given * found  # the gradient of the chosen scores' logarithms
+    total = tl.zeros([TOKENS, EXPERTS], tl.float32)
+    for slot in range(TOP_K):
+        expert = tl.sum(tl.where(slots == slot, chosen, 0), 1, keep_dims=True)
+        value = tl.sum(tl.where(slots == slot, of_logs, 0.0), 1, keep_dims=True)
+        total = tl.where(experts == expert, value, total)
+    if R.sigmoid:
+        total *= scores_of(-x, x, True)
+    elif not R.renormalize:  # Otherwise the softmax's own sum cancels.
+        total -= scores_of(x, x, False) * tl.sum(of_logs, 1, keep_dims=True)
+    total = tl.where(tl.max(chosen, 1, keep_dims=True) >= 0, total, 0.0)
+    tl.store(out + tokens * R.experts + experts, narrow(total, out.dtype.element_ty), real)

@@ -29,3 +29,18 @@ def route(logits: Tensor, bias: Tensor | None, how: Routing, scale: float) -> tu
     if how.renormalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     return weights * scale, ids.int()
+
+
+def gradient(logits: Tensor, ids: Tensor, grad: Tensor, how: Routing, scale: float) -> Tensor:
+    x, chosen, given = logits.float(), ids.long().clamp(min=0), grad * scale
+    scores = x.sigmoid() if how.sigmoid else x.softmax(1)
+    found = scores.gather(1, chosen)
+    if how.renormalize:
+        found = found / (found.sum(1, keepdim=True) + 1e-20)
+        given = given - (given * found).sum(1, keepdim=True)
+    total = torch.zeros_like(x).scatter(1, chosen, given * found)
+    if how.sigmoid:
+        total = total * (-x).sigmoid()
+    elif not how.renormalize:
+        total = total - scores * total.sum(1, keepdim=True)
+    return total.where(ids[:, :1] >= 0, 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.device.groups import LINE
+from tilewright.device.groups import list_tiles
 from tilewright.device.pairs import Pairs, experts_of, load_pairs
 from tilewright.device.pdl import await_inputs
 from tilewright.runtime.triton.interpreter import bound, widen
@@ -63,23 +63,6 @@ def add_counts(counts: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.
         total += tl.sum(some, 0)
         before += tl.sum(tl.where(stretches < tl.program_id(0), some, 0), 0)
     return total, before
-
-
-@triton.jit
-def list_tiles(table: tl.tensor, height: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
-    """An expert's rows are spread evenly over its tiles. The programs take turns to write them."""
-    tiles = tl.cdiv(counts, height)
-    each = tl.cdiv(counts, tl.maximum(tiles, 1) * 8) * 8
-    tops = tl.cumsum(tiles, 0) - tiles
-    if tl.program_id(0) == 0:
-        tl.store(table, tl.sum(tiles))
-    for tile in range(bound(tl.program_id(0)), bound(tl.max(tiles)), bound(tl.num_programs(0))):
-        line, real = table + (tops + tile + 1) * LINE, tile < tiles
-        tl.store(line, tl.arange(0, counts.shape[0]), real)
-        tl.store(line + 1, starts + tile * each, real)
-        tl.store(line + 2, starts + tl.minimum((tile + 1) * each, counts), real)
-        tl.store(line + 3, tops, real)
-        tl.store(line + 4, tiles, real)
 
 
 @triton.jit

@@ -1,0 +1,1 @@
+"""Products of rows that are sorted into groups, each with a weight of its own."""
