@@ -264,7 +264,7 @@ def test_experts_past_2_to_the_31_elements(kernels, monkeypatch, room_on):
         ({"hidden_scale": 1.0}, ValueError, "hidden_scale needs an input_dtype"),
         ({"down": torch.zeros(4, 64, 32)}, TypeError, "down is torch.float32: want torch.bfloat16"),
         ({"down_bias": torch.zeros(4, 64, device="meta")}, ValueError, "down_bias is on meta"),
-        ({"down_bias": torch.zeros(4, 64, requires_grad=True)}, ValueError, "has no gradient"),
+        ({"out": torch.zeros(5, 64, requires_grad=True)}, ValueError, "out is given while"),
     ],
 )
 @pytest.mark.parametrize("portable", ["reference"], indirect=True)

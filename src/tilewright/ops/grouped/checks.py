@@ -46,9 +46,9 @@ def result_shape(epilogue: Epilogue, x: Sequence[int], weight: Sequence[int]) ->
 
 def _check_types(key: GroupedKey) -> None:
     _, _, dtype, device, _ = key.x
-    tensors = [(name, getattr(key, name), VALUE_DTYPES) for name in ("x", "weight", "bias", "out")]
-    tensors += [(f"aux[{i}]", one, AUX_DTYPES) for i, one in enumerate(key.aux)]
-    for name, given, allowed in (*tensors, ("offsets", key.offsets, INDICES)):
+    floats = [(name, getattr(key, name), VALUE_DTYPES) for name in ("x", "weight", "bias", "out")]
+    aux = [(f"aux[{i}]", one, AUX_DTYPES) for i, one in enumerate(key.aux)]
+    for name, given, allowed in (*floats, *aux, ("offsets", key.offsets, INDICES)):
         if layout := Layout.of(given):
             if layout.device != device:
                 raise ValueError(f"{name} is on {layout.device}: want {device}, where x is")

@@ -12,21 +12,22 @@ from tilewright.core.op import plannable
 from tilewright.core.operands import (
     autocast,
     check_static_scale,
-    check_untracked,
     unpermuted,
     uses_tf32,
 )
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.moe import act_order, unfused
-from tilewright.ops.moe.checks import Options, Scales, Tensors, tensor_keys
+from tilewright.ops.moe import act_order, tracked, unfused
+from tilewright.ops.moe.checks import INPUTS_SCHEMA, Options, Scales, Tensors, tensor_keys
 from tilewright.ops.moe.op import Moe, turns
 from tilewright.ops.moe.plan import MAX_TOKENS
+from tilewright.ops.moe.tracked import needs_gradient
+from tilewright.ops.moe.training import Recipe
 from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.pointwise.activations import Pointwise, trace_hidden
 from tilewright.pointwise.expression import Epilogue
 
-__all__ = ["Options", "Tensors", "act_order", "fused_moe", "run", "unfused"]
+__all__ = ["Options", "Tensors", "act_order", "fused_moe", "needs_gradient", "run", "unfused"]
 # The last kernel alone writes `out`, and of the arguments it reads at most these.
 LAST_READ = ("down", "down_bias", "topk_weights", "topk_ids")
 
@@ -53,6 +54,8 @@ def fused_moe(
     out: Tensor | None = None,
 ) -> Tensor:
     """Each token's sum over its experts of `weight * down[e] @ (act(gate[e] @ x) * (up[e] @ x))`.
+
+    It has gradients for `x`, both stacks, both biases and `topk_weights`.
 
     Args:
         x: `[T, H]`, plain or `Quantized`.
@@ -98,10 +101,13 @@ def run(t: Tensors, options: Options) -> Tensor:
     scales = (options.input_scale, options.hidden_scale)
     if not (options.input_dtype is scales[0] is scales[1] is None):
         _check_inputs(t, options.input_dtype, scales)
-    check_untracked("fused_moe", Tensors._fields, t)
-    hidden, numbers = trace_hidden(options.activation, options.gated, t.hidden_smooth is not None)
+    trains = needs_gradient(t)
+    smooths = t.hidden_smooth is not None and not trains  # That is no part of what is derived.
+    hidden, numbers = trace_hidden(options.activation, options.gated, smooths)
     epilogue = Epilogue(t.gate_up_bias is not None, hidden.gate, hidden.function)
     how = (options.input_dtype, bool(options.weight_on_input), bool(options.interleaved))
+    if trains:
+        return tracked.run(t, Recipe(epilogue, *how), numbers, scales, options.remakers)
     if not custom.tracing():
         return _launch(t, numbers, scales, (options.summed, epilogue, *how))
     text = repr((custom.flat_epilogue(epilogue), *how))
@@ -165,9 +171,8 @@ def _real_into(*arguments: Any) -> None:
     _real(*arguments)
 
 
-_INPUTS = ", ".join(f"Tensor{'?' * (i >= 5)} {x}" for i, x in enumerate(Tensors._fields[:-1]))
 _REST = "Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str options"
-_custom = custom.define("fused_moe", f"{_INPUTS}, {_REST}", "Tensor", _real, _like)
+_custom = custom.define("fused_moe", f"{INPUTS_SCHEMA}, {_REST}", "Tensor", _real, _like)
 _custom_into = custom.define(
-    "fused_moe_into", f"{_INPUTS}, Tensor(a!) out, {_REST}", "()", _real_into, lambda *_: None
+    "fused_moe_into", f"{INPUTS_SCHEMA}, Tensor(a!) out, {_REST}", "()", _real_into, lambda *_: None
 )

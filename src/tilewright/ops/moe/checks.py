@@ -32,6 +32,7 @@ class Tensors(NamedTuple):
 
 
 OPTIONAL = Tensors._fields[5:]
+INPUTS_SCHEMA = ", ".join(f"Tensor{'?' * (x in OPTIONAL)} {x}" for x in Tensors._fields[:-1])
 
 
 class Options(NamedTuple):
@@ -43,6 +44,8 @@ class Options(NamedTuple):
     weight_on_input: bool = False
     interleaved: bool = False  # whether gate rows and up rows alternate, as gpt-oss stores them
     summed: bool = True  # If not, the result may be `[T, top_k, H]`, and ids must be in range.
+    # For each stack, None or what makes it again, so that it is not kept for the backward pass.
+    remakers: tuple[Any, ...] = (None, None)
 
 
 class MoeKey(NamedTuple):

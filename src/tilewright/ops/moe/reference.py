@@ -23,7 +23,7 @@ def _linear(x: Tensor, weight: Tensor, biases: Tensor | None, e: int) -> Tensor:
     return out
 
 
-def _local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
+def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
     if expert_map is None:
         return ids
     known = (ids >= 0) & (ids < len(expert_map))
@@ -38,7 +38,7 @@ def experts(
     dtype: torch.dtype,
 ) -> Tensor:
     """`rounded` makes the input of GEMM 0 or 1, and `dtype` is that of their results."""
-    ids = _local_ids(t.topk_ids, t.expert_map)
+    ids = local_ids(t.topk_ids, t.expert_map)
     total = t.x.new_zeros(t.x.shape, dtype=torch.float32)
     for e in ids[(ids >= 0) & (ids < len(t.down))].unique().tolist():
         tokens, slots = (ids == e).nonzero(as_tuple=True)

@@ -79,7 +79,10 @@ def tilewright_sort_pairs(
     EXPERTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`counts` is None where there is one program. `repeats` pairs in a run share an input row."""
+    """`counts` is None where there is one program. `repeats` pairs in a run share an input row.
+
+    A table whose height is None gets the end of each expert's rows, instead of tiles.
+    """
     await_inputs(DEPENDENT)
     if counts is None:
         total, before = count_stretch(ids, expert_map, pairs, STEP, EXPERTS), 0
@@ -87,7 +90,11 @@ def tilewright_sort_pairs(
         total, before = add_counts(counts, EXPERTS)
     starts = tl.cumsum(total, 0) - total
     for i in tl.static_range(len(heights)):
-        list_tiles(out.tables[i], heights[i], starts, total)
+        if heights[i] is not None:
+            list_tiles(out.tables[i], heights[i], starts, total)
+        elif tl.program_id(0) == 0:
+            every = tl.arange(0, EXPERTS)
+            tl.store(out.tables[i] + every, starts + total, every < pairs.experts)
     free, first, lanes = starts + before, tl.program_id(0) * pairs.stretch, tl.arange(0, STEP)
     for start in range(bound(first), bound(first + pairs.stretch), STEP):
         at = start + lanes

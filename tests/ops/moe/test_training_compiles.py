@@ -1,0 +1,50 @@
+"""The kernels of a training step compile for each card, and on an H100 as they were meant to."""
+
+import pytest
+import torch
+from compiling import ARCHITECTURES, needs_gluon
+from conftest import needs_triton, seldom
+
+from tilewright.planning.targets import TARGETS
+
+pytestmark = needs_triton
+offline_training = pytest.importorskip("offline_training")
+SORT, PRODUCT = ["count_pairs", "sort_pairs"], ["list_groups", "hopper_gemm"]
+FORWARD = [*SORT, *PRODUCT, "activate", *PRODUCT, "combine"]
+BACKWARD = [*SORT, *PRODUCT, "activate_backward", "weight_gradient", *PRODUCT, "combine"]
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    "sizes", [(1024, 128, 8, 2048, 768), seldom((16384, 8, 2, 4096, 14336))], ids=str
+)
+def test_a_step_on_an_h100(elsewhere, sizes):
+    kernels = elsewhere(offline_training.experts_step, "h100", sizes)
+    assert [k.name for k in kernels] == [*FORWARD, *BACKWARD, "weight_gradient"]
+    for name, smem_bytes, _, spilled_bytes, code in kernels:
+        assert smem_bytes <= TARGETS["h100"].smem_bytes and not spilled_bytes, name
+        if name.startswith("activate"):
+            assert "LDG.E.128" in code and "LDG.E.U16" not in code
+        if name == "weight_gradient":  # It waits once in a step and once at the end.
+            assert code.count("WARPGROUP.DEPBAR") == 2 and "LDGSTS.E.BYPASS.128" in code
+            assert sizes[0] > 1024 or 2 * (smem_bytes + 1024) <= TARGETS["h100"].smem_bytes
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("target", [x for x in ARCHITECTURES if TARGETS[x].arch != 90])
+def test_a_step_fits_other_cards(elsewhere, target, dtype):
+    arguments = (target, (300, 8, 2, 512, 256), offline_training.meta, True, dtype)
+    for kernel in elsewhere(offline_training.experts_step, *arguments):
+        assert kernel.smem_bytes <= TARGETS[target].smem_bytes
+        assert (
+            kernel.name != "weight_gradient"
+            or "mma" in kernel.code.lower()
+            or "mfma" in kernel.code
+        )
+
+
+@pytest.mark.parametrize("case", [("h100", 128, 8, False), seldom(("mi300x", 6, 2, True))], ids=str)
+def test_the_gradient_of_route_needs_no_shared_memory_to_speak_of(elsewhere, case):
+    kernel = elsewhere(offline_training.route_gradient, *case)
+    assert kernel.name == "route_gradient" and kernel.smem_bytes <= 512 and not kernel.spilled_bytes
