@@ -11,6 +11,7 @@ from tilewright.models.patch import patch
 from tilewright.models.unpatch import unpatch
 from tilewright.ops.attention.api import append_kv, attention, attention_with_kvcache
 from tilewright.ops.gemm.api import gemm, linear
+from tilewright.ops.grouped.api import grouped_linear
 from tilewright.ops.merge.api import merge_attention
 from tilewright.ops.moe.api import fused_moe
 from tilewright.ops.quantize.api import prepack, quantize
@@ -30,6 +31,7 @@ __all__ = [
     "batch_invariant",
     "fused_moe",
     "gemm",
+    "grouped_linear",
     "linear",
     "load",
     "merge_attention",

@@ -127,6 +127,10 @@ CASES = {
         lambda *given: experts(*given, input_dtype="int8", hidden_scale=0.1),
         lambda m: (*routed(m), coded("int4", 4, 64, 64), coded("int8", 4, 64, 32)),
     ),
+    "grouped": (
+        lambda x, w, b, ends: tw.grouped_linear(x, w, ends, b, gate="silu"),
+        lambda m: (normal(m, 64), normal(3, 48, 64), normal(3, 48), counting(3, below=5)),
+    ),
     "append": (append, cached),
     "append alone": (
         lambda _, *given: tw.append_kv(*given[:4], given[-1], k_scale=0.5),
@@ -295,7 +299,7 @@ def test_a_graph_follows_the_batch_invariance_around_it():
         (lambda x: tw.linear(x, x[:, :8]), r"want \[..., K\] and \[N, K\]"),
         (lambda x: tw.linear(x, x, x[0, :3]), "bias is"),
         (lambda x: tw.linear(x, x, epilogue=lambda h: h.softmax(1)), "softmax"),
-        (lambda x: tw.route(x.detach().requires_grad_(), 2), "has no gradient"),
+        (lambda x: tw.route(x, 65), "top_k is 65"),
         (lambda x: tw.attention_with_kvcache(x[None, None], None, None), "want keys"),
     ],
 )

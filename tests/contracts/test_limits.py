@@ -75,6 +75,9 @@ CALLS = {
     "Groups of experts": lambda n: route(experts=n, groups=n),
     "Tokens to route": lambda n: route(tokens=n),
     "Experts of `fused_moe`": lambda n: mixture(experts=n),
+    "Groups of `grouped_linear`": lambda n: planned(
+        tw.grouped_linear, meta(1, 8), meta(n, 8, 8), meta(n, dtype=torch.int32)
+    ),
     "`top_k` of `fused_moe`": lambda n: mixture(top_k=n),
     "Tokens times `top_k`": lambda n: mixture(tokens=-(-n // 2), top_k=2),
     "Hidden size, or rows of an expert's `gate_up`": lambda n: mixture(hidden=n),

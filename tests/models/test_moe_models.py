@@ -185,7 +185,7 @@ def test_experts_pass_gradients_to_their_inputs(portable, family, weights):
     for model, (x, ids, by) in ((ours, inputs), (in_float64(stock, ours), doubles)):
         y = experts_of(model)(x.requires_grad_(), ids, by.requires_grad_())
         y.backward(upstream.to(y.dtype))
-    assert set(portable.ran) == ({portable.name} if weights else set())
+    assert set(portable.ran) == {portable.name}
     for place in (0, 2):
         assert_near(inputs[place].grad, doubles[place].grad, 1e-5)
 

@@ -1,6 +1,7 @@
 """peft's adapters on patched models. `test_examples.py` trains them on a real one."""
 
 import copy
+import gc
 
 import folders
 import peft
@@ -8,8 +9,10 @@ import pytest
 import torch
 from codes import values_of
 from tiny_models import assert_near, prompts, tiny
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tilewright as tw
+from tilewright.models import experts
 
 pytestmark = pytest.mark.usefixtures("reference_only")
 IDS = prompts(lengths=(7, 7))[0]
@@ -52,6 +55,39 @@ def test_adapters_train_and_merge_into_a_stock_checkpoint(tmp_path, family, weig
         assert trainable(tw.unpatch(ours)).keys() == adapters.keys()
         ours.merge_and_unload().save_pretrained(tmp_path)
         assert_near(folders.stock(tmp_path)(IDS).logits, expected)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_adapters_on_quantized_experts_keep_no_decoded_stack(family, monkeypatch):
+    stacks, run = [], experts.run
+
+    def noting(t, options):
+        stacks.extend(StorageWeakRef(stack.untyped_storage()) for stack in t[1:3])
+        return run(t, options)
+
+    monkeypatch.setattr(experts, "run", noting)
+    model = adapted(tw.patch(tiny(family), weights="int4"), **TARGETS[family])
+    loss = model(IDS, labels=IDS).loss
+    gc.collect()
+    assert [stack.expired() for stack in stacks] == [True] * 4
+    loss.backward()
+    assert all(p.grad.any() for p in trainable(model).values())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_adapters_on_quantized_experts_train_under_checkpointing_and_autocast(reentrant):
+    grads = []
+    for checkpoints in (False, True):
+        base = tw.patch(tiny("mixtral", num_experts_per_tok=4), weights="int8", activations="int8")
+        if checkpoints:
+            base.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model = adapted(base, target_modules=[], target_parameters=EXPERTS).train()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(IDS, labels=IDS, use_cache=False).loss
+        loss.backward()
+        grads.append(torch.cat([p.grad.flatten() for p in trainable(model).values()]))
+    # The reentrant kind first runs with no gradient, and so rounds otherwise.
+    assert_near(*grads, 2**-4 if reentrant else 1e-9)
 
 
 @torch.no_grad()

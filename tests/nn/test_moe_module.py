@@ -40,7 +40,7 @@ def test_it_routes_and_fuses(backend, monkeypatch, shape):
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])
-def test_gradients_come_from_one_expert_at_a_time(portable, weights):
+def test_gradients(portable, weights):
     def activation(gate, up):
         return gate.tanh() * (up + 1)
 

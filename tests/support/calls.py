@@ -95,6 +95,15 @@ def quantized_moe(backend):
     return tw.fused_moe, given | scales | {"input_dtype": "int8", "weight_on_input": True}
 
 
+def grouped_linear(backend):
+    shapes = {"x": (6, 32), "weight": (3, 16, 32), "bias": (3, 16), "aux": (6, 8), "out": (6, 8)}
+    return (
+        lambda aux, **rest: tw.grouped_linear(aux=(aux,), **rest),
+        {name: backend.integers(*shape) for name, shape in shapes.items()}
+        | {"offsets": indices(backend, 2, 2, 5), "gate": "relu", "epilogue": torch.add},
+    )
+
+
 def _cached(backend, *tokens):
     shapes = {"k_cache": (9, 4, 3, 16), "v_cache": (9, 4, 3, 16), "q": (*tokens, 6, 16)}
     shapes |= {"k": (*tokens, 3, 16), "v": (*tokens, 3, 16)}
@@ -144,6 +153,7 @@ def merge_attention(backend):
 CALLS = [
     *(gemm, quantized_gemm, linear, linear_of_8_bits, quantize, static_quantize, prepack),
     *(route, fused_moe, quantized_moe, append_kv, decode, prompt, attention, merge_attention),
+    grouped_linear,
 ]
 
 

@@ -2,18 +2,19 @@
 
 import copy
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface
 
 from tilewright.formats.quantized import VALUE_DTYPES, Quantized
 from tilewright.models import gates
 from tilewright.models.calibration import forget_inputs
-from tilewright.ops.moe.api import Options, Tensors, run, unfused
+from tilewright.ops.moe.api import Options, Tensors, run
 from tilewright.planning.matrix import MAX_EXPERTS
 
 NAME = "tilewright"
@@ -144,9 +145,21 @@ def unfuse(model: torch.nn.Module) -> None:
             _set_apart(layer, name)
 
 
-def _run_stock(layer: Any, implementation: str | None, *inputs: Tensor) -> Tensor:
-    eager = type(layer).forward.__wrapped__
-    return ALL_EXPERTS_FUNCTIONS.get(implementation, eager)(layer, *inputs)
+def _folded(codes: Tensor, steps: Sequence[Any], transposed: bool) -> Tensor:
+    for step in steps:
+        codes = step(codes)
+    return codes.mT if transposed else codes
+
+
+def _remakers(layer: Any) -> tuple[Any, ...]:
+    """peft adds its adapters to a decoded copy of quantized experts, which backward makes anew."""
+    found = (getattr(layer.parametrizations, name, None) for name in weight_names(layer))
+    return tuple(
+        partial(_folded, steps.original, [*steps], layer.is_transposed)
+        if steps and isinstance(getattr(steps, "original", None), Quantized)
+        else None
+        for steps in found
+    )
 
 
 def forward(
@@ -157,18 +170,15 @@ def forward(
     summed: bool = True,
 ) -> Tensor:
     """`summed` is as in `Options`."""
-    inputs = (hidden_states, top_k_index, top_k_weights)
     if not hasattr(layer, "fused"):  # Its model only shares a config with a patched one.
-        return _run_stock(layer, None, *inputs)
+        return type(layer).forward.__wrapped__(layer, hidden_states, top_k_index, top_k_weights)
     names = weight_names(layer)
     first, second = (getattr(layer, name) for name in names)
     weights = (first.mT, second.mT) if layer.is_transposed else (first, second)
     biases = [getattr(layer, f"{name}_bias") for name in names if layer.has_bias]
     tensors = Tensors(hidden_states, *weights, top_k_weights, top_k_index, *biases)
-    trains = unfused.needs_gradient(tensors)
-    if trains and Quantized not in map(type, weights):
-        return _run_stock(layer, layer.fused.stock, *inputs)
-    own = vars(layer) if type(first) is type(second) else {}  # Inputs are rounded for both or none.
+    # Inputs are rounded for both or for none.
+    own = vars(layer) if type(first) is type(second) is Quantized else {}
     options = Options(
         layer.fused.activation or gates.function_of(layer),
         layer.has_gate,
@@ -177,8 +187,9 @@ def forward(
         own.get("hidden_scale"),
         interleaved=layer.has_gate and not layer.is_concatenated,
         summed=summed,
+        remakers=_remakers(layer) if "parametrizations" in layer._modules else (None, None),
     )
-    return (unfused.run if trains else run)(tensors, options).to(hidden_states.dtype)
+    return run(tensors, options).to(hidden_states.dtype)
 
 
 ExpertsInterface.register(NAME, forward)

@@ -6,7 +6,7 @@ from torch import Tensor
 from tilewright.core.operands import check_count
 from tilewright.nn.linear import Linear
 from tilewright.nn.ranks import Ranks, Shared, Summed
-from tilewright.ops.moe.api import Options, Tensors, run, unfused
+from tilewright.ops.moe.api import Options, Tensors, needs_gradient, run
 from tilewright.ops.route.api import route
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.pointwise.activations import Pointwise, trace_hidden
@@ -17,9 +17,6 @@ class MoE(torch.nn.Module):
 
     The parameters are `router.weight [E, H]`, `gate_up [E, 2I, H]` and `down [E, H, I]`. The last
     two may be `Quantized`. `activation` is as for `fused_moe`.
-
-    `fused_moe` has no gradient. Where one is needed, the experts run one at a time on `linear`,
-    which is slower and waits for the device, so infer under `torch.no_grad()`.
 
     With `group`, a process group, each rank holds the router and an equal run of the experts. All
     make the layer together and give it the same input, and all get the whole result.
@@ -96,11 +93,7 @@ class MoE(torch.nn.Module):
 
     def routing(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's weights, and the ids of its experts."""
-        logits = self.router(rows)
-        weights, ids = route(logits.detach(), self.top_k)
-        if logits.requires_grad:
-            weights = logits.gather(1, ids.long()).float().softmax(1)
-        return weights, ids
+        return route(self.router(rows), self.top_k)
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
@@ -114,12 +107,11 @@ class MoE(torch.nn.Module):
         )
         if self.ranks is not None:
             return self._sum_of_ranks(self.ranks, tensors, options).view(x.shape)
-        experts = unfused.run if unfused.needs_gradient(tensors) else run
-        return experts(tensors, options).view(x.shape)
+        return run(tensors, options).view(x.shape)
 
     def _sum_of_ranks(self, ranks: Ranks, t: Tensors, options: Options) -> Tensor:
-        if not unfused.needs_gradient(t):
-            return ranks.sum(run(t._replace(expert_map=self.expert_map), options))
+        t = t._replace(expert_map=self.expert_map)
+        if not needs_gradient(t):
+            return ranks.sum(run(t, options))
         x, weights = (Shared.apply(one, ranks) for one in (t.x, t.topk_weights))
-        t = t._replace(x=x, topk_weights=weights, topk_ids=self.expert_map[t.topk_ids])
-        return Summed.apply(unfused.run(t, options), ranks)
+        return Summed.apply(run(t._replace(x=x, topk_weights=weights), options), ranks)

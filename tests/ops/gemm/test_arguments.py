@@ -83,7 +83,7 @@ def test_schedules_refuse_bad_counts():
 
 def test_plan_refuses_what_it_cannot_plan():
     huge = torch.empty(2**31, 8, device="meta")
-    with pytest.raises(TypeError, match=r"op must be .*tw\.gemm or tw\.linear"):
+    with pytest.raises(TypeError, match=r"op must be .*tw\.gemm or .*tw\.linear"):
         tw.plan(torch.matmul, X, W)
     with pytest.raises(ValueError, match=r"target must be one of h100.*got 'h9'"):
         tw.plan(tw.linear, X, W, target="h9")

@@ -17,7 +17,7 @@ from tilewright.core.operands import (
 )
 from tilewright.formats.numbers import INPUT_FORMATS, named_format
 from tilewright.formats.quantized import Quantized
-from tilewright.ops.moe import act_order, tracked, unfused
+from tilewright.ops.moe import act_order, tracked
 from tilewright.ops.moe.checks import INPUTS_SCHEMA, Options, Scales, Tensors, tensor_keys
 from tilewright.ops.moe.op import Moe, turns
 from tilewright.ops.moe.plan import MAX_TOKENS
@@ -27,7 +27,7 @@ from tilewright.planning.matrix import VECTOR_BYTES
 from tilewright.pointwise.activations import Pointwise, trace_hidden
 from tilewright.pointwise.expression import Epilogue
 
-__all__ = ["Options", "Tensors", "act_order", "fused_moe", "needs_gradient", "run", "unfused"]
+__all__ = ["Options", "Tensors", "act_order", "fused_moe", "needs_gradient", "run"]
 # The last kernel alone writes `out`, and of the arguments it reads at most these.
 LAST_READ = ("down", "down_bias", "topk_weights", "topk_ids")
 
