@@ -7,11 +7,11 @@ import torch
 from tilewright.core.layouts import Key, key_of
 from tilewright.core.operands import QuantKey, check_dtype, keys_of
 from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.ops.grouped.checks import INDICES
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
 from tilewright.pointwise.activations import Pointwise
 from tilewright.pointwise.expression import Epilogue
 
-INDICES = (torch.int32, torch.int64)
 Scales = tuple[torch.Tensor | float | None, ...]  # the static ones of both GEMMs' inputs
 
 
@@ -32,6 +32,7 @@ class Tensors(NamedTuple):
 
 
 OPTIONAL = Tensors._fields[5:]
+INPUTS_SCHEMA = ", ".join(f"Tensor{'?' * (x in OPTIONAL)} {x}" for x in Tensors._fields[:-1])
 
 
 class Options(NamedTuple):
@@ -43,6 +44,8 @@ class Options(NamedTuple):
     weight_on_input: bool = False
     interleaved: bool = False  # whether gate rows and up rows alternate, as gpt-oss stores them
     summed: bool = True  # If not, the result may be `[T, top_k, H]`, and ids must be in range.
+    # For each stack, None or what makes it again, so that it is not kept for the backward pass.
+    remakers: tuple[Any, ...] = (None, None)
 
 
 class MoeKey(NamedTuple):

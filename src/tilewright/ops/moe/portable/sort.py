@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tilewright.device.groups import LINE
+from tilewright.device.groups import list_tiles
 from tilewright.device.pairs import Pairs, experts_of, load_pairs
 from tilewright.device.pdl import await_inputs
 from tilewright.runtime.triton.interpreter import bound, widen
@@ -66,23 +66,6 @@ def add_counts(counts: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def list_tiles(table: tl.tensor, height: tl.tensor, starts: tl.tensor, counts: tl.tensor) -> None:
-    """An expert's rows are spread evenly over its tiles. The programs take turns to write them."""
-    tiles = tl.cdiv(counts, height)
-    each = tl.cdiv(counts, tl.maximum(tiles, 1) * 8) * 8
-    tops = tl.cumsum(tiles, 0) - tiles
-    if tl.program_id(0) == 0:
-        tl.store(table, tl.sum(tiles))
-    for tile in range(bound(tl.program_id(0)), bound(tl.max(tiles)), bound(tl.num_programs(0))):
-        line, real = table + (tops + tile + 1) * LINE, tile < tiles
-        tl.store(line, tl.arange(0, counts.shape[0]), real)
-        tl.store(line + 1, starts + tile * each, real)
-        tl.store(line + 2, starts + tl.minimum((tile + 1) * each, counts), real)
-        tl.store(line + 3, tops, real)
-        tl.store(line + 4, tiles, real)
-
-
-@triton.jit
 def tilewright_sort_pairs(
     ids: tl.tensor,
     expert_map: tl.tensor,
@@ -96,7 +79,10 @@ def tilewright_sort_pairs(
     EXPERTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`counts` is None where there is one program. `repeats` pairs in a run share an input row."""
+    """`counts` is None where there is one program. `repeats` pairs in a run share an input row.
+
+    A table whose height is None gets the end of each expert's rows, instead of tiles.
+    """
     await_inputs(DEPENDENT)
     if counts is None:
         total, before = count_stretch(ids, expert_map, pairs, STEP, EXPERTS), 0
@@ -104,7 +90,11 @@ def tilewright_sort_pairs(
         total, before = add_counts(counts, EXPERTS)
     starts = tl.cumsum(total, 0) - total
     for i in tl.static_range(len(heights)):
-        list_tiles(out.tables[i], heights[i], starts, total)
+        if heights[i] is not None:
+            list_tiles(out.tables[i], heights[i], starts, total)
+        elif tl.program_id(0) == 0:
+            every = tl.arange(0, EXPERTS)
+            tl.store(out.tables[i] + every, starts + total, every < pairs.experts)
     free, first, lanes = starts + before, tl.program_id(0) * pairs.stretch, tl.arange(0, STEP)
     for start in range(bound(first), bound(first + pairs.stretch), STEP):
         at = start + lanes
