@@ -1,0 +1,1 @@
+"""The backward kernels, in plain Triton."""

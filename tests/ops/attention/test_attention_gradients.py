@@ -1,0 +1,327 @@
+"""The gradients of `tw.attention`, beside those that autograd takes of it in float64."""
+
+import math
+import random
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+from conftest import GPU, KERNELS, needs_gpu, seldom
+from drawing import guarded
+from kvcache import BF16, F16, F32
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import tilewright as tw
+from tilewright.ops.attention.backward import api, plan, reference
+from tilewright.ops.attention.backward.op import Backward
+from tilewright.runtime.triton.program import Program
+
+CAUSAL = {"causal": True}
+DEVICE = "cuda" if GPU else "cpu"
+only_kernels = pytest.mark.parametrize("portable", KERNELS[:1], indirect=True)
+
+
+class Case(NamedTuple):
+    """Counts that are lists make the tokens packed, with NaN in two more before and after them."""
+
+    queries: int | list
+    keys: int | list
+    options: dict = CAUSAL
+    heads: tuple = (2, 1)
+    sizes: tuple = (16, 16)
+    dtype: torch.dtype = F32
+    extras: tuple = ()
+    batch: int = 1
+
+
+def exact(q, k, v, sinks, slopes, causal=False, window_size=(-1, -1), softcap=0, **rest):
+    """One sequence's result and LSE. A sink of -1e4 stands for none, and keeps NaN away."""
+    k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    logits = torch.einsum("qhd,khd->hqk", q, k) * rest.get("softmax_scale", q.shape[-1] ** -0.5)
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    places = torch.arange(len(k) - len(q), len(k), device=q.device)
+    ahead = torch.arange(len(k), device=q.device) - places[:, None]
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    hidden = (ahead < -left) | (ahead > (0 if causal else right))
+    logits = (logits - slopes[:, None, None] * ahead.abs()).masked_fill(hidden, -math.inf)
+    logits = torch.cat([logits, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., :-1], v), logits.logsumexp(-1)
+
+
+class Scene:
+    def __init__(self, backend, case):
+        self.backend, self.case, self.options = backend, case, dict(case.options)
+        self.packed, (heads, kv_heads) = isinstance(case.queries, list), case.heads
+        self.spans = [self._spans(*one) for one in (("q", case.queries), ("k", case.keys))]
+        shapes = ((heads, case.sizes[0]), (kv_heads, case.sizes[0]), (kv_heads, case.sizes[1]))
+        self.leaves = list(map(self._tokens, (case.queries, case.keys, case.keys), shapes))
+        self.dout = self._tokens(case.queries, (heads, case.sizes[1]))
+        self.dlse = backend.normal(*self.dout.shape[:-1], dtype=F32).mT * ("lse" in case.extras)
+        if "sinks" in case.extras:
+            self.leaves.append(backend.normal(heads, dtype=case.dtype))
+        self.slopes = backend.normal(len(self.spans[0]), heads, dtype=F32).abs() / 30
+        self.slopes *= "alibi" in case.extras
+        if "alibi" in case.extras:
+            self.options["alibi_slopes"] = self.slopes
+
+    def _spans(self, name, counts):
+        if not self.packed:
+            return range(self.case.batch)
+        starts = list(accumulate(counts, initial=2))
+        self.options[f"cu_seqlens_{name}"] = torch.tensor(starts, device=self.backend.device)
+        return [slice(*span) for span in pairwise(starts)]
+
+    def _tokens(self, counts, head):
+        outer = (sum(counts) + 4,) if self.packed else (self.case.batch, counts)
+        t = self.backend.normal(*outer, *head, dtype=self.case.dtype)
+        if self.packed:
+            t[:2] = t[-2:] = math.nan
+        return t
+
+    def attend(self, q, k, v, sinks=None):
+        return tw.attention(q, k, v, sinks=sinks, return_softmax_lse=True, **self.options)
+
+    def gradients(self, attend=None, launches=2):
+        """Proves that the kernels gave them, or on the reference's backend, the reference."""
+        leaves = [t.detach().requires_grad_() for t in self.leaves]
+        results = (attend or self.attend)(*leaves)[: 1 + ("lse" in self.case.extras)]
+        with (
+            mock.patch.object(Program, "launch", autospec=True, side_effect=Program.launch) as ran,
+            mock.patch.object(reference, "run", wraps=reference.run) as evaluate,
+            mock.patch.object(api, "_backward", guarded()(api._backward)),
+        ):
+            grads = torch.autograd.grad(results, leaves, (self.dout, self.dlse)[: len(results)])
+        names = [one.args[0].kernel.fn.__name__.split("_")[-1] for one in ran.mock_calls]
+        expected = ([], 1) if self.backend.name == "reference" else (["dq", "dkv", "dkv"], 0)
+        ours = [name for name in names if name in ("dq", "dkv")]
+        assert (ours, evaluate.call_count) == (expected[0][:launches], expected[1])
+        return grads
+
+    def expected(self):
+        leaves = [t.double().requires_grad_() for t in self.leaves]
+        q, k, v, sinks = (*leaves, torch.full_like(self.slopes[0], -1e4).double())[:4]
+        loss = 0
+        if self.packed:  # The LSE of padding is its sink.
+            loss = (self.dlse[:, [0, 1, -2, -1]].sum(1) * sinks).sum()
+        for own, seen, slopes in zip(*self.spans, self.slopes.double(), strict=True):
+            out, lse = exact(q[own], k[seen], v[seen], sinks, slopes, **self.case.options)
+            loss = loss + (out * self.dout[own]).sum() + (lse.T * self.dlse.mT[own]).sum()
+        return torch.autograd.grad(loss, leaves)
+
+    def check(self, grads):
+        """On the way the result, the weights and the gradient are each rounded by half a step."""
+        step = torch.finfo(self.case.dtype).eps + 1e-5
+        for got, leaf, wanted in zip(grads, self.leaves, self.expected(), strict=True):
+            assert (got.shape, got.dtype) == (leaf.shape, leaf.dtype)
+            if leaf.numel():
+                assert (got - wanted).abs().max() <= 2 * step * max(wanted.abs().max(), 1)
+            # Terms of about 1 cancel in a sink's, and to nothing where each query sees one key.
+            if leaf.dim() > 1 and wanted.any():
+                assert (got - wanted).norm() <= step * wanted.norm()
+
+
+def assert_same_bits(got, expected):
+    assert all(torch.equal(one, other) for one, other in zip(got, expected, strict=True))
+
+
+EVERYTHING = ("sinks", "alibi", "lse")
+SMALL = Case(20, 20, extras=("sinks", "lse"), dtype=BF16, batch=2)
+PACKED = Case([40, 0, 5, 3], [70, 9, 2, 0], extras=EVERYTHING)
+CASES = {
+    "causal": Case(70, 70, batch=2),
+    "more keys": Case(33, 97, {"softmax_scale": -0.3}, (1, 1), (24, 8), extras=("lse",)),
+    "more queries": Case(75, 9, CAUSAL | {"softcap": 1.5}, (3, 1), extras=("lse",)),
+    "window": Case(130, 160, {"window_size": (70, 5)}, (1, 1), extras=EVERYTHING),
+    "narrow window": Case(40, 100, CAUSAL | {"window_size": (3, 0)}, (2, 2), dtype=F16),
+    "packed": PACKED,
+    "packed groups": Case([9, 66], [9, 66], CAUSAL, (6, 2), dtype=F16),
+    "192 by 128": Case(130, 130, CAUSAL, (1, 1), (192, 128), BF16),
+    "one query": Case(1, 40, CAUSAL, (4, 2), dtype=BF16, extras=("sinks",)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients_agree_with_float64(portable, name):
+    scene = Scene(portable, CASES[name])
+    scene.check(scene.gradients())
+
+
+def test_wide_heads_take_a_launch_for_each_sum(portable):
+    scene = Scene(portable, Case([35, 3], [35, 3], CAUSAL, (2, 1), (256, 250), BF16))
+    scene.check(scene.gradients(launches=3))
+
+
+@only_kernels
+@pytest.mark.parametrize("splits", [1, 2, 6])
+def test_programs_may_share_a_kv_head(portable, monkeypatch, splits):
+    monkeypatch.setattr(Backward, "of", Backward)
+    monkeypatch.setattr(plan, "splits_of", lambda *_: splits)
+    scene = Scene(portable, Case(5, 5, CAUSAL, (12, 2), dtype=BF16, extras=("alibi",)))
+    scene.check(scene.gradients())
+
+
+def drawn(seed):
+    rng = random.Random(seed)
+    counts = [[rng.choice((0, 1, 31, 32, 65, 100)) for _ in range(3)] for _ in "qk"]
+    queries, keys = counts if rng.random() < 0.5 else (one[0] + 1 for one in counts)
+    window = tuple(rng.choice((-1, -1, 0, 7, 32, 64)) for _ in "lr")
+    options = {"causal": rng.random() < 0.5, "window_size": window, "softcap": rng.choice((0, 2))}
+    heads, sizes = rng.choice([(1, 1), (4, 2), (7, 1)]), rng.choice([(8, 40), (80, 80), (64, 64)])
+    extras = tuple(rng.sample(EVERYTHING, rng.randrange(4)))
+    return Case(queries, keys, options, heads, sizes, rng.choice((F32, F32, BF16)), extras, 2)
+
+
+@pytest.mark.parametrize("seed", [seldom(seed) for seed in range(40)])
+def test_any_call(portable, seed):
+    scene = Scene(portable, drawn(seed))
+    scene.check(scene.gradients(launches=2 * all(t.numel() for t in scene.leaves)))
+
+
+@needs_gpu
+@only_kernels
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(1000, 1000, CAUSAL, (32, 8), (128, 128), BF16, batch=3),
+        Case(2048, 2048, {"window_size": (127, 0)}, (16, 2), (64, 64), BF16, ("sinks",)),
+        Case([700, 1, 1300], [900, 64, 1300], CAUSAL, (14, 2), (128, 128), F16, ("lse",)),
+        Case(600, 1111, {"softcap": 5.0}, (4, 4), (192, 128), BF16, ("alibi",), 2),
+    ],
+    ids=["llama", "gpt-oss", "packed", "latent"],
+)
+def test_long_sequences_agree_and_repeat_their_bits(portable, case):
+    scene = Scene(portable, case)
+    scene.check(first := scene.gradients())
+    for _ in range(5):
+        assert_same_bits(scene.gradients(), first)
+
+
+@pytest.mark.parametrize("queries, keys", [(0, 5), (5, 0)])
+def test_no_queries_or_no_keys_give_zeros(portable, queries, keys):
+    scene = Scene(portable, Case(queries, keys, extras=("sinks", "lse")))
+    scene.check(scene.gradients(launches=0))
+
+
+def test_any_strides_give_the_gradients_of_compact_copies(portable):
+    scene = Scene(portable, Case(9, 9, batch=2))
+    arena = torch.full((9, 2, 3, 19), math.nan, device=portable.device)
+    q, k, v = scene.leaves
+    scene.leaves = [
+        arena[:, :, 1:, 1:17].transpose(0, 1).copy_(q),
+        k.transpose(1, 3).contiguous().transpose(1, 3),
+        v[:1].expand(2, -1, -1, -1),
+    ]
+    scene.dout = scene.dout[:1, :1, :1, :1].expand(scene.dout.shape)
+    scene.check(scene.gradients())
+
+
+@only_kernels
+def test_a_token_times_its_stride_may_pass_32_bits(portable, room_on):
+    scene, room = Scene(portable, Case(5, 5, dtype=BF16)), room_on(portable.device, BF16)
+    scene.leaves = [
+        room.as_strided(t.shape, (0, 2**30, 16, 1), 64 * i).copy_(t)
+        for i, t in enumerate(scene.leaves)
+    ]
+    scene.check(scene.gradients())
+
+
+def test_what_no_query_sees_reaches_no_gradient(portable):
+    """Keys before every window, and the gradient of an LSE that is minus infinity."""
+    scene = Scene(portable, Case([3, 4], [9, 2], {"window_size": (2, 0)}, extras=("lse",)))
+    expected = scene.gradients()
+    scene.leaves[1][2:6] = scene.leaves[2][2:6] = scene.dlse[:, 5:7] = math.nan
+    assert_same_bits(scene.gradients(), expected)
+
+
+@only_kernels
+@pytest.mark.parametrize("name, starts", [("q", [2, 99, 5]), ("k", [-1, 4, 2**40])])
+def test_bad_starts_spoil_every_gradient(portable, name, starts):
+    scene = Scene(portable, Case([3, 4], [9, 2], extras=("sinks",)))
+    scene.options[f"cu_seqlens_{name}"] = torch.tensor(starts, device=portable.device)
+    assert all(grad.isnan().all() for grad in scene.gradients())
+
+
+def test_one_tensor_may_train_alone_through_the_lse_alone(portable):
+    scene = Scene(portable, Case(9, 9, extras=("sinks", "lse")))
+    scene.dout.zero_()
+    for place, wanted in list(enumerate(scene.expected()))[1::2]:
+        leaves = [t.detach().requires_grad_(i == place) for i, t in enumerate(scene.leaves)]
+        scene.attend(*leaves)[1].backward(scene.dlse)
+        torch.testing.assert_close(leaves[place].grad.double(), wanted, rtol=1e-5, atol=1e-5)
+
+
+def test_autocast_and_checkpointing_change_no_bit(portable):
+    scene = Scene(portable, SMALL._replace(queries=5, keys=5, batch=1, dtype=F32))
+    expected = scene.gradients()
+    with torch.autocast(portable.device, BF16):
+        assert_same_bits(scene.gradients(), expected)
+    for reentrant in (False, True):
+        leaves = [t.detach().requires_grad_() for t in scene.leaves]
+        results = checkpoint(scene.attend, *leaves, use_reentrant=reentrant)
+        torch.autograd.backward(results, (scene.dout, scene.dlse))
+        assert_same_bits([t.grad for t in leaves], expected)
+
+
+@pytest.mark.parametrize("extras", [("sinks", "lse"), ()], ids=["lse", "result"])
+def test_one_graph_gives_the_eager_gradients_at_every_size(portable, extras):
+    def attend(q, k, v, sinks=None):
+        options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": len(q)}
+        results = tw.attention(
+            q, k, v, sinks=sinks, return_softmax_lse=True, causal=True, **options
+        )
+        return results[: 1 + bool(extras)]
+
+    torch.compiler.reset()
+    backend = CompileCounterWithBackend("inductor" if portable.device == "cuda" else "aot_eager")
+    compiled = torch.compile(attend, backend=backend, fullgraph=True, dynamic=True)
+    frames = set()
+    for counts in ([3, 4], [2, 7]):
+        scene = Scene(portable, Case(counts, counts, extras=extras))
+        starts = scene.options["cu_seqlens_q"]
+        scene.check(got := scene.gradients(compiled))
+        assert_same_bits(got[:3], scene.gradients(attend)[:3])
+        frames.add(backend.frame_count)
+    assert len(frames) == 1
+
+
+def test_the_custom_ops_pass_opcheck(reference_only):
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "tilewright":
+                seen.append((op, [t.detach() if torch.is_tensor(t) else t for t in args]))
+            return op(*args, **(kwargs or {}))
+
+    seen, q = [], torch.randn(2, 5, 2, 16, device=DEVICE, requires_grad=True)
+    with Calls():
+        tw.attention(q, q[:, :, :1], q[:, :, 1:, :8], window_size=(2, 1)).sum().backward()
+    assert [op.__name__ for op, _ in seen] == ["attention.default", "attention_backward.default"]
+    seen[0][1][0].requires_grad_()
+    for op, args in seen:
+        torch.library.opcheck(op, args)
+
+
+def test_a_second_derivative_is_refused_by_name(portable):
+    q = portable.normal(1, 3, 1, 16).requires_grad_()
+    (first,) = torch.autograd.grad(tw.attention(q, q, q).sum(), q, create_graph=True)
+    assert torch.equal(first, torch.autograd.grad(tw.attention(q, q, q).sum(), q)[0])
+    with pytest.raises(ValueError, match=r"tw\.attention .* has no second derivative"):
+        (first.sum() + q.sum()).backward()
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"alibi_slopes": torch.ones(2, requires_grad=True)}, "alibi_slopes requires grad"),
+        ({"v": torch.ones(2, 5, 2, 264)}, "v has heads of size 264, and a tensor requires grad"),
+        ({"v": torch.ones(2, 4, 2, 8)}, r"v is \[2, 4, 2, 8\]: want \[2, 5, 2, D of V\]"),
+        ({"q": None}, "q must be a dense tensor"),
+        ({"sinks": [0.0, 0.0]}, "sinks must be a dense tensor, got list"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tw.attention(**dict.fromkeys("qkv", torch.ones(2, 5, 2, 8, requires_grad=True)) | changes)
