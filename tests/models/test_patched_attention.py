@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 
 import pytest
 import torch
@@ -10,12 +11,12 @@ from conftest import needs_triton
 from tiny_models import DEVICE, assert_near, in_float64, prompts, tiny
 
 import tilewright as tw
-from tilewright.models import attention, cache
+from tilewright.models import attention, cache, packing
 
 
 @pytest.fixture
 def calls(monkeypatch, reference_only):
-    """The name of each operation on a cache so far."""
+    """The name of each operation of attention so far."""
     log = []
 
     def spy(module, name):
@@ -24,6 +25,7 @@ def calls(monkeypatch, reference_only):
 
     spy(attention, "attention_with_kvcache")
     spy(cache, "append_kv")
+    spy(packing, "attention")
     return log
 
 
@@ -146,14 +148,137 @@ def test_a_cache_grows_in_place_and_never_changes_what_it_gave_out(calls, monkey
     assert type(held.layers[0]) is transformers.cache_utils.DynamicLayer
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_gradients_take_the_stock_attention(calls, family):
-    (ours, truth), (ids, mask) = pair(family), prompts()
+def assert_trains_alike(ours, truth, *args, **inputs):
+    """Padding counts in the loss too, as it does where labels are just the ids."""
+    results = [model(*args, **inputs)[0] for model in (ours, truth)]
+    assert_near(*results)
+    for result in results:
+        result.sin().sum().backward()
+    for got, wanted in zip(ours.parameters(), truth.parameters(), strict=True):
+        if wanted.grad.norm() > 1e-9:  # A key's bias changes no softmax.
+            assert_near(got.grad, wanted.grad, 1e-4)
+
+
+LEFT = prompts(lengths=(2, 9, 5))[1]
+PLACES = torch.tensor([[0, 1, 2, 3, 4, 5, 0, 1, 0], [0, 0, 1, 2, 3, 4, 5, 6, 7], [*range(9)]])
+# With the calls of a layer. Padding on the right takes a second.
+BATCHES = {
+    "whole": ({}, 1),
+    "left": ({"attention_mask": LEFT}, 1),
+    "right": ({"attention_mask": LEFT.flip(1)}, 2),
+    "both sides": ({"attention_mask": LEFT.roll(-1, 1) * (torch.arange(9) < 8)}, 2),
+    "packed": ({"position_ids": PLACES}, 1),
+}
+
+
+@pytest.mark.parametrize(
+    "family, batch",
+    [
+        *((family, batch) for family in ("qwen2", "gpt_oss") for batch in BATCHES),
+        ("gemma2", "right"),
+        ("gpt2", "right"),
+    ],
+)
+def test_training_follows_the_stock_model(calls, family, batch):
+    inputs, count = BATCHES[batch]
+    ids = prompts(lengths=(9, 9, 9))[0]
+    # Gemma's own softmax has no meaning for a query that sees no key.
+    changes = {"sliding_window": 8} if family == "gemma2" else {}
+    assert_trains_alike(*pair(family, **changes), ids, use_cache=False, **inputs)
+    assert calls == ["attention"] * 2 * count
+
+
+@pytest.mark.parametrize("kind", MASKS)
+def test_a_mask_of_any_kind_keeps_its_gradients(calls, kind):
+    stock, (inputs, on_ours) = tiny("llama"), MASKS[kind]
+    assert_trains_alike(tw.patch(copy.deepcopy(stock)), stock, prompts()[0], **inputs)
+    assert bool(calls) == (on_ours or kind in ("padded on the right", "packed"))
+
+
+def test_a_mask_that_trains_gets_its_gradient(calls):
+    stock, masks = tiny("gpt_oss"), [torch.zeros(1, 1, 7, 7, requires_grad=True) for _ in "ab"]
+    for model, mask in zip((tw.patch(copy.deepcopy(stock)), stock), masks, strict=True):
+        model(prompts()[0], mask).logits.sin().sum().backward()
+    assert_near(masks[0].grad, masks[1].grad, 1e-4)
+    assert not calls
+
+
+def drawn_mask(rng):
+    """Sequences, padding and a window, and at times with one entry flipped."""
+    queries, keys = rng.choice([(6, 6), (6, 6), (4, 7), (1, 5), (5, 3)])
+    rows = []
+    for _ in range(2):
+        key = torch.arange(keys)
+        place, cut = key[-1] + torch.arange(1 - queries, 1)[:, None], rng.randrange(2 * keys)
+        held = (key >= rng.choice((0, 0, 1, 3))) & (key < keys - rng.choice((0, 0, 1, 2, 4)))
+        rows.append(held & ((key < cut) == (place < cut)))
+    mask = torch.stack(rows)
+    if rng.random() < 0.8:
+        mask &= (key <= place) & (key > place - rng.choice((1, 2, 3, 4, 9)))
+    if flipped := rng.random() < 0.5:
+        mask.view(-1)[rng.randrange(mask.numel())] ^= True
+    return mask, flipped
+
+
+def test_a_packing_shows_exactly_what_its_mask_does(reference_only):
+    rng, read = random.Random(0), []
+    for _ in range(300):
+        mask, flipped = drawn_mask(rng)
+        _, queries, keys = mask.shape
+        found = packing.packing_of(mask[:, None], 2, queries)
+        read.append(found is not None)
+        assert found or flipped or queries != keys or not mask.any()
+        if found:  # With equal logits, and a channel for each key, the result is the mask.
+            v = torch.eye(2 * keys).view(2, keys, 1, -1)
+            out = packing.attend_packed(torch.zeros(2, queries, 1, 2 * keys), v, v, found)
+            assert torch.equal(out.flatten(0, 2) > 0, torch.block_diag(*mask))
+    assert 100 < sum(read) < 290
+
+
+def test_an_encoder_and_its_decoder_train(calls):
+    sizes = {"d_model": 32, "vocab_size": 64, "encoder_layers": 1, "decoder_layers": 1}
+    config = transformers.BartConfig(**sizes, encoder_ffn_dim=8, decoder_ffn_dim=8, init_std=0.2)
+    stock, (ids, mask) = transformers.BartModel(config).eval(), (t.flip(1) for t in prompts())
+    assert_trains_alike(tw.patch(copy.deepcopy(stock)), in_float64(stock), ids, mask, ids[:, :4])
+    assert calls == ["attention"] * 3
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_training_through_a_cache(calls, static):
+    (ours, truth), ids = pair(num_hidden_layers=1), prompts(lengths=(7,))[0]
     for model in (ours, truth):
-        model(ids, mask).logits[mask.bool()].square().sum().backward()
+        past = transformers.StaticCache(model.config, 9) if static else transformers.DynamicCache()
+        for part in [ids] if static else ids.split(4, 1):
+            logits = model(part, None, None, past).logits
+        logits.sin().sum().backward()
     for got, wanted in zip(ours.parameters(), truth.parameters(), strict=True):
         assert_near(got.grad, wanted.grad, 1e-4)
-    assert not calls
+    assert calls == ["attention"] * (2 - static)
+
+
+@pytest.mark.filterwarnings("ignore:.gradient_checkpointing_enable:FutureWarning")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_changes_no_bit(calls, reentrant):
+    models, (ids, mask) = [pair("qwen2")[0].train() for _ in "ab"], (t.flip(1) for t in prompts())
+    models[0].gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in models:
+        model(ids, mask, labels=ids, use_cache=False).loss.backward()
+    for got, wanted in zip(*(model.parameters() for model in models), strict=True):
+        assert torch.equal(got.grad, wanted.grad)
+    assert set(calls) == {"attention"}
+
+
+@needs_triton
+def test_training_runs_the_kernels(monkeypatch):
+    from tilewright.ops.attention.backward.launch import Kernel
+
+    launches, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *a: launches.append(launch(*a)))
+    stock = tiny("mistral", DEVICE, num_hidden_layers=1)
+    ours, (ids, mask) = copy.deepcopy(stock), (t.flip(1) for t in prompts(DEVICE))
+    attention.patch_attention(ours)
+    assert_trains_alike(ours, in_float64(stock), ids, mask)
+    assert len(launches) == 4
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""transformers' attention layers on `attention_with_kvcache`, as an attention implementation."""
+"""transformers' attention layers on our kernels, as an attention implementation."""
 
 import inspect
 import logging
@@ -13,7 +13,8 @@ from tilewright.core.operands import autocast
 from tilewright.formats.quantized import VALUE_DTYPES
 from tilewright.models import saving as saving  # Unpickling a patched model comes here too.
 from tilewright.models.cache import append_as_stock, append_in_place
-from tilewright.models.masks import Reach, reach_of
+from tilewright.models.masks import Reach, reach_of, shared_reading
+from tilewright.models.packing import Packing, attend_packed, packing_of
 from tilewright.ops.attention.api import MAX_HEAD_SIZE, attention_with_kvcache
 
 NAME = "tilewright"
@@ -53,8 +54,6 @@ def _note(reason: str) -> None:
 
 def _obstacle(module: Any, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> str | None:
     tensors = {name: t for name, t in given.items() if isinstance(t, Tensor)}
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v, *tensors.values())):
-        return "it needs a gradient"
     if given.get("dropout"):
         return "it has dropout"
     if given.get("output_attentions") or getattr(module.config, "output_attentions", False):
@@ -79,25 +78,43 @@ def _sdpa_reach(module: Any, queries: int, keys: int, causal: bool | None) -> Re
     return {"causal": True, "cache_seqlens": queries} if keys >= queries else None
 
 
-def _arguments(
-    module: Any, q: Tensor, k: Tensor, mask: Any, eager: bool, given: dict[str, Any]
-) -> dict[str, Any] | None:
-    """Those that make our kernel do what the stock function would, if any do."""
-    (batch, _, queries, _), keys = q.shape, k.shape[2]
-    extras = {"sinks": given.get("s_aux"), "softcap": given.get("softcap") or 0.0}
-    if not eager and (extras["sinks"] is not None or extras["softcap"]):
+def _readable(mask: Tensor, batch: int, queries: int, keys: int, eager: bool) -> bool:
+    return (
+        mask.shape in [(rows, 1, count, keys) for rows in (1, batch) for count in (1, queries)]
+        and (mask.is_floating_point() if eager else mask.dtype == torch.bool)
+        and not (mask.requires_grad and torch.is_grad_enabled())
+        and not (mask.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _trains(module: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        return any(t is not None and t.requires_grad for t in (q, k, v, sinks))
+    # Reentrant checkpointing's first pass has no gradient, and must give the bits of its second.
+    return module.training and q.shape[1] == k.shape[1]
+
+
+def _attend(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, eager: bool, given: dict[str, Any]
+) -> Tensor | None:
+    """What the stock function would give, if our kernels can. Tokens come before heads."""
+    (batch, queries, _, _), keys = q.shape, k.shape[1]
+    sinks, softcap = given.get("s_aux"), given.get("softcap") or 0.0
+    if not eager and (sinks is not None or softcap):
         return None
+    scoring: Reach = {"sinks": sinks, "softcap": softcap, "softmax_scale": given.get("scaling")}
+    trains, reading = _trains(module, q, k, v, sinks), None
     if mask is None:
-        reach = {} if eager else _sdpa_reach(module, queries, keys, given.get("is_causal"))
-    elif (
-        mask.shape not in [(rows, 1, count, keys) for rows in (1, batch) for count in (1, queries)]
-        or not (mask.is_floating_point() if eager else mask.dtype == torch.bool)
-        or (mask.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
-        return None
-    else:
-        reach = reach_of(mask, batch, queries, module)
-    return None if reach is None else reach | extras | {"softmax_scale": given.get("scaling")}
+        reading = {} if eager else _sdpa_reach(module, queries, keys, given.get("is_causal"))
+        if trains and reading is not None:
+            if (seen := reading.pop("cache_seqlens", keys)) < keys:
+                k, v = k[:, :seen], v[:, :seen]
+            return attend_packed(q, k, v, Packing(reading), **scoring)
+    elif _readable(mask, batch, queries, keys, eager):
+        reading = shared_reading(packing_of if trains else reach_of, mask, batch, queries, module)
+    if isinstance(reading, Packing):
+        return attend_packed(q, k, v, reading, **scoring)
+    return None if reading is None else attention_with_kvcache(q, k, v, **reading, **scoring)
 
 
 def forward(
@@ -114,11 +131,10 @@ def forward(
     eager = isinstance(routed, Routed) and routed.stock._attn_implementation == "eager"
     if not torch.compiler.is_compiling() and not args:
         q, k, v = map(autocast, (query, key, value))
-        obstacle = _obstacle(module, q, k, v, given)
-        arguments = None if obstacle else _arguments(module, q, k, attention_mask, eager, given)
-        if arguments is not None:
+        if not (obstacle := _obstacle(module, q, k, v, given)):
             q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-            return attention_with_kvcache(q, k, v, **arguments), None
+            if (out := _attend(module, q, k, v, attention_mask, eager, given)) is not None:
+                return out, None
         _note(obstacle or "its mask or its scores are of a kind that the kernel lacks")
     stock = routed.eager if eager else ALL_ATTENTION_FUNCTIONS["sdpa"]
     return stock(module, query, key, value, attention_mask, *args, **given)
