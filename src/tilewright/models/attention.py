@@ -11,6 +11,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterf
 
 from tilewright.core.operands import autocast
 from tilewright.formats.quantized import VALUE_DTYPES
+from tilewright.models import latent
 from tilewright.models import saving as saving  # Unpickling a patched model comes here too.
 from tilewright.models.cache import append_as_stock, append_in_place
 from tilewright.models.masks import Reach, reach_of, shared_reading
@@ -66,9 +67,12 @@ def _obstacle(module: Any, q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any
         return "its operands are not all float16, bfloat16 or float32"
     if k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0] or q.shape[1] % k.shape[1]:
         return "its operands broadcast"
-    if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE:
-        return f"its heads are wider than {MAX_HEAD_SIZE}"
     return None
+
+
+def _width_obstacle(q: Tensor, v: Tensor) -> str | None:
+    wide = max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE
+    return f"its heads are wider than {MAX_HEAD_SIZE}" if wide else None
 
 
 def _sdpa_reach(module: Any, queries: int, keys: int, causal: bool | None) -> Reach | None:
@@ -117,21 +121,41 @@ def _attend(
     return None if reading is None else attention_with_kvcache(q, k, v, **reading, **scoring)
 
 
+def _attend_absorbed(
+    module: Any, query: Tensor, latents: latent.Latents, mask: Any, given: dict[str, Any]
+) -> Tensor | None:
+    if not latent.absorbs(module, query, latents):
+        return None
+    q, k, rank = autocast(query), autocast(latents.joined()), latents.compressed.shape[3]
+    if _obstacle(module, q, k, k, given):
+        return None
+    (to_keys, to_values), q, k = latent.weights_of(module), q.transpose(1, 2), k.transpose(1, 2)
+    plain = to_keys.shape[1]  # the channels that are not rotated
+    q = torch.cat([latent.by_head(q[..., :plain], to_keys), q[..., plain:]], 3)
+    given = {"scaling": query.shape[3] ** -0.5} | given
+    out = _attend(module, q, k, k[..., :rank], mask, False, given)
+    return None if out is None else latent.by_head(out, to_values.mT)
+
+
 def forward(
     module: Any,
     query: Tensor,
-    key: Tensor,
+    key: Any,
     value: Tensor,
     attention_mask: Any,
     *args: Any,
     **given: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """The operands are `[batch, heads, tokens, D]`, already rotated and joined with the cache."""
+    if type(key) is latent.Latents:
+        if (out := _attend_absorbed(module, query, key, attention_mask, given)) is not None:
+            return out, None
+        key, value = key.expanded(module)
     routed = module.config
     eager = isinstance(routed, Routed) and routed.stock._attn_implementation == "eager"
     if not torch.compiler.is_compiling() and not args:
         q, k, v = map(autocast, (query, key, value))
-        if not (obstacle := _obstacle(module, q, k, v, given)):
+        if not (obstacle := _obstacle(module, q, k, v, given) or _width_obstacle(q, v)):
             q, k, v = (t.transpose(1, 2) for t in (q, k, v))
             if (out := _attend(module, q, k, v, attention_mask, eager, given)) is not None:
                 return out, None
@@ -154,6 +178,7 @@ def _route(module: Any, function: Any) -> str | None:
         append_in_place(module)
     if (name := module.config._attn_implementation) != NAME:
         return f"its attention implementation is {name!r}, and ours stands in for 'sdpa'"
+    latent.defer_expansion(module, NAME)
     return None
 
 
@@ -180,3 +205,4 @@ def unpatch_attention(model: torch.nn.Module) -> None:
         if isinstance(config := vars(module).get("config"), Routed):
             module.config = config.stock
             append_as_stock(module)
+            latent.expand_as_stock(module)
