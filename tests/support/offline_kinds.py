@@ -4,6 +4,7 @@ from dataclasses import replace
 from importlib.metadata import version
 
 import offline
+import offline_backward
 import offline_kvcache
 import offline_norm
 import torch
@@ -28,6 +29,7 @@ PORTABLE = {
     "norm": (offline_norm.compile_norm, "a100", (1, -1)),
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),
     "prefill": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
+    "backward": (offline_backward.compile_backward, offline_backward.Shape(), "a100"),
 }
 HOPPER = {
     "dense": (offline.compile_hopper, (candidates.WIDE, True), "gated", True),

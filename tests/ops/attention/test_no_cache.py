@@ -95,7 +95,6 @@ STARTS = torch.tensor([0, 2, 6])
     "changes, message",
     [
         ({"k": None}, "k must be a dense tensor, got None"),
-        ({"v": torch.ones(2, 5, 2, 8, requires_grad=True)}, "v requires grad, and attention has"),
         ({"k": torch.ones(1, 5, 2, 8)}, r"k is \[1, 5, 2, 8\]: want \[2, tokens, kv_heads, 8\]"),
         ({"k": torch.ones(2, 5, 2, 8).half()}, "k is torch.float16: want float32"),
         ({"window_size": (-2, None)}, r"window_size\[0\] is -2"),

@@ -13,6 +13,7 @@ from tilewright.core.modes import mode
 from tilewright.core.op import plannable
 from tilewright.core.operands import check_untracked
 from tilewright.ops.attention.arguments import attention_options, longest_of, names_of, sorted_out
+from tilewright.ops.attention.backward.api import differentiable, wants_gradient
 from tilewright.ops.attention.op import Attention
 from tilewright.ops.attention.plan.problem import MAX_HEAD_SIZE, Options, Tensors
 
@@ -163,6 +164,8 @@ def attention(
 ) -> Any:
     """Attention with no cache, as in `flash_attn_func` and `flash_attn_varlen_func`.
 
+    `q`, `k`, `v` and `sinks` get gradients, through the result and the log-sum-exp.
+
     Args:
         q: `[batch, queries, heads, D]`, or packed, `[T, heads, D]`.
         k: `[batch, keys, kv_heads, D]`, or packed, `[T of k, kv_heads, D]`.
@@ -185,7 +188,8 @@ def attention(
         softmax_scale, window_size, softcap, 0, return_softmax_lse, max_seqlen_q
     )
     call = sorted_out(given, causal, False, *options, longest_of("max_seqlen_k", max_seqlen_k))
-    out, lse = _run("attention", *call)
+    tracked = torch.is_grad_enabled() and wants_gradient(given)
+    out, lse = differentiable(*call[:2]) if tracked else _run("attention", *call)
     return (out, lse) if return_softmax_lse else out
 
 

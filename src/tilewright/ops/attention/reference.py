@@ -63,7 +63,7 @@ def _spans(name: str, starts: Tensor, tokens: int, longest: int) -> list[tuple[i
     return spans
 
 
-def _sequences(problem: Problem, t: Tensors, length: int) -> Iterator[Sequence]:
+def sequences_of(problem: Problem, t: Tensors, length: int) -> Iterator[Sequence]:
     names, spans = names_of(problem.options), [(0, problem.rows)] * problem.batch
     if t.starts is not None:
         spans = _spans(names.starts, t.starts, problem.rows, problem.queries)
@@ -141,7 +141,7 @@ def _append(problem: Problem, t: Tensors, sequence: Sequence) -> None:
         )
 
 
-def _logits(
+def logits_of(
     problem: Problem, t: Tensors, sequence: Sequence, scores: Tensor, rank: Tensor
 ) -> Tensor:
     """`[heads, queries, keys]`, for the queries at `rank` in their sequence."""
@@ -170,7 +170,7 @@ def _attend(problem: Problem, t: Tensors, sequence: Sequence, q: Tensor) -> None
     for rank in _arange(sequence.queries).split(QUERIES_AT_ONCE):
         grouped = q[rank].float().transpose(0, 1).unflatten(0, (problem.kv_heads, problem.group))
         scores = torch.einsum("hgqd,hkd->hgqk", grouped, keys).flatten(0, 1)
-        logits = _logits(problem, t, sequence, scores, rank)
+        logits = logits_of(problem, t, sequence, scores, rank)
         lse = logits.logsumexp(-1)
         if t.sinks is not None:
             lse = lse.logaddexp(t.sinks.float()[:, None])
@@ -184,7 +184,7 @@ def _attend(problem: Problem, t: Tensors, sequence: Sequence, q: Tensor) -> None
 @torch.autocast("cpu", enabled=False)
 def run(problem: Problem, t: Tensors, length: int) -> None:
     """All sequences are checked before any is written."""
-    sequences = list(_sequences(problem, t, length)) if t.slots is None else [_mapped(problem, t)]
+    sequences = list(sequences_of(problem, t, length)) if t.slots is None else [_mapped(problem, t)]
     if t.out is not None:
         t.out.zero_()
     if t.lse is not None:
