@@ -7,6 +7,7 @@ python tools/fit_cost_model.py fp8.jsonl --only promotion    # only constants wi
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from sweep import H100, Shape, decode
 from tilewright.ops.gemm.plan.choice import options
 from tilewright.ops.gemm.plan.hopper import constants
 from tilewright.ops.gemm.plan.hopper.candidates import tabulate
-from tilewright.ops.gemm.plan.hopper.constants import FITTED, Constants
+from tilewright.ops.gemm.plan.hopper.constants import FITTED
 from tilewright.ops.gemm.plan.hopper.cost import Job, estimate, job_of
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.planning.schedules import DataParallel, StreamK
@@ -54,23 +55,32 @@ def load(files: list[Path], smem_scales: bool = False) -> tuple[Job, np.ndarray,
     return concatenate(jobs, list(map(len, times))), np.concatenate(times), np.array(owners)
 
 
-def fitted(job: Job, us: np.ndarray, owners: np.ndarray, only: str) -> Constants:
+def fitted(
+    guess: Callable[[Any], np.ndarray], old: Any, us: np.ndarray, owners: np.ndarray, only: str = ""
+) -> Any:
     """What matters is the order among a shape's fast tilings, so those count most."""
     best = np.array([us[owners == shape].min() for shape in range(owners.max() + 1)])
-    weight, start = (best[owners] / us) ** 2.5, np.log(FITTED)
+    weight, start = (best[owners] / us) ** 2.5, np.log(old)
 
-    free = np.array([name.startswith(only) for name in Constants._fields])
+    free = np.array([name.startswith(only) for name in old._fields])
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        error = np.log(estimate(job, Constants(*np.exp(np.where(free, logs, start)))).total / us)
+        error = np.log(guess(old._make(np.exp(np.where(free, logs, start)))) / us)
         common = np.bincount(owners, error * weight**2) / np.bincount(owners, weight**2)
         return np.concatenate([(error - 0.75 * common[owners]) * weight, 0.03 * (logs - start)])
 
-    highest = np.log([1.9 if name == "stages_held" else np.inf for name in Constants._fields])
+    highest = np.log([1.9 if name == "stages_held" else np.inf for name in old._fields])
     found = least_squares(
         residuals, start, bounds=(-np.inf, highest), loss="soft_l1", f_scale=0.03, max_nfev=40
     )
-    return Constants(*np.exp(found.x))
+    return old._make(np.exp(found.x))
+
+
+def rewrite(file: Path, values: Any) -> None:
+    text = file.read_text()
+    for name, value in values._asdict().items():
+        text = re.sub(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{value:.3g}", text)
+    file.write_text(text)
 
 
 def report(name: str, guess: np.ndarray, us: np.ndarray, owners: np.ndarray) -> None:
@@ -98,12 +108,9 @@ def main(results: list[Path], fit: bool = True, only: str = "") -> None:
     if not fit:
         report("the planner's", planned(results), *load(results, smem_scales=True)[1:])
     else:
-        values, file = fitted(job, *timed, only), Path(constants.__file__)
+        values = fitted(lambda tried: estimate(job, tried).total, FITTED, *timed, only)
         report("the new formula's", estimate(job, values).total, *timed)
-        text = file.read_text()
-        for name, value in values._asdict().items():
-            text = re.sub(rf"(?m)^(    {name}: float = )\S+", rf"\g<1>{value:.3g}", text)
-        file.write_text(text)
+        rewrite(Path(constants.__file__), values)
 
 
 if __name__ == "__main__":

@@ -135,7 +135,8 @@ def codes_like(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return (t.normal_() * (1 if dtype.is_floating_point else 30)).to(dtype)
 
 
-def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[str, object]:
+def timings(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[Launch, float]:
+    """Of all that are `listed`, and of the `others` that are quickest in a brief trial."""
     device, problem = torch.device("cuda", 0), shape.problem()
     calls = copies_for(problem.b.dtype.itemsize * shape.n * problem.b.row_stride, device)
     sizes = [(shape.m, shape.k), (calls, shape.n, problem.b.row_stride), (shape.m, problem.n)]
@@ -163,8 +164,12 @@ def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[st
     for first in range(0, len(others), 256):
         brief |= timed(others[first : first + 256], min(calls, 8), 1, 0)
     finalists = list(dict.fromkeys(listed + sorted(brief, key=brief.get)[:BEST]))
-    us = timed(finalists, calls, 3, 0.2)
-    rows = [(encode(one.tiling), one.counters > 0, round(us[one], 2)) for one in finalists]
+    return timed(finalists, calls, 3, 0.2)
+
+
+def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[str, object]:
+    times = timings(shape, listed, others).items()
+    rows = [(encode(one.tiling), one.counters > 0, round(us, 2)) for one, us in times]
     return {"shape": shape, "rows": rows, "timed": len({*listed, *others})}
 
 

@@ -15,10 +15,12 @@ from conftest import crossed, needs_triton, some
 
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.plan.hopper import candidates
-from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
+from tilewright.ops.gemm.plan.portable.tilings import PLAIN_CONFIGS
 from tilewright.planning.targets import TARGETS
 
 pytestmark = needs_triton
+SPILLS = r"\b(LDL|STL)"
+DEFAULT_TILES = [config.tile for config in PLAIN_CONFIGS]
 # Each tile config twice, with `swap_ab` first in every other one.
 BY_TURNS = [(x, bool((i + j) % 2)) for i, x in enumerate(candidates.TILE_CONFIGS) for j in (0, 1)]
 
@@ -107,6 +109,26 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, config):
 
 
 @needs_gluon
+@pytest.mark.parametrize(
+    "m, inputs, weights, block",
+    crossed(
+        [4096, 16, 256],
+        [
+            ("int8", "int8", (1, -1)),
+            ("fp8", "int4", (1, 128)),
+            ("int8", "int4", (1, 128)),
+            ("fp8", "fp8", (1, 32)),
+        ],
+        3,
+    ),
+)
+def test_hopper_kernels_take_8_bit_products(elsewhere, m, inputs, weights, block):
+    compiled = elsewhere(offline.compile_planned, "h100", m, inputs, weights, block, "hopper")
+    assert {"int8": "IGMMA", "fp8": "QGMMA"}[inputs] in compiled.code
+    assert "HGMMA" not in compiled.code and not re.search(SPILLS, compiled.main_loop())
+
+
+@needs_gluon
 @pytest.mark.parametrize("tokens, format", crossed([1, 8000], [["int4"], [None], ["fp8"]], 2))
 def test_experts_compile_for_hopper(elsewhere, tokens, format):
     first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
@@ -171,6 +193,44 @@ def test_portable_kernels_fit_their_plans(elsewhere, target, tile, kind, dtype, 
         pytest.skip("the tile is too large for this target")
     assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
     assert dtype == torch.float32 or "mma" in compiled.code or "mfma" in compiled.code
+
+
+HALVES, FP8, INT8 = r"\.f32\.bf16\.bf16", r"\.f32\.e4m3\.e4m3", r"\.s32\.s8\.s8"
+MMA = tuple(r"mma\.sync\S*" + types for types in (HALVES, FP8, INT8))
+# For 16 bits, fp8 and int8. An A100 has no fp8.
+INSTRUCTIONS = {
+    "a100": (MMA[0], MMA[0], MMA[2]),
+    "rtx4090": MMA,
+    "b200": tuple(
+        rf"{old}|tcgen05\.mma\S*kind::{new}"
+        for old, new in zip(MMA, ("f16", "f8f6f4", "i8"), strict=True)
+    ),
+    "rtx5090": MMA,
+    "mi300x": (r"v_mfma_f32\w+bf16", r"v_mfma_f32\w+fp8_fp8", r"v_mfma_i32\w+i8"),
+    "mi355x": (r"v_mfma_f32\w+bf16", r"v_mfma\w+(fp8_fp8|f8f6f4)", r"v_mfma_i32\w+i8"),
+}
+USUAL = [
+    (None, None, None),
+    (None, "int4", (1, 128)),
+    ("fp8", "fp8", (128, 128)),
+    ("int8", "int8", (1, -1)),
+]
+
+
+@pytest.mark.parametrize(
+    "target, m, inputs, weights, block",
+    crossed(INSTRUCTIONS, [(m, *kind) for m in (8, 128, 4096) for kind in USUAL], 5),
+)
+def test_the_usual_portable_tiles_compile_well(elsewhere, target, m, inputs, weights, block):
+    compiled = elsewhere(offline.compile_planned, target, m, inputs, weights, block)
+    assert re.search(INSTRUCTIONS[target][[None, "fp8", "int8"].index(inputs)], compiled.code)
+    wide = r"cp\.async\.cg\.shared\.global.*0x10|(global|buffer)_load_(lds_)?dwordx4"
+    assert re.search(wide, compiled.code)
+    if TARGETS[target].backend == "hip":
+        assert not compiled.spilled_bytes
+    else:  # Beside the largest tiles' sums, some addresses wait in memory until the epilogue.
+        assert not re.search(SPILLS, compiled.main_loop())
+    assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
 
 
 @pytest.mark.parametrize("card", ["gfx90a", "gfx1100", "mi300x"])

@@ -10,6 +10,7 @@ from tiny_models import DEVICE, assert_near, in_float64, prompts, tiny
 import tilewright as tw
 from tilewright.models.decoder import Decoder
 from tilewright.models.generation import Generator
+from tilewright.ops.gemm.op import Gemm
 
 KNOWN = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"]
 STEPS = 3  # on a GPU: one eager, one captured, one only replayed
@@ -51,6 +52,26 @@ def test_quantized_weights_give_the_logits_of_their_values(
     logits, expected = decoded(ours, *inputs), alone(in_float64(stock, ours), *inputs)
     assert_near(logits, expected, bound)
     assert ((logits - expected).norm() > 1e-3 * expected.norm()) == bool(activations)
+
+
+@pytest.mark.parametrize("block, launches", [((128, 128), 1), ((1, -1), 2)])
+def test_norms_and_gates_quantize_for_the_next_product(
+    reference_only, monkeypatch, block, launches
+):
+    """That leaves attention's result, and with a scale for a whole row, the gate's."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128}
+    options = {"weights": "fp8", "activations": "fp8", "block": block, "merge": True}
+    model, (ids, mask) = tw.patch(tiny("llama", **sizes), **options), prompts(lengths=(5, 10))
+    decoder, plain, evaluate = Decoder(model, 2, 12), [], Gemm.reference
+    tokens = decoder.start(ids, mask).argmax(-1)
+
+    def noting(self, *arguments):
+        plain.append(self.quantize is not None)
+        return evaluate(self, *arguments)
+
+    monkeypatch.setattr(Gemm, "reference", noting)
+    decoder.step(tokens)
+    assert len(plain) == 2 * 4 + 1 and sum(plain) == 2 * launches
 
 
 @needs_triton

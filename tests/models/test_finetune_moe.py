@@ -1,4 +1,4 @@
-"""The example that fine-tunes experts with transformers' Trainer. It takes a GPU if there is one."""
+"""The example that fine-tunes experts with transformers' Trainer. It takes any GPU."""
 
 import re
 import runpy

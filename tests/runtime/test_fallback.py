@@ -79,6 +79,17 @@ def test_another_triton_costs_one_warning_with_the_cure(fresh, monkeypatch, vers
     assert len(warnings) == 1 and all(target.hopper_veto for target in targets)
 
 
+@pytest.mark.parametrize("version", ["3.6.0", "3.9.0"])
+def test_the_environment_turns_the_family_off_in_silence(fresh, monkeypatch, recwarn, version):
+    pretend(monkeypatch, version)
+    monkeypatch.setenv("TILEWRIGHT_PIPELINE", "fast")
+    with pytest.raises(ValueError, match="TILEWRIGHT_PIPELINE is 'fast': want 'portable'"):
+        devices.target_of(torch.device("cuda", 0))
+    monkeypatch.setenv("TILEWRIGHT_PIPELINE", "portable")
+    target = devices.target_of(torch.device("cuda", 0))
+    assert target.hopper_veto == "TILEWRIGHT_PIPELINE is portable" and not recwarn
+
+
 @pytest.mark.parametrize("version", ["3.8.0", "3.9.1"])
 def test_an_h100_is_planned_as_its_name_is(fresh, monkeypatch, version):
     pretend(monkeypatch, version)

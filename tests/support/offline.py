@@ -15,11 +15,11 @@ import tilewright as tw
 from tilewright.core.op import op_of
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.launch.launcher import kernel_for
-from tilewright.ops.gemm.plan import portable
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.hopper import gemv_choice
 from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates, with_smem_scales
 from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
+from tilewright.ops.gemm.plan.portable.tilings import Config, tiling_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, QuantLayout, Tile
 from tilewright.planning.schedules import DataParallel, SplitK
@@ -41,6 +41,13 @@ class Compiled(NamedTuple):
     planned_smem_bytes: int
     spilled_bytes: int
     code: str
+
+    def main_loop(self):
+        """The instructions of the shortest loop with a product, in NVIDIA's machine code."""
+        lines = [(int(at, 16), x) for at, x in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", self.code)]
+        jumps = [(x[1], at) for at, text in lines if (x := re.search(r"BRA.*0x(\w+)", text))]
+        loops = ([x for at, x in lines if int(to, 16) <= at <= end] for to, end in jumps)
+        return min((text for text in map("\n".join, loops) if "MMA" in text), key=len)
 
 
 def fp8_product(plain, block_rows, block_k):
@@ -90,7 +97,7 @@ def dump_of(compiled, *flags):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def compile_launch(launch):
+def compile_launch(launch, sass=False):
     compiled = kernel_for(launch, None).compiled
     sizes = (compiled.metadata.shared, launch.tiling.smem_bytes)
     if launch.target.backend == "hip":
@@ -98,7 +105,7 @@ def compile_launch(launch):
         return Compiled(
             *sizes, int(re.search(r"private_segment_fixed_size: *(\d+)", code)[1]), code
         )
-    dump = dump_of(compiled, "-res-usage", *["-sass"] * (launch.tiling.family == "hopper"))
+    dump = dump_of(compiled, "-res-usage", *["-sass"] * (sass or launch.tiling.family == "hopper"))
     return Compiled(*sizes, int(re.search(r"STACK:(\d+)", dump)[1]), dump + compiled.asm["ptx"])
 
 
@@ -114,7 +121,7 @@ def compile_portable(target, tile, kind, dtype, shares, tf32=False):
     """None if the tile is not legal there."""
     problem, target = product_of(kind, dtype)._replace(tf32=tf32), CARDS[target]
     tile = Tile(tile.m, tile.n // problem.epilogue.num_accs, tile.k * 2 // dtype.itemsize)
-    tiling = portable.tiling_of(tile, problem, target)
+    tiling = tiling_of(Config(tile), problem, target)
     schedule = SplitK(2) if shares else DataParallel()
     return tiling and compile_launch(launch_of(Option(0, problem, tiling, schedule), target))
 
@@ -135,6 +142,17 @@ def compile_format(target, format):
     return [compile_launch(plan.work._launch) for plan in plans]
 
 
+def compile_planned(target, m, inputs, weights, block, pipeline=None, **options):
+    """What the planner picks for `m` rows by a large weight."""
+    x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta") for rows in (m, 6144))
+    if weights:
+        weight = tw.prepack(tw.quantize(weight, weights, block=block))
+    if inputs:
+        x = tw.quantize(x, inputs, block=(1, -1 if weights == "int4" else block[1]))
+    plan = tw.plan(tw.linear, x, weight, target=target, pipeline=pipeline, **options)
+    return compile_launch(plan.work._launch, sass=True)
+
+
 def compile_experts(target, tokens, format, gemvs=False):
     """Routing and every kernel of `fused_moe`. It gives the two products."""
     x, ids = torch.ones(tokens, 1024, dtype=torch.bfloat16), torch.zeros(tokens, 4).int()
@@ -143,8 +161,8 @@ def compile_experts(target, tokens, format, gemvs=False):
         block = (128 if format == "fp8" else 1, 128)
         weights = [tw.prepack(tw.quantize(w, format, block=block)) for w in weights]
     options = {"input_dtype": "fp8" if format == "fp8" else None, "target": TARGETS[target]}
-    tiling_of = gemv_choice.tiling_of if gemvs else lambda *problem: None
-    with mock.patch.object(gemv_choice, "tiling_of", tiling_of):
+    as_gemv = gemv_choice.tiling_of if gemvs else lambda *problem: None
+    with mock.patch.object(gemv_choice, "tiling_of", as_gemv):
         op = compiled_op(tw.fused_moe, x, *weights, ids.float(), ids, **options)
     logits, groups = torch.ones(tokens, 256), {"scoring": "sigmoid", "groups": 8, "top_groups": 4}
     compiled_op(tw.route, logits, 8, bias=logits[0], **groups, target=op.target)

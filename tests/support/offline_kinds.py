@@ -12,10 +12,10 @@ from offline_kvcache import Shape
 
 import tilewright as tw
 from tilewright.ops.gemm.plan.hopper import candidates
-from tilewright.ops.gemm.plan.portable import DEFAULT_TILES
+from tilewright.ops.gemm.plan.portable.tilings import PLAIN_CONFIGS
 from tilewright.runtime.devices import HOPPER_TRITONS
 
-ATTEND, TILE = tw.attention_with_kvcache, DEFAULT_TILES[3]
+ATTEND, TILE = tw.attention_with_kvcache, PLAIN_CONFIGS[3].tile
 INT4_CONFIG = replace(candidates.MIXED_CONFIGS[0], code_bits=4)
 PORTABLE = {
     "dense": (offline.compile_portable, "a100", TILE, "gated", torch.bfloat16, True),
@@ -23,6 +23,8 @@ PORTABLE = {
     "int4": (offline.compile_format, "a100", "int4"),
     "fp8": (offline.compile_format, "h100", "fp8"),
     "mxfp4": (offline.compile_format, "mi300x", "mxfp4"),
+    "words": (offline.compile_planned, "a100", 8, None, "int4", (1, 128)),
+    "blocks": (offline.compile_planned, "rtx4090", 8, "fp8", "fp8", (128, 128)),
     "experts": (offline.compile_experts, "a100", 300, None),
     "few experts": (offline.compile_experts, "a100", 1, "int4"),
     "smoothing": (offline.compile_smoothing, "a100"),
@@ -40,6 +42,8 @@ HOPPER = {
     "fp8 gated": (offline.compile_hopper, (candidates.FP8_TALL, True), "fp8 gated", False),
     "smem": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
     "int4": (offline.compile_hopper, (INT4_CONFIG, True), "int4", False),
+    "int8": (offline.compile_planned, "h100", 16, "int8", "int8", (1, -1), "hopper"),
+    "groupwise": (offline.compile_planned, "h100", 16, "fp8", "int4", (1, 128), "hopper"),
     "experts": (offline.compile_experts, "h100", 100, None),
     "gemvs": (offline.compile_experts, "h100", 1, "fp8", True),
     "attention": (offline_kvcache.compile_family, Shape(4, 64, 8192)),

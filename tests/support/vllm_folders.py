@@ -18,6 +18,8 @@ FAMILIES = {
     "gemma2": {"attn_logit_softcapping": None},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 256},
     "gpt_oss": EXPERTS | {"num_local_experts": 4, "head_dim": 64},
+    "deepseek_v3": {"first_k_dense_replace": 2, "num_key_value_heads": 4, "head_dim": 64}
+    | {"q_lora_rank": 128, "num_mtp_layers": 0},
 }
 
 

@@ -43,9 +43,10 @@ vllm.platforms.current_platform = H100()
 from vllm import EngineArgs, distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
-from vllm.model_executor.layers.attention import Attention  # noqa: E402
+from vllm.model_executor.layers.attention import Attention, MLAAttention, mla_attention  # noqa: E402
 from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata  # noqa: E402
+from vllm.v1.attention.backends.mla import flashattn_mla  # noqa: E402
 
 from tilewright.vllm import fusion, plugin, rotation, warmup  # noqa: E402
 
@@ -79,6 +80,18 @@ def started(config, rank, meeting):
             torch._dynamo.reset()
 
 
+def latent_metadata(layer, tokens, longest, starts, most_keys, lengths, table, slots):
+    """A first prompt expands its keys, and all else reads the compressed cache."""
+    given = (len(lengths), longest, most_keys, tokens, starts, slots)
+    if tokens > most_keys or longest < most_keys:
+        step = flashattn_mla.FlashAttnMLADecodeMetadata(table, lengths, None, starts, longest, 0)
+        return flashattn_mla.FlashAttnMLAMetadata(*given, len(lengths), tokens, 0, decode=step)
+    step = mla_attention.MLACommonPrefillMetadata(table, starts, longest)
+    step.prefill_backend = layer.prefill_backend.clone()
+    step.prefill_backend.prepare_metadata(step)
+    return flashattn_mla.FlashAttnMLAMetadata(*given, 0, 0, 1, prefill=step)
+
+
 def step(model, config, ids, sizes):
     """`sizes` are each sequence's new tokens, and its length with them. Its pages run backwards."""
     layers = config.compilation_config.static_forward_context
@@ -89,10 +102,11 @@ def step(model, config, ids, sizes):
     slots = table[owners, positions // PAGE] * PAGE + positions % PAGE
     starts = torch.nn.functional.pad(new.cumsum(0), (1, 0)).int()
     given = (len(ids), int(new.max()), starts, int(lengths.max()), lengths, table, slots)
-    metadata, mappings = (
-        dict.fromkeys(layers, FlashAttentionMetadata(*given)),
-        dict.fromkeys(layers, slots),
-    )
+    metadata, mappings = dict.fromkeys(layers, FlashAttentionMetadata(*given)), {}
+    for name, layer in layers.items():
+        mappings[name] = slots
+        if isinstance(layer, MLAAttention):
+            metadata[name] = latent_metadata(layer, *given)
     with set_forward_context(metadata, config, num_tokens=len(ids), slot_mapping=mappings):
         return model.compute_logits(model(ids, positions))
 
@@ -105,6 +119,16 @@ def logits_of(model, config, ids):
     mixed = step(model, config, torch.cat([ids[cut:end], ids[:2]]), [(end - cut, end), (2, 2)])
     last = step(model, config, ids[[end, 2]], [(1, end + 1), (1, 3)])
     return torch.cat([first, mixed[:-2], last[:1]])
+
+
+def blank_cache(layer):
+    if isinstance(layer, MLAAttention):
+        return torch.full((PAGES, PAGE, layer.head_size), torch.nan, dtype=layer.act_dtype)
+    shape = (PAGES, layer.num_kv_heads, PAGE, 2 * layer.head_size)
+    if layer.kv_cache_dtype == "fp8":
+        layer._k_scale.fill_(0.25), layer._v_scale.fill_(0.125)
+        return torch.full(shape, 255, dtype=torch.uint8)
+    return torch.full(shape, torch.nan, dtype=layer.dtype)
 
 
 def storages():
@@ -148,9 +172,8 @@ def serve(folder, ids, options=None, compiled=False, rank=0, reloaded=None):
         result = {"line": ours.finish([model]), "graphs": graphs}
         for layer in model.modules():
             layer.use_fused_embedding = False
-            if isinstance(layer, Attention):
-                shape = (PAGES, layer.num_kv_heads, PAGE, 2 * layer.head_size)
-                layer.kv_cache = torch.full(shape, torch.nan, dtype=layer.dtype)
+            if isinstance(layer, (Attention, MLAAttention)):
+                layer.kv_cache = blank_cache(layer)
                 before[layer.kv_cache.data_ptr()] = 0
         result["logits"] = logits_of(model, config, ids)
         with mock.patch.object(warmup, "AT_LEAST", 1):

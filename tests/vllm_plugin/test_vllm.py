@@ -117,6 +117,22 @@ def test_two_ranks_have_the_whole_models_logits(pool, tmp_path, family, kind, op
     assert_logits(first["logits"], model, kind)
 
 
+def test_an_fp8_cache_is_ours(serve, tmp_path):
+    model = write(tmp_path, tiny("llama"))
+    result = serve(tmp_path, {"kv_cache_dtype": "fp8"})
+    assert "2 attention layers (fp8)" in result["line"] and "keeps no layer" in result["line"]
+    assert_logits(result["logits"], model, "fp8")
+
+
+@pytest.mark.parametrize("kind", [None, seldom("int4")])
+def test_latent_attention_is_ours(serve, tmp_path, kind):
+    model = write(tmp_path, tiny("deepseek_v3"), kind)
+    result = serve(tmp_path, {"attention_backend": "FLASH_ATTN_MLA"})
+    assert "2 layers of latent attention" in result["line"] and "keeps no layer" in result["line"]
+    assert_logits(result["logits"], model, kind)
+    assert_logits(result["shorter"], model, kind)
+
+
 def test_a_layer_that_we_cannot_run_stays_and_is_counted(serve, tmp_path):
     model = write(tmp_path, tiny("llama", intermediate_size=100))
     result = serve(tmp_path, compiled=True)

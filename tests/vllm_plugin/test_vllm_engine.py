@@ -96,6 +96,21 @@ def test_a_tiny_model_has_them_and_then_those_of_new_weights(tmp_path, family, k
         assert_within_rounding(model, stock[key], ours[key])
 
 
+def test_an_fp8_cache_has_them(tmp_path):
+    expected = write(tmp_path, tiny("qwen3"))
+    options = {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}}
+    stock, ours = serve_both(tmp_path, IDS, options)
+    assert_within_rounding(expected, stock["first"], ours["first"])
+
+
+def test_latent_attention_has_them_for_a_prompt_in_chunks(tmp_path):
+    """vLLM expands the keys for more than 512 tokens at once, and the third chunk has fewer."""
+    expected = write(tmp_path, tiny("deepseek_v3", max_position_embeddings=2048))
+    options = {"max_model_len": 1400, "max_num_batched_tokens": 600}
+    stock, ours = serve_both(tmp_path, 19 * IDS, options)
+    assert_within_rounding(expected, stock["first"], ours["first"])
+
+
 def test_an_adapter_counts(tmp_path):
     import peft
 

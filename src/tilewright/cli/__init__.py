@@ -10,6 +10,7 @@ from typer.core import TyperGroup
 
 from tilewright import startup
 from tilewright.cli import bench_attention, bench_linear, bench_model, bench_moe
+from tilewright.cli.check import check
 from tilewright.cli.generate import generate
 from tilewright.cli.plan import plan
 from tilewright.cli.quantize import quantize
@@ -57,6 +58,6 @@ _bench = typer.Typer(
 )
 for _name, _command in SUBJECTS.items():
     _bench.command(_name)(_reporting(_command))
-for _command in (generate, quantize, plan, tune):
+for _command in (generate, quantize, plan, tune, check):
     app.command()(_reporting(_command))
 app.add_typer(_bench, name="bench")

@@ -15,7 +15,7 @@ from tilewright.cli.timing import copies_for, race
 from tilewright.core.op import plan
 from tilewright.ops.attention.api import attention_with_kvcache
 from tilewright.planning.matrix import cdiv
-from tilewright.runtime.devices import describe, target_of
+from tilewright.runtime.devices import describe
 
 DECODING = [(1, 1, 1024), (1, 1, 8192), (1, 1, 65536), (16, 1, 4096), (256, 1, 1024)]
 GPU_SHAPES = [*DECODING, (8, 512, 512), (1, 4096, 4096)]
@@ -131,8 +131,6 @@ def bench(
                 f"a shape has {queries} queries and {keys} keys: want no more queries than keys"
             )
     words = describe(device, dtype.torch)
-    if device.type == "cuda":
-        words = f"{target_of(device).name} ({dtype}, the portable kernels)"
     report.run(
         report.Subject(
             "B x Q x K", {"gb_per_s": "GB/s", "tflops": "TFLOP/s"}, words, layer._asdict()

@@ -37,12 +37,12 @@ class Layer(NamedTuple):
     weights: str | None
     activations: str | None
     block: Block | None
-    symmetric: bool
-    prequantized: bool
-    gate: str | None
-    epilogue: str | None
-    bias: bool
-    residual: bool
+    symmetric: bool = False
+    prequantized: bool = False
+    gate: str | None = None
+    epilogue: str | None = None
+    bias: bool = False
+    residual: bool = False
 
 
 def _activated(y: Tensor, layer: Layer, residual: Tensor | None) -> Tensor:

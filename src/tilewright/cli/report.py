@@ -91,7 +91,7 @@ def _draw(report: dict[str, Any], subject: Subject, path: Path) -> None:
     figure.savefig(path)
 
 
-def _check_paths(json_file: Path | None, plot: Path | None) -> None:
+def check_paths(json_file: Path | None, plot: Path | None) -> None:
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise ValueError(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}, got {plot.name}")
     for option, path in (("--json", json_file), ("--plot", plot)):
@@ -108,7 +108,7 @@ def run(
 ) -> None:
     """Measures each shape, and reports the rows."""
     json_file, plot = (path and path.expanduser() for path in (json_file, plot))
-    _check_paths(json_file, plot)
+    check_paths(json_file, plot)
     torch.manual_seed(0)
     console = Console(stderr=True)
     steps = track(

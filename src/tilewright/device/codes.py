@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tilewright.runtime.triton.interpreter import widen
+from tilewright.runtime.triton.interpreter import fma16, widen
 
 MAGIC = tl.constexpr(12582912.0)  # 1.5 * 2^23: adding it leaves no bits below the point
 
@@ -27,6 +27,54 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
             bits = tl.where(size == 0x7F, 0x7E00, bits)
         values = bits.to(tl.uint16).to(tl.float16, bitcast=True) * (1 << (15 - FORMAT.bias))
     return values
+
+
+@triton.constexpr_function
+def fields_of(dtype: tl.dtype) -> tuple[int, int]:
+    """A float's mantissa bits, and its exponent's bias."""
+    return dtype.fp_mantissa_width, dtype.exponent_bias
+
+
+@triton.jit
+def decode_pair(words: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The lowest nibble in each half of `words`, in a last dimension of two.
+
+    An integer fills the last bits of a power of two, and a float is off only by the biases.
+    """
+    MANTISSA: tl.constexpr = fields_of(DTYPE)[0]
+    if FORMAT.lowest is not None:
+        bits = words & 0x000F000F | (fields_of(DTYPE)[1] + MANTISSA << MANTISSA) * 0x10001
+    else:
+        bits = (words & 0x00070007) << MANTISSA - 1 | (words & 0x00080008) << 12
+    return tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16)).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def decode_words(
+    words: tl.tensor,
+    zero: tl.tensor,
+    FORMAT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SHUFFLED: tl.constexpr,
+) -> tl.tensor:
+    """Rows of eight nibbles to a word, less their `zero` points if any, in 16 bits. It is exact."""
+    ROWS: tl.constexpr = words.shape[0]
+    K: tl.constexpr = words.shape[1] * 8
+    low = tl.join(decode_pair(words, FORMAT, DTYPE), decode_pair(words >> 4, FORMAT, DTYPE))
+    high = tl.join(decode_pair(words >> 8, FORMAT, DTYPE), decode_pair(words >> 12, FORMAT, DTYPE))
+    values = tl.join(low, high)  # by word, half, nibble and byte
+    if SHUFFLED:
+        values = values.reshape(ROWS, K // 32, 4, 2, 2, 2).permute(0, 1, 4, 5, 2, 3)
+    else:
+        values = values.permute(0, 1, 2, 4, 3)
+    values = values.reshape(ROWS, K)
+    POWER: tl.constexpr = 2.0 ** fields_of(DTYPE)[0]
+    if FORMAT.lowest is None:
+        return fma16(values, 2.0 ** (fields_of(DTYPE)[1] - FORMAT.bias), 0.0)
+    elif zero is None:
+        return fma16(values, 1.0, -POWER - FORMAT.zero)
+    else:
+        return fma16(fma16(values, 1.0, -POWER), 1.0, -zero.to(tl.float32))
 
 
 @triton.jit

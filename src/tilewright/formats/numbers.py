@@ -54,6 +54,7 @@ FORMATS = {
         Format("mxfp8", 8, torch.float8_e4m3fn, 448.0, mantissa_bits=3, bias=7, has_nan=True),
     )
 }
+SCALE_FORMATS = {FORMATS[name].storage: FORMATS[name] for name in ("fp8", "bf8")}
 INPUT_FORMATS = ("fp8", "bf8", "int8")  # that a plain input can be quantized to on each call
 SHUFFLE = 32  # nibbles that `shuffle` reorders among themselves
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

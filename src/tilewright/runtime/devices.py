@@ -10,6 +10,7 @@ import torch
 from tilewright.planning.targets import CPU, TARGETS, Target
 
 HOPPER_TRITONS = ("3.8.", "3.9.")
+PIPELINE = "TILEWRIGHT_PIPELINE"
 CURE = "install PyTorch 2.14 to 2.16, which bring one of those"
 SUSTAINED = 0.9  # of the memory's peak rate
 _vetoes: list[str] = []  # why the Hopper family may not run in this process
@@ -25,6 +26,12 @@ def veto_hopper(reason: str) -> None:
     if len(_vetoes) == 1:
         words = "tilewright runs its portable kernels, which are slower than its Hopper family"
         warnings.warn(f"{words}: {reason}", stacklevel=2)
+
+
+def _only_portable() -> bool:
+    if (named := os.environ.get(PIPELINE, "")) not in ("", "portable"):
+        raise ValueError(f"{PIPELINE} is {named!r}: want 'portable', or nothing")
+    return bool(named)
 
 
 def interpreting() -> bool:
@@ -69,7 +76,9 @@ def _gpu_target(index: int) -> Target:
         raise ValueError(
             f"the tensors are on a {gpu.name}, which is sm_{arch}: want sm_80 or later"
         )
-    if arch == 90 and not driver.version().startswith(HOPPER_TRITONS):
+    if _only_portable():
+        _vetoes.append(f"{PIPELINE} is portable")
+    elif arch == 90 and not driver.version().startswith(HOPPER_TRITONS):
         veto_hopper(f"it is written for Triton 3.8 and 3.9, and this is {driver.version()}; {CURE}")
     # No driver tells the tensor cores' rate, so that of each SM is the most similar card's.
     known = max(

@@ -13,14 +13,14 @@ import vllm
 from torch import nn
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from tilewright.vllm import attention, experts, fusion, gates, linear, warmup
+from tilewright.vllm import attention, experts, fusion, gates, latent, linear, warmup
 from tilewright.vllm.weights import Verdict
 
 TESTED_RELEASE = "0.36."
@@ -30,7 +30,9 @@ LAYERS = {
     ParallelLMHead: "head",
     RoutedExperts: "layers of experts",
     Attention: "attention layers",
+    MLAAttention: "layers of latent attention",
 }
+ATTENTION = {Attention: attention, MLAAttention: latent}
 
 
 def _obstacle(config: VllmConfig) -> str:
@@ -57,7 +59,7 @@ def _doubts() -> list[str]:
 class Plugin:
     def __init__(self, config: VllmConfig) -> None:
         self.config, self.obstacle = config, _obstacle(config)
-        self.attention: list[Attention] = []
+        self.attention: list[nn.Module] = []
         self.fuses = not self.obstacle and fusion.install(config)
 
     @contextmanager
@@ -81,9 +83,10 @@ class Plugin:
         modules = list(dict.fromkeys(module for model in models for module in model.modules()))
         for module in [] if self.obstacle else modules:
             linear.adopt_plain(module)
-            if isinstance(module, Attention):
-                attention.adopt(module)
-                self.attention.append(module)
+            for kind, ours in ATTENTION.items():
+                if isinstance(module, kind):
+                    ours.adopt(module)
+                    self.attention.append(module)
         for module in modules if self.fuses else []:
             gates.mark(module)
         counts = Counter(
@@ -92,18 +95,20 @@ class Plugin:
             for kind, words in LAYERS.items()
             if isinstance(module, kind)
         )
-        ours: list[str] = []
+        taken: list[str] = []
         left: list[str] = []
         for (words, (kind, obstacle)), count in counts.items():
             said = f"{count} {words} ({kind}{': ' + obstacle if obstacle else ''})"
-            (left if obstacle else ours).append(said)
-        line = f"tilewright runs {', '.join(ours) or 'nothing'}."
+            (left if obstacle else taken).append(said)
+        line = f"tilewright runs {', '.join(taken) or 'nothing'}."
         return " ".join([line, f"vLLM keeps {', '.join(left) or 'no layer'}.", *_doubts()])
 
+    @torch.inference_mode()
     def rehearse(self) -> None:
         """Once the cache exists."""
         limits, keys = self.config.scheduler_config, self.config.model_config.max_model_len
-        attention.rehearse(self.attention, limits.max_num_seqs, limits.max_num_batched_tokens, keys)
+        for ours in ATTENTION.values():
+            ours.rehearse(self.attention, limits.max_num_seqs, limits.max_num_batched_tokens, keys)
         warmup.finish()
 
     def _verdict(self, layer: nn.Module) -> Verdict:
@@ -112,5 +117,5 @@ class Plugin:
         obstacle = self.obstacle or "no kernel for it"
         if not self.obstacle and _has_own_kernels(self.config):
             obstacle = "the model has kernels of its own"
-        method = layer.impl if isinstance(layer, Attention) else layer.quant_method
+        method = layer.impl if isinstance(layer, tuple(ATTENTION)) else layer.quant_method
         return Verdict(type(getattr(layer, "scheme", method)).__name__, obstacle)

@@ -13,7 +13,7 @@ from conftest import GPU, TARGET, Backend, exact, plan_anew
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
-from tilewright.ops.gemm.plan.dequant import dequants
+from tilewright.ops.gemm.plan.portable.dequant import dequants
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
@@ -56,7 +56,7 @@ def gfx942(ran, monkeypatch):
 
     def linear(x, weight, **options):
         launch = tw.plan(tw.linear, x, weight, **options).work._launch
-        assert all(how.fnuz for how in dequants(launch.problem, launch.tiling.shape.k, target))
+        assert all(how.fnuz for how in dequants(launch.problem, launch.tiling.shape, target))
         return backend.linear(x, weight, out_dtype=torch.float32, **options).double()
 
     return backend, linear

@@ -36,6 +36,12 @@ def test_they_wait_in_all_of_an_sm(n, k):
     assert (tiling.config.k, tiling.resident) == (256, 1)
 
 
+@pytest.mark.parametrize("n, k", [(4096, 4096), (6144, 4096), (4096, 14336), (2560, 2560)])
+def test_they_are_read_once_for_all_rows(n, k):
+    for m in range(1, 17):
+        assert launch_of(meta(m, k), meta(n, k)).grid.tiles_m == 1
+
+
 @pytest.mark.parametrize(
     "kernel, schedule",
     [

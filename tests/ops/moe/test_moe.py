@@ -10,7 +10,8 @@ from mixtures import Mixture, by_token
 
 import tilewright as tw
 from tilewright.ops.gemm.plan.launches import launch_of, plan_of
-from tilewright.ops.gemm.plan.portable import options
+from tilewright.ops.gemm.plan.portable.choice import options
+from tilewright.ops.gemm.plan.portable.tilings import Config
 from tilewright.ops.moe import api as experts
 from tilewright.ops.moe import plan as planned
 from tilewright.planning.matrix import Tile
@@ -58,7 +59,7 @@ def test_an_experts_tiles_go_in_bands_of_their_own(portable, monkeypatch):
 
     def in_small_bands(product, target, pins, at_hand):
         (option,) = options(
-            product._replace(grouping=None), target, DataParallel(), Tile(16, 16, 32)
+            product._replace(grouping=None), target, DataParallel(), Config(Tile(16, 16, 32))
         )
         launch = launch_of(option._replace(problem=product), target)
         launch = launch._replace(grid=launch.grid._replace(band=3))

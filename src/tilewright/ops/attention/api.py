@@ -193,18 +193,27 @@ def attention(
     return (out, lse) if return_softmax_lse else out
 
 
-def attend_into(out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
+def attend_into(
+    out: Tensor,
+    q: Tensor,
+    caches: tuple[Tensor, Tensor],
+    batch: tuple[Any, ...],
+    softmax_scale: float,
+    window: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    **tensors: Any,
+) -> None:
     """Causal attention over pages, into an engine's own contiguous `out`. It is not traced.
 
-    `rest` are `cu_seqlens_q`, `cache_seqlens`, `block_table`, `max_seqlen_q`, `softmax_scale`,
-    `window_size`, `softcap` and `sinks`.
+    `batch` has `cu_seqlens_q`, `cache_seqlens`, `block_table` and `max_seqlen_q`. `tensors` may be
+    `sinks`, `k_scale` and `v_scale`.
     """
-    starts, lengths, table, longest, scale, window, softcap, sinks = rest
-    given = Tensors(q, None, None, k_cache, v_cache, None, None, lengths, table, None, starts)
+    starts, lengths, table, longest = batch
+    given = Tensors(q, None, None, *caches, None, None, lengths, table, None, starts, **tensors)
     options = attention_options(
-        scale, window, softcap, 0, False, (starts is not None and longest) or None
+        softmax_scale, window, softcap, 0, False, (starts is not None and longest) or None
     )
-    _launch(*sorted_out(given._replace(sinks=sinks, out=out), True, False, *options))
+    _launch(*sorted_out(given._replace(out=out), True, False, *options))
 
 
 def _run(

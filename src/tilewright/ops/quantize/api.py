@@ -22,7 +22,6 @@ from tilewright.formats.quantized import (
 )
 from tilewright.ops.quantize.gptq import gptq
 from tilewright.ops.quantize.op import Quantize, static_scales, unfilled
-from tilewright.runtime.devices import target_of
 
 __all__ = ["gptq", "prepack", "quantize", "quantize_checked"]
 Weight = TypeVar("Weight", bound=Tensor)
@@ -96,15 +95,11 @@ def quantize_checked(
     return Quantized.of(op.run(t, scale), t.dtype)
 
 
-def _may_run_on_hopper(device: torch.device) -> bool:
-    return device.type != "cuda" or target_of(device).runs_hopper
-
-
 def prepack(weight: Weight) -> Weight:
     """`weight [..., N, K]` with the same value, laid out as the kernels read it fastest.
 
     Rows become contiguous, and so do the scales that one K step needs. Codes of 4 bits are
-    reordered for Hopper's tensor cores, unless they are on another GPU. It copies only what moves.
+    reordered for the tensor cores. It copies only what moves.
     """
     if not isinstance(weight, Tensor) or weight.dim() < 2:
         came = list(weight.shape) if isinstance(weight, Tensor) else type(weight).__name__
@@ -121,7 +116,7 @@ def _prepack(weight: Quantized) -> Quantized:
     by_row = weight.block[0] == 1  # A block of many rows has few scales, which are read along K.
     parts = weight.parts.each(lambda part: along(part, by_row and part is not weight.parts.data))
     whole_runs = parts.format.bits == 4 and parts.shape[-1] % SHUFFLE == 0 and not weight.transposed
-    parts = parts.ordered(whole_runs and _may_run_on_hopper(weight.device))
+    parts = parts.ordered(whole_runs)
     return Quantized.of(parts, weight.dtype, weight.transposed)
 
 

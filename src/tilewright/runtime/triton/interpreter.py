@@ -45,6 +45,16 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fma16(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """In `a`'s 16 bits, which hold `b` and `c` exactly. The interpreter has no bfloat16 sums."""
+    if INTERPRETED:
+        result = narrow(widen(a) * b + c, a.dtype)
+    else:
+        result = tl.fma(a, tl.cast(b, a.dtype), tl.cast(c, a.dtype))
+    return result
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`total + a @ b`. The interpreter would multiply the bits of bfloat16 as integers."""
     if INTERPRETED:

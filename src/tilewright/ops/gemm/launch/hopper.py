@@ -50,7 +50,7 @@ def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]
     for operand, rows in zip(operands, _operands(problem, tiling.swap_ab), strict=False):
         if (quant := problem.quants[operand]) is None:
             continue
-        unit_bits = (quant.block_k // unit_of(problem, tiling.config)).bit_length() - 1
+        unit_bits = (quant.block_k // unit_of(problem, tiling.config.step)).bit_length() - 1
         along_k = (max(unit_bits, 0), cdiv(problem.k, quant.block_k) - 1)
         for place, matrix in enumerate((quant.scale, quant.zero), 2 * operand - 4):
             if matrix:  # Unmarked, the strides compile the same kernel for any number of rows.

@@ -11,15 +11,15 @@ from tilewright.device.functions import device_function
 from tilewright.device.groups import Groups
 from tilewright.device.partition import Work
 from tilewright.ops.gemm.launch import arguments
-from tilewright.ops.gemm.plan.dequant import dequants
 from tilewright.ops.gemm.plan.launches import Launch
-from tilewright.ops.gemm.plan.portable import Tiling
+from tilewright.ops.gemm.plan.portable.dequant import dequants, sums_in_int32
+from tilewright.ops.gemm.plan.portable.tilings import Tiling
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.portable import dense, quantized
 from tilewright.ops.gemm.portable.kernel import tilewright_portable_gemm
 from tilewright.planning.matrix import Matrix, QuantLayout
 from tilewright.planning.targets import Target
-from tilewright.runtime.triton.compiler import hinted
+from tilewright.runtime.triton.compiler import folded, hinted
 from tilewright.runtime.triton.program import Program
 
 TRITON_TYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -32,9 +32,11 @@ def _precision(problem: GemmProblem, target: Target) -> str:
     return "bf16x6" if problem.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
 
 
-def _dense_operands(problem: GemmProblem, target: Target) -> dense.Operands:
+def _dense_operands(problem: GemmProblem, tiling: Tiling, target: Target) -> dense.Operands:
     k = arguments.size_of(problem.k, [x for x in (problem.a, problem.b) if x.row_major])
-    constants = map(tl.constexpr, (_precision(problem, target), problem.interleaved))
+    constants = map(
+        tl.constexpr, (_precision(problem, target), problem.interleaved, tiling.swap_ab)
+    )
     return dense.Operands(k, strides_of(problem.a), strides_of(problem.b), *constants)
 
 
@@ -42,17 +44,17 @@ def _matrices(matrix: Matrix, quant: QuantLayout | None) -> tuple[Matrix | None,
     return (matrix, quant.scale, quant.zero) if quant else (matrix, None, None)
 
 
-def _quantized_operands(problem: GemmProblem, step: int, target: Target) -> quantized.Operands:
-    hows, operands = dequants(problem, step, target), []
+def _quantized_operands(problem: GemmProblem, tiling: Tiling, target: Target) -> quantized.Operands:
+    hows, operands = dequants(problem, tiling.shape, target), []
     for matrix, quant, how in zip((problem.a, problem.b), problem.quants, hows, strict=True):
         data, scale, zero = (x and strides_of(x) for x in _matrices(matrix, quant))
-        block = (quant.block_rows, quant.block_k) if quant else (1, 1)
+        rows, k = (quant.block_rows, quant.block_k) if quant else (1, 1)
+        block = (folded(rows), tl.constexpr(k) if k == tiling.shape.k else k)
         operands.append(quantized.Operand(cast(Any, data), scale, zero, *block, tl.constexpr(how)))
     integer = problem.dtype == torch.int8
     dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[problem.dtype]
-    constants = map(
-        tl.constexpr, (dtype, _precision(problem, target), integer, problem.interleaved)
-    )
+    numbers = (dtype, _precision(problem, target), integer or sums_in_int32(problem, hows), integer)
+    constants = map(tl.constexpr, (*numbers, problem.interleaved, tiling.swap_ab, tiling.stages))
     return quantized.Operands(hinted(problem.k, 32), operands[0], operands[1], *constants)
 
 
@@ -63,10 +65,10 @@ class PortableKernel:
         self.group_sizes = arguments.group_sizes(problem)
         pointers: tuple[Any, ...] = (pointer_to(problem.a), pointer_to(problem.b))
         if self.dense:
-            pipeline, operands = dense.multiply, cast(Any, _dense_operands(problem, target))
+            pipeline, operands = dense.multiply, cast(Any, _dense_operands(problem, tiling, target))
         else:
             pipeline = quantized.multiply
-            operands = _quantized_operands(problem, tiling.shape.k, target)
+            operands = _quantized_operands(problem, tiling, target)
             pairs = zip((problem.a, problem.b), problem.quants, strict=True)
             pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
         parts = (*tiling.shape, tiling.num_accs, pipeline, device_function(problem.epilogue))

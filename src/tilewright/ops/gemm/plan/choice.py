@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from functools import lru_cache
 
-from tilewright.ops.gemm.plan import grouped, portable
+from tilewright.ops.gemm.plan import grouped
 from tilewright.ops.gemm.plan.hopper import choice as hopper
 from tilewright.ops.gemm.plan.launches import Launch, Option, Pins, launch_of, plan_of
+from tilewright.ops.gemm.plan.portable import choice as portable
+from tilewright.ops.gemm.plan.portable.tilings import TILES, Config, invariant_config
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import MAX_COUNT, round_up
 from tilewright.planning.plan import Plan
@@ -56,11 +58,12 @@ def options(
         found += _hopper_options(problem, target, pins, every)
         rules.append(f"for 'hopper', {hopper.TILES}")
     if pins.invariant:
-        tile = portable.invariant_tile(problem)
-        found = found or portable.options(problem, target, DataParallel(), tile)
+        config = invariant_config(problem, target)
+        found = found or portable.options(problem, target, DataParallel(), config)
     elif pins.pipeline != "hopper" and not (found and found[0].problem == problem):
-        found += portable.options(problem, target, pins.schedule, pins.tile, every)
-        rules.append(f"for 'portable', {portable.TILES}")
+        pinned = Config(pins.tile) if pins.tile else None
+        found += portable.options(problem, target, pins.schedule, pinned, every)
+        rules.append(f"for 'portable', {TILES}")
     if not found:
         raise ValueError(
             f"tile {tuple(pins.tile or ())} cannot run on {target.name}: {'; '.join(rules)}"

@@ -8,7 +8,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from tilewright.ops.gemm.plan import portable
 from tilewright.ops.gemm.plan.hopper import candidates as tables
 from tilewright.ops.gemm.plan.hopper import choice as hopper
 from tilewright.ops.gemm.plan.hopper import gemv_choice
@@ -17,6 +16,8 @@ from tilewright.ops.gemm.plan.hopper.gemv import Gemv
 from tilewright.ops.gemm.plan.hopper.pipelines import decoded, decodes_b
 from tilewright.ops.gemm.plan.hopper.tilings import Cluster, TileConfig, Tiling
 from tilewright.ops.gemm.plan.launches import Option
+from tilewright.ops.gemm.plan.portable import choice as portable
+from tilewright.ops.gemm.plan.portable.tilings import configs_for, invariant_config
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array
 from tilewright.planning.matrix import round_up
@@ -129,10 +130,8 @@ def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> lis
 
 def portable_options(problem: GemmProblem, target: Target, invariant: bool) -> list[Option]:
     found = []
-    for tile in (
-        [portable.invariant_tile(problem)] if invariant else portable.default_tiles(problem)
-    ):
-        found += portable.options(_average(problem, tile.m), target, DataParallel(), tile)
+    for one in [invariant_config(problem, target)] if invariant else configs_for(problem, target):
+        found += portable.options(_average(problem, one.tile.m), target, DataParallel(), one)
     return [option._replace(problem=problem) for option in found]
 
 

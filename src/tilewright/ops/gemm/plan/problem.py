@@ -9,6 +9,8 @@ from tilewright.planning.matrix import Matrix, QuantLayout
 from tilewright.planning.rounding import Rounding
 from tilewright.pointwise.expression import Epilogue
 
+LONGEST_INT32_SUM = 2**17 - 1  # of products of two bytes
+
 
 class Grouping(NamedTuple):
     """Each row of `a` and `out` meets one matrix of `b`'s batch, and only the device knows which.

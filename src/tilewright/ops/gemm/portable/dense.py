@@ -19,6 +19,24 @@ class Operands(NamedTuple):
     b: Strides
     precision: tl.constexpr
     interleaved: tl.constexpr
+    swap_ab: tl.constexpr
+
+
+@triton.jit
+def zero_sums(block: Block, DTYPE: tl.constexpr, SWAP_AB: tl.constexpr) -> tl.tensor:
+    """With `SWAP_AB` the sums are transposed, so that few rows of `a` waste no tensor core."""
+    M: tl.constexpr = block.rows.shape[0]
+    N: tl.constexpr = block.cols.shape[1]
+    return tl.zeros((N if SWAP_AB else M, M if SWAP_AB else N), DTYPE)
+
+
+@triton.jit
+def facing(a: tl.tensor, b: tl.tensor, SWAP_AB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Two tensors with a row for each of `a`'s and `b`'s, as the sides of `zero_sums`."""
+    if SWAP_AB:
+        return b, a.T
+    else:
+        return a, b.T
 
 
 @triton.jit
@@ -41,24 +59,26 @@ def multiply(
     NUM_ACCS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The work item's sums over the block: one, or with a gate those of `b`'s two halves."""
+    SWAP_AB: tl.constexpr = operands.swap_ab
     a, b = operands.a, operands.b
-    batch, ks = block.batch.to(tl.int64), tl.arange(0, TILE_K)
+    batch, ks = block.batch.to(tl.int64), tl.arange(0, TILE_K)[None, :]
     first_ks = (item.k_begin * TILE_K + ks).to(tl.int64)
-    rows, cols = block.row + block.rows, block.col + block.cols
+    cols = block.col + tl.arange(0, block.cols.shape[1])[:, None]
     b_rows, to_up = gate_rows(cols, block.col_end, operands.interleaved)
-    a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + first_ks[None, :] * a.col
-    b_at = pointers[1] + batch * b.batch + b_rows.to(tl.int64) * b.row + first_ks[:, None] * b.col
-    in_rows, in_cols = rows < block.row_end, cols < block.col_end
-    first = tl.zeros([block.rows.shape[0], block.cols.shape[1]], tl.float32)
+    a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + first_ks * a.col
+    b_at = pointers[1] + batch * b.batch + b_rows.to(tl.int64) * b.row + first_ks * b.col
+    in_rows, in_cols = block.row + block.rows < block.row_end, cols < block.col_end
+    first = zero_sums(block, tl.float32, SWAP_AB)
     second = first
     for step in range(bound(item.k_begin), bound(item.k_end)):
         in_k = ks < operands.k - step * TILE_K
-        a_tile = tl.load(a_at, in_rows & in_k[None, :], 0.0)
-        in_b = in_k[:, None] & in_cols
-        first = dot(a_tile, tl.load(b_at, in_b, 0.0), first, operands.precision)
+        a_tile = tl.load(a_at, in_rows & in_k, 0.0)
+        left, right = facing(a_tile, tl.load(b_at, in_cols & in_k, 0.0), SWAP_AB)
+        first = dot(left, right, first, operands.precision)
         if NUM_ACCS == 2:
-            up = tl.load(b_at + tl.cast(to_up, tl.int64) * b.row, in_b, 0.0)
-            second = dot(a_tile, up, second, operands.precision)
+            up = tl.load(b_at + tl.cast(to_up, tl.int64) * b.row, in_cols & in_k, 0.0)
+            left, right = facing(a_tile, up, SWAP_AB)
+            second = dot(left, right, second, operands.precision)
         a_at += tl.cast(a.col, tl.int64) * TILE_K
         b_at += tl.cast(b.col, tl.int64) * TILE_K
-    return (first, second)[:NUM_ACCS]
+    return ((first.T, second.T) if SWAP_AB else (first, second))[:NUM_ACCS]

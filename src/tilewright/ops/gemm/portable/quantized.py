@@ -10,15 +10,15 @@ import triton
 import triton.language as tl
 
 from tilewright.device.arguments import Strides
-from tilewright.device.codes import decode, halved_fnuz, widen_scale
+from tilewright.device.codes import decode, decode_words, halved_fnuz, widen_scale
 from tilewright.device.epilogue import Block
-from tilewright.ops.gemm.portable.dense import gate_rows
+from tilewright.ops.gemm.portable.dense import facing, gate_rows, zero_sums
 from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
 
 
 class Operand(NamedTuple):
-    """The layouts of an operand `[batch, rows, k]`. `how` is its `plan.dequant.Dequant`."""
+    """The layouts of an operand `[batch, rows, k]`. `how` is its `Dequant`."""
 
     data: Strides
     scale: Strides | None
@@ -34,8 +34,11 @@ class Operands(NamedTuple):
     b: Operand
     dtype: tl.constexpr  # of the 16- or 32-bit products, or None for those of 8 bits
     precision: tl.constexpr
-    integer: tl.constexpr  # whether the sums stay in int32
+    int32_sums: tl.constexpr
+    integer: tl.constexpr  # whether the result is those sums
     interleaved: tl.constexpr
+    swap_ab: tl.constexpr
+    stages: tl.constexpr
 
 
 @triton.constexpr_function
@@ -58,6 +61,52 @@ def at(
 
 
 @triton.jit
+def load_side(
+    pointer: tl.tensor,
+    strides: Strides,
+    batch: tl.tensor,
+    lines: tl.tensor,
+    blocks: tl.tensor,
+    live: tl.tensor,
+    IN_WORDS: tl.constexpr,
+) -> tl.tensor:
+    """Scales or zero points, as stored."""
+    if IN_WORDS:
+        STORED: tl.constexpr = pointer.dtype.element_ty
+        BITS: tl.constexpr = STORED.primitive_bitwidth
+        within = lines & (32 // BITS - 1)
+        places = at(pointer, strides, batch, lines - within, blocks).to(tl.pointer_type(tl.uint32))
+        bits = tl.load(places, live, 0) >> (within * BITS).to(tl.uint32)
+        return bits.to(tl.uint8 if BITS == 8 else tl.uint16).to(STORED, bitcast=True)
+    else:
+        return tl.load(at(pointer, strides, batch, lines, blocks), live, 0)
+
+
+@triton.jit
+def load_run(
+    data: tl.tensor,
+    x: Operand,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    COUNT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """`[rows, COUNT]` of `DTYPE`, in which `first` and `end` count too. Past the edges it is zero.
+
+    Only the last term of the address changes from step to step.
+    """
+    starts = at(data, x.data, batch, rows, batch * 0).to(tl.pointer_type(DTYPE))
+    if DTYPE.primitive_bitwidth > data.dtype.element_ty.primitive_bitwidth:
+        starts = tl.multiple_of(starts, (16, 16))
+    cols = tl.arange(0, COUNT)[None, :]
+    places = starts + cols.to(tl.int64) * x.data.col + first.to(tl.int64) * x.data.col
+    return tl.load(places, live & (cols < end - first), 0.0)
+
+
+@triton.jit
 def load_codes(
     data: tl.tensor,
     x: Operand,
@@ -69,9 +118,11 @@ def load_codes(
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, TILE_K]` as stored, with a byte for each nibble, and zero bits past the edges."""
-    if x.how.nibbles == "k" and (TILE_K >= 32 or not x.how.shuffled):
-        pairs = k // 2 + tl.arange(0, TILE_K // 2)[None, :]
-        packed = tl.load(at(data, x.data, batch, rows, pairs), live & (pairs < k_end // 2), 0)
+    STORED: tl.constexpr = data.dtype.element_ty
+    if x.how.nibbles == "":
+        codes = load_run(data, x, batch, rows, live, k, k_end, TILE_K, STORED)
+    elif x.how.nibbles == "k" and (TILE_K >= 32 or not x.how.shuffled):
+        packed = load_run(data, x, batch, rows, live, k // 2, k_end // 2, TILE_K // 2, STORED)
         codes = tl.join(packed & 15, packed >> 4)
         if x.how.shuffled:
             codes = codes.reshape(rows.shape[0], TILE_K // 32, 8, 2, 2).permute(0, 1, 4, 3, 2)
@@ -79,17 +130,14 @@ def load_codes(
     else:
         ks = k + tl.arange(0, TILE_K)[None, :]
         live &= ks < k_end
-        if x.how.nibbles == "":
-            codes = tl.load(at(data, x.data, batch, rows, ks), live, 0)
+        nibble = rows if x.how.nibbles == "rows" else ks
+        if x.how.shuffled:
+            nibble = nibble // 32 * 32 + nibble % 8 * 4 + nibble // 8 % 2 * 2 + nibble // 16 % 2
+        if x.how.nibbles == "rows":
+            codes = tl.load(at(data, x.data, batch, nibble // 2, ks), live, 0)
         else:
-            nibble = rows if x.how.nibbles == "rows" else ks
-            if x.how.shuffled:
-                nibble = nibble // 32 * 32 + nibble % 8 * 4 + nibble // 8 % 2 * 2 + nibble // 16 % 2
-            if x.how.nibbles == "rows":
-                codes = tl.load(at(data, x.data, batch, nibble // 2, ks), live, 0)
-            else:
-                codes = tl.load(at(data, x.data, batch, rows, nibble // 2), live, 0)
-            codes = tl.where(nibble % 2 == 0, codes & 15, codes >> 4)
+            codes = tl.load(at(data, x.data, batch, rows, nibble // 2), live, 0)
+        codes = tl.where(nibble % 2 == 0, codes & 15, codes >> 4)
     return codes
 
 
@@ -103,31 +151,36 @@ def load_step(
     live: tl.tensor,
     k: tl.tensor,
     TILE_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One step of an operand for the tensor cores, and what its rows' sums are to be scaled by."""
+) -> tl.tensor:
+    """One step of an operand, for the tensor cores."""
     FORMAT: tl.constexpr = x.how.format
-    SCALE_FORMAT: tl.constexpr = x.how.scale_format
-    values = load_codes(pointers[0], x, batch, rows, live, k, operands.k, TILE_K)
-    late = tl.full(rows.shape, 1.0, tl.float32)
-    if FORMAT is not None:
-        ks = k + tl.arange(0, TILE_K)[None, :]
-        in_k = ks < operands.k
-        if x.how.scales == "element":
-            blocks, known = ks // x.block_k, live & in_k
-        else:
-            blocks, known = k // x.block_k, live
-        lines = rows // x.block_rows
-        if x.how.scales != "sum":
-            stored = tl.load(at(pointers[1], x.scale, batch, lines, blocks), known, 0)
-            scale = widen_scale(stored, SCALE_FORMAT)
+    data, end, lines = pointers[0], operands.k, rows // x.block_rows
+    if x.how.load == "direct":
+        BYTE: tl.constexpr = byte_type(x.how.eight_bit, False)
+        values = load_run(data, x, batch, rows, live, k, end, TILE_K, BYTE)
+    elif x.how.load == "words":  # Past the end of K, the other operand is zero.
+        words = load_run(data, x, batch, rows, live, k // 8, end // 8, TILE_K // 8, tl.uint32)
+        zero = None
+        if x.zero is not None and x.how.global_scales == "":
+            zero = load_side(
+                pointers[2], x.zero, batch, lines, k // x.block_k, live, x.how.zero_words
+            )
+        values = decode_words(words, zero, FORMAT, operands.dtype, x.how.shuffled)
+    else:
+        values = load_codes(data, x, batch, rows, live, k, end, TILE_K)
         if x.how.eight_bit != "" and FORMAT.bits == 8:
-            if x.how.fnuz:
-                values = halved_fnuz(values, FORMAT)
-            values = values.to(byte_type(x.how.eight_bit, x.how.fnuz), bitcast=True)
-        else:
+            values = halved_fnuz(values, FORMAT).to(byte_type(x.how.eight_bit, True), bitcast=True)
+        elif FORMAT is not None:
+            ks = k + tl.arange(0, TILE_K)[None, :]
+            blocks, known = k // x.block_k, live
+            if x.how.scales == "element":
+                blocks, known = ks // x.block_k, live & (ks < end)
+                scale = load_scale(pointers[1], x, batch, lines, blocks, known)
             exact = decode(values, FORMAT)
             if x.zero is not None and x.how.global_scales != "sum":
-                extra = widen(tl.load(at(pointers[2], x.zero, batch, lines, blocks), known, 0))
+                extra = widen(
+                    load_side(pointers[2], x.zero, batch, lines, blocks, known, x.how.zero_words)
+                )
                 if x.how.global_scales == "element":
                     scale *= extra
                 else:
@@ -137,28 +190,62 @@ def load_step(
             if x.how.scales == "element":
                 exact *= scale
             if x.zero is not None or FORMAT.zero:
-                exact = tl.where(in_k, exact, 0.0)
+                exact = tl.where(ks < end, exact, 0.0)
             if x.how.eight_bit != "":
                 values = exact.to(byte_type(x.how.eight_bit, x.how.fnuz))
             else:
                 values = narrow(exact.to(tl.float32), operands.dtype)
-        if x.how.scales == "step":
-            late = scale
-    return values, late
+    return values
+
+
+@triton.jit
+def load_scale(
+    scales: tl.tensor,
+    x: Operand,
+    batch: tl.tensor,
+    lines: tl.tensor,
+    blocks: tl.tensor,
+    live: tl.tensor,
+) -> tl.tensor:
+    SCALE_FORMAT: tl.constexpr = x.how.scale_format
+    stored = load_side(scales, x.scale, batch, lines, blocks, live, x.how.scale_words)
+    return widen_scale(stored, SCALE_FORMAT)
+
+
+@triton.jit
+def step_scale(
+    scales: tl.tensor,
+    x: Operand,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    top: tl.tensor,
+    k: tl.tensor,
+) -> tl.tensor:
+    """What a step's sums are to be scaled by: `[rows, 1]`, or `[1, 1]` if all are like `top`."""
+    scale = tl.full((1, 1), 1.0, tl.float32)
+    if x.how.scales == "tile":
+        scale *= load_scale(scales, x, batch, top // x.block_rows, k // x.block_k, True)
+    elif x.how.scales == "step":
+        scale = load_scale(scales, x, batch, rows // x.block_rows, k // x.block_k, live)
+    return scale
 
 
 @triton.jit
 def add_step(total: tl.tensor, a: tl.tuple, b: tl.tuple, operands: Operands) -> tl.tensor:
-    if operands.integer:
-        total = tl.dot(a[0], b[0].T, total, out_dtype=tl.int32)
+    """`a` and `b` each hold a step's values and its scales."""
+    left, right = facing(a[0], b[0], operands.swap_ab)
+    down, across = facing(a[1], b[1], operands.swap_ab)
+    if operands.int32_sums:
+        total = tl.dot(left, right, total, out_dtype=tl.int32)
     elif operands.dtype is None:
         # Hopper's fp8 sums are short, so each step starts from zero and is added in float32.
-        total = tl.fma(tl.dot(a[0], b[0].T).to(tl.float32), a[1] * b[1].T, total)
-    elif operands.a.how.scales == "step" or operands.b.how.scales == "step":
-        part = dot(a[0], b[0].T, tl.zeros_like(total), operands.precision)
-        total = tl.fma(part, a[1] * b[1].T, total)
+        total = tl.fma(tl.dot(left, right).to(tl.float32), down * across, total)
+    elif operands.a.how.scales_steps or operands.b.how.scales_steps:
+        part = dot(left, right, tl.zeros_like(total), operands.precision)
+        total = tl.fma(part, down * across, total)
     else:
-        total = dot(a[0], b[0].T, total, operands.precision)
+        total = dot(left, right, total, operands.precision)
     return total
 
 
@@ -167,11 +254,9 @@ def whole_scale(
     pointers: tl.tuple, x: Operand, batch: tl.tensor, rows: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     """Each row's scales where they serve all of K, or else 1. It also undoes `halved_fnuz`."""
-    SCALE_FORMAT: tl.constexpr = x.how.scale_format
     scale = tl.full(rows.shape, 1.0, tl.float32)
     if x.how.scales == "sum":
-        stored = tl.load(at(pointers[1], x.scale, batch, rows // x.block_rows, batch * 0), live, 0)
-        scale = widen_scale(stored, SCALE_FORMAT)
+        scale = load_scale(pointers[1], x, batch, rows // x.block_rows, batch * 0, live)
     if x.how.global_scales == "sum":
         scale *= tl.load(at(pointers[2], x.zero, batch, rows // x.block_rows, batch * 0), live, 0)
     if x.how.fnuz:
@@ -192,20 +277,32 @@ def multiply(
 ) -> tuple[tl.tensor, ...]:
     """`pointers` holds the data, the scales and the zero points of each operand."""
     batch = block.batch.to(tl.int64)
-    cols = (block.col + block.cols).T
+    cols = block.col + tl.arange(0, block.cols.shape[1])[:, None]
     in_rows, in_cols = block.row + block.rows < block.row_end, cols < block.col_end
     cols, to_up = gate_rows(cols, block.col_end, operands.interleaved)
-    ups = cols + to_up
-    first = tl.zeros([rows.shape[0], cols.shape[0]], tl.int32 if operands.integer else tl.float32)
+    top, ups = gate_rows(block.col, block.col_end, operands.interleaved)[0], cols + to_up
+    first = zero_sums(block, tl.int32 if operands.int32_sums else tl.float32, operands.swap_ab)
     second = first
-    for step in range(bound(item.k_begin), bound(item.k_end)):
+    # Told the stages here, Triton loads the scales ahead too.
+    for step in tl.range(bound(item.k_begin), bound(item.k_end), num_stages=operands.stages):
         k = tl.cast(step * TILE_K, tl.int32)
-        left = load_step(pointers[0], operands.a, operands, batch, rows, in_rows, k, TILE_K)
-        right = load_step(pointers[1], operands.b, operands, batch, cols, in_cols, k, TILE_K)
+        left = (
+            load_step(pointers[0], operands.a, operands, batch, rows, in_rows, k, TILE_K),
+            step_scale(pointers[0][1], operands.a, batch, rows, in_rows, None, k),
+        )
+        right = (
+            load_step(pointers[1], operands.b, operands, batch, cols, in_cols, k, TILE_K),
+            step_scale(pointers[1][1], operands.b, batch, cols, in_cols, top, k),
+        )
         first = add_step(first, left, right, operands)
         if NUM_ACCS == 2:
-            up = load_step(pointers[1], operands.b, operands, batch, ups, in_cols, k, TILE_K)
+            up = (
+                load_step(pointers[1], operands.b, operands, batch, ups, in_cols, k, TILE_K),
+                step_scale(pointers[1][1], operands.b, batch, ups, in_cols, top + to_up, k),
+            )
             second = add_step(second, left, up, operands)
+    if operands.swap_ab:
+        first, second = first.T, second.T
     if not operands.integer:
         of_rows = whole_scale(pointers[0], operands.a, batch, rows, in_rows)
         first *= of_rows * whole_scale(pointers[1], operands.b, batch, cols, in_cols).T

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from tilewright.formats.numbers import Format
-from tilewright.ops.gemm.plan.dequant import SCALE_FORMATS
+from tilewright.formats.numbers import SCALE_FORMATS, Format
 from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES, PTX_TYPES, addressable, decoded
 from tilewright.ops.gemm.plan.hopper.tilings import TileConfig, width_unit
 from tilewright.ops.gemm.plan.problem import GemmProblem

@@ -10,7 +10,6 @@ from tilewright.ops.gemm.plan.hopper.constants import FITTED, Constants
 from tilewright.ops.gemm.plan.hopper.tilings import max_clusters
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array, Waves, waves
-from tilewright.planning.matrix import round_up
 from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
 
@@ -281,7 +280,7 @@ def static_weights_us(job: Job, times: Times) -> Array:
     use up, and as MMA-N they fill several waves more evenly. Timed in Llama's and Qwen's layers.
     """
     t, rounds = job.tilings, np.ceil(job.waves.rounds)
-    as_m = job.mma_m.is_b & (t.width == round_up(job.mma_n.size, 8))
+    as_m = job.mma_m.is_b & (t.width == np.ceil(job.mma_n.size / 8) * 8)
     as_n = job.mma_n.is_b & (t.width >= 32) & (rounds > 1)
     alone = (t.resident == 1) & (t.along_m * t.along_n == 1) & ((t.along_k == 1) | (rounds == 1))
     suits = (t.k == 256) & alone & (as_m | as_n) & np.isfinite(times.total)

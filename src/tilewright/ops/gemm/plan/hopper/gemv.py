@@ -6,8 +6,7 @@ from typing import ClassVar, cast
 
 import torch
 
-from tilewright.formats.numbers import FORMATS, Format
-from tilewright.ops.gemm.plan.dequant import SCALE_FORMATS
+from tilewright.formats.numbers import FORMATS, SCALE_FORMATS, Format
 from tilewright.ops.gemm.plan.hopper.configs import Dequant, scale_use, scaling_of
 from tilewright.ops.gemm.plan.hopper.pipelines import PTX_TYPES
 from tilewright.ops.gemm.plan.hopper.tilings import SM_REGISTERS

@@ -2,13 +2,12 @@
 
 import torch
 
-from tilewright.ops.gemm.plan.problem import GemmProblem
+from tilewright.ops.gemm.plan.problem import LONGEST_INT32_SUM, GemmProblem
 from tilewright.planning.matrix import VECTOR_BYTES, Matrix, QuantLayout, cdiv
 
 PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 FP8_TYPES = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 DECODED = ("fp8", "bf8", "int8", "int4", "mxfp4", "nvfp4")  # that `hopper/dequant.py` knows
-LONGEST_INT32_SUM = 2**17 - 1  # of products of two bytes
 
 
 def addressable(matrix: Matrix) -> bool:

@@ -1,22 +1,24 @@
 """How quantized operands reach the tensor cores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 
-from tilewright.formats.numbers import FORMATS, Format
-from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.planning.matrix import QuantLayout
+from tilewright.formats.numbers import SCALE_FORMATS, Format
+from tilewright.ops.gemm.plan.problem import LONGEST_INT32_SUM, GemmProblem
+from tilewright.planning.matrix import VECTOR_BYTES, Matrix, QuantLayout, Tile
 from tilewright.planning.targets import Target
 
 PROMOTE_EVERY = 128  # terms, at most, before Hopper's short fp8 sums move to float32
 SHORTEST_STEP = 32
 AMD_FP8 = ("gfx942", "gfx950")
-SCALE_FORMATS = {FORMATS[name].storage: FORMATS[name] for name in ("fp8", "bf8")}
 
 
 @dataclass(frozen=True)
 class Dequant:
-    """`scales` says what is scaled: each "element", each "step"'s sum, or the whole "sum"."""
+    """`scales` says what is scaled: each "element", each "step"'s sum, or the whole "sum".
+
+    "tile" is "step" where all of a tile's rows have one scale.
+    """
 
     format: Format | None = None
     nibbles: str = ""  # whether they pair along "k" or "rows"
@@ -26,6 +28,13 @@ class Dequant:
     shuffled: bool = False
     fnuz: bool = False  # whether those tensor cores take AMD's FNUZ floats, and not the OCP ones
     global_scales: str = ""  # likewise "element" or "sum", if they take the zero points' place
+    load: str = ""  # "direct" to the tensor cores, in "words" of eight nibbles, or else by bytes
+    scale_words: bool = False  # whether a step's scales are read in words of several rows'
+    zero_words: bool = False
+
+    @property
+    def scales_steps(self) -> bool:
+        return self.scales in ("step", "tile")
 
 
 def has_fp8(target: Target) -> bool:
@@ -82,18 +91,54 @@ def step_for(problem: GemmProblem, longest: int) -> int:
     return step
 
 
-def dequants(problem: GemmProblem, step: int, target: Target) -> tuple[Dequant, ...]:
-    scales = [_scales(quant, problem.k, step) for quant in problem.quants]
+def _one_scale(problem: GemmProblem, quant: QuantLayout, tile: Tile) -> bool:
+    """Whether each tile's rows of `b`, and its up rows, lie within one block."""
+    if problem.interleaved:
+        return quant.block_rows % (2 * tile.n) == 0
+    return quant.block_rows % tile.n == 0 and (not problem.epilogue.gate or problem.n % tile.n == 0)
+
+
+def _in_words(problem: GemmProblem, how: Dequant, data: Matrix, step: int) -> bool:
+    """Only beside a plain operand, whose zeros cancel what lies past the end of K."""
+    whole = data.row_major and data.alignment_bytes >= VECTOR_BYTES and problem.k % 32 == 0
+    halves = problem.dtype.itemsize == 2 and not all(problem.quants) and how.scales != "element"
+    return how.nibbles == "k" and step >= SHORTEST_STEP and whole and halves
+
+
+def _side_in_words(problem: GemmProblem, quant: QuantLayout, side: Matrix | None) -> bool:
+    """Triton loads nothing ahead that is shorter than a word."""
+    if side is None or side.dtype.itemsize >= 4 or quant.block_rows > 1 or side.row_stride != 1:
+        return False
+    sizes = problem.n * problem.epilogue.num_accs | side.col_stride | side.batch_stride
+    return (sizes * side.dtype.itemsize | side.offset_bytes) % 4 == 0
+
+
+def dequants(problem: GemmProblem, tile: Tile, target: Target) -> tuple[Dequant, Dequant]:
+    scales = [_scales(quant, problem.k, tile.k) for quant in problem.quants]
     eight_bit = _eight_bit(problem.quants, target)
-    if "element" in scales or not SHORTEST_STEP <= step <= PROMOTE_EVERY:
+    if "element" in scales or not SHORTEST_STEP <= tile.k <= PROMOTE_EVERY:
         eight_bit = ["", ""]
     fnuz = target.arch == "gfx942" and eight_bit[0] in ("fp8", "bf8")
-    return tuple(
-        Dequant(
-            *(x.format, x.nibbles, how, SCALE_FORMATS.get(x.scale.dtype), eight, x.shuffled, fnuz),
-            global_scales=_global_scales(x, problem.k),
-        )
-        if x
-        else Dequant()
-        for x, how, eight in zip(problem.quants, scales, eight_bit, strict=True)
-    )
+    if (quant := problem.quants[1]) and scales[1] == "step" and _one_scale(problem, quant, tile):
+        scales[1] = "tile"
+
+    def of(x: QuantLayout | None, data: Matrix, scales: str, eight: str) -> Dequant:
+        if x is None:
+            return Dequant()
+        kinds = (x.format, x.nibbles, scales, SCALE_FORMATS.get(x.scale.dtype), eight)
+        how = Dequant(*kinds, x.shuffled, fnuz, _global_scales(x, problem.k))
+        if eight and not x.nibbles and not fnuz:
+            return replace(how, load="direct")
+        return replace(how, load="words") if _in_words(problem, how, data, tile.k) else how
+
+    a, b = map(of, problem.quants, (problem.a, problem.b), scales, eight_bit)
+    if quant and b.scales == "step":
+        scale, zero = (_side_in_words(problem, quant, x) for x in (quant.scale, quant.zero_points))
+        b = replace(b, scale_words=scale, zero_words=zero)
+    return a, b
+
+
+def sums_in_int32(problem: GemmProblem, hows: tuple[Dequant, Dequant]) -> bool:
+    """Whether scaled integers need no conversion until the end."""
+    whole = all((how.eight_bit, how.scales) == ("int8", "sum") for how in hows)
+    return whole and problem.k <= LONGEST_INT32_SUM

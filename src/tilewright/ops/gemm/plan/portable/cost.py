@@ -1,0 +1,130 @@
+"""The portable family's cost model. It is fitted on an H100, and scaled by each card's rates."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.ops.gemm.plan.portable.tilings import MMA_ROWS, Tiling, loads_of
+from tilewright.ops.gemm.plan.problem import GemmProblem
+from tilewright.ops.gemm.plan.waves import Array, waves
+from tilewright.planning.matrix import VECTOR_BYTES, Matrix
+from tilewright.planning.schedules import Schedule
+from tilewright.planning.targets import Target
+
+SCALAR_LOADS = 5  # how much longer an operand takes if it cannot be loaded in vectors
+BYTEWISE = 4  # likewise to decode, if it is not done in words
+
+
+class Constants(NamedTuple):
+    """`tools/fit_portable.py` rewrites them. Times are in microseconds."""
+
+    start: float = 3.0
+    tile: float = 0.6  # to fill the stages
+    store: float = 0.4  # for 8,192 sums
+    fixup: float = 1.0
+    sharer: float = 0.4
+    partial: float = 0.4  # for 8,192 sums of each sharer
+    tensor: float = 1.05  # over the tensor cores' least time
+    narrow: float = 0.5  # more of that, with fewer than `MMA_ROWS`
+    fragments: float = 0.002  # for 1,024 bytes that warps read from shared memory
+    issue: float = 0.012  # for each warp's step
+    promote: float = 0.04  # for 8,192 sums
+    decode: float = 0.08  # for 8,192 elements
+    overlap: float = 0.4  # of the arithmetic, the share that other workers do not hide
+    step: float = 0.08  # of waiting, in a worker that is alone
+    latency: float = 0.6  # of a load
+    l2: float = 0.45  # the time for a byte from there, over one from memory
+    memory: float = 1.02
+    short_reads: float = 0.05  # more of that, where a step reads 128 bytes of each row
+    softness: float = 4.0  # the power of the norm that stands for the larger of two times
+
+
+FITTED = Constants()
+
+
+class Job(NamedTuple):
+    """What does not depend on the constants, for many tilings. Work is that of one step."""
+
+    rounds: Array
+    steps: Array
+    crowd: Array  # workers that share an SM
+    sharers: Array
+    sums: Array  # in units of 8,192, as are the next two
+    promoted: Array
+    decoded: Array
+    warps: Array
+    stages: Array
+    narrow: Array
+    fragments: Array
+    tensor_us: Array
+    loads_us: Array
+    memory_us: Array  # of the whole product
+    read_bytes: Array
+
+
+def _load_weight(matrix: Matrix, line: int) -> int:
+    whole_vectors = line * matrix.dtype.itemsize % VECTOR_BYTES == 0
+    return 1 if matrix.alignment_bytes >= VECTOR_BYTES and whole_vectors else SCALAR_LOADS
+
+
+def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, target: Target) -> Job:
+    (batch, m, n, k, a, b), quants = problem[:6], problem.quants
+    fields = [(*t.shape, t.resident, t.warps, t.stages, t.swap_ab) for t in tilings]
+    rows, cols, depth, resident, warps, stages, swapped = np.array(fields, float).T
+    tiles = np.maximum(batch * np.ceil(m / rows) * np.ceil(n / cols), 1)
+    steps = np.maximum(np.ceil(k / depth), 1)
+    rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
+    narrow = (swapped * cols + (1 - swapped) * rows) < MMA_ROWS
+    n, cols = (x * problem.epilogue.num_accs for x in (n, cols))
+    sums, loads = rows * cols / 8192, loads_of(problem, tilings[0].shape, target)
+    itemsize = 1 if "direct" in loads else problem.dtype.itemsize
+    slowdown = np.full_like(rows, itemsize / 2)
+    if itemsize == 4 and not problem.tf32:  # Splitting floats costs most in thin or crowded tiles.
+        slowdown = 11 * np.maximum(64 / rows, 1) * np.maximum(sums, 1)
+    a_size, b_size = (
+        quant.format.bits / 8 if quant else x.dtype.itemsize
+        for x, quant in zip((a, b), quants, strict=True)
+    )
+    a_work, b_work = (
+        {"direct": 0, "words": 1}.get(load, BYTEWISE) if quant else 0
+        for load, quant in zip(loads, quants, strict=True)
+    )
+    a_weight = _load_weight(a, k if a.row_major else m)
+    b_weight = _load_weight(b, k if b.row_major else n)
+    loaded = (np.minimum(rows, m) * a_weight * a_size + cols * b_weight * b_size) * depth
+    # Each element of a scalar load holds an address of its own, and a large tile's would spill.
+    scalars = (rows * (a_weight > 1) + cols * (b_weight > 1)) * depth
+    loaded = loaded * np.maximum(scalars / 8192, 1) ** 2
+    tall, wide = np.where(swapped, cols, rows), np.where(swapped, rows, cols)
+    return Job(
+        rounds=rounds,
+        steps=steps,
+        crowd=np.ceil(busy / target.sms),
+        sharers=sharers,
+        sums=sums,
+        promoted=sums * any(quants),
+        decoded=(rows * a_work + cols * b_work) * depth / 8192,
+        warps=warps,
+        stages=stages,
+        narrow=narrow,
+        fragments=(tall + wide * np.ceil(tall / MMA_ROWS)) * depth * itemsize / 1024,
+        tensor_us=2 * rows * cols * depth * slowdown * target.sms / target.flops_per_us,
+        loads_us=loaded * target.sms / target.bytes_per_us,
+        memory_us=np.full_like(rows, batch * (m * a_size + n * b_size) * k / target.bytes_per_us),
+        read_bytes=depth * b_size,
+    )
+
+
+def estimate(job: Job, c: Constants = FITTED) -> Array:
+    def larger(*times: Array) -> Array:
+        return sum(time**c.softness for time in times) ** (1 / c.softness)
+
+    tensor = larger(job.tensor_us * (c.tensor + c.narrow * job.narrow), c.fragments * job.fragments)
+    arithmetic = c.issue * job.warps + c.promote * job.promoted + c.decode * job.decoded
+    busy = larger(tensor + c.overlap * arithmetic, arithmetic, c.l2 * job.loads_us)
+    alone = tensor + arithmetic * (job.promoted > 0) + c.step
+    step = larger(job.crowd * busy, alone, c.latency / (job.stages - 1))
+    ends = np.ceil(job.rounds) * (c.tile + c.store * job.sums)
+    memory = job.memory_us * (c.memory + c.short_reads * 128 / job.read_bytes)
+    fixup = (job.sharers > 0) * (c.fixup + job.sharers * (c.sharer + c.partial * job.sums))
+    return c.start + larger(job.rounds * job.steps * step + ends, memory) + fixup
