@@ -55,9 +55,7 @@ def test_quantized_weights_give_the_logits_of_their_values(
 
 
 @pytest.mark.parametrize("block, launches", [((128, 128), 1), ((1, -1), 2)])
-def test_norms_and_gates_quantize_for_the_next_product(
-    reference_only, monkeypatch, block, launches
-):
+def test_norms_and_gates_quantize_for_products(reference_only, monkeypatch, block, launches):
     """That leaves attention's result, and with a scale for a whole row, the gate's."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 128}
     options = {"weights": "fp8", "activations": "fp8", "block": block, "merge": True}

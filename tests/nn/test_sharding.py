@@ -85,10 +85,11 @@ def assert_parts_make_the_whole(whole, parts):
     return count
 
 
-def assert_halved(folder, whole, parts, slack=0.01):
+def assert_halved(folder, whole, parts, slack=0.01, read_whole="g_idx"):
     """What a rank neither reads nor holds is half of what is sharded, to within `slack` of it."""
     stored = load_file(folder / "model.safetensors")
-    on_disk = sum(t.nbytes for k, t in stored.items() if re.search(SHARDED, k) and "g_idx" not in k)
+    cut = [k for k in stored if re.search(SHARDED, k) and not re.search(read_whole, k)]
+    on_disk = sum(stored[k].nbytes for k in cut)
     kept = sum(t.nbytes for name, t in whole["state"].items() if not re.search(SHARDED, name))
     for part in parts:
         assert (whole["read"] - part["read"]) / on_disk == pytest.approx(0.5, abs=slack)
@@ -134,7 +135,8 @@ def test_a_rank_reads_and_holds_half(ranks, tmp_path, family, options):
     tiny(family).save_pretrained(tmp_path)
     whole, parts = compare(ranks, 2, tmp_path, **options)
     assert_parts_make_the_whole(whole, parts)
-    assert_halved(tmp_path, whole, parts)
+    searched = options.get("block") == (1, -1)  # A search needs all of a row's columns.
+    assert_halved(tmp_path, whole, parts, read_whole="o_proj|down_proj" if searched else "g_idx")
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, for
         config, swap_ab = option.tiling.config, option.tiling.swap_ab
         cfg = kernel_config(option.problem, config, swap_ab, False)
         assert cfg.lines(cfg.grouped) % cfg.strip == 0
-        widths = range(cfg.widths.start, option.tiling.width + 1, 8)
+        widths = range(cfg.widths.start, option.tiling.width + 1, cfg.widths.step)
         assert not swap_ab or set(widths) <= set(cfg.widths)
 
 
@@ -325,6 +325,6 @@ def test_the_hopper_family_takes_no_format_that_it_cannot_decode(monkeypatch):
     x = torch.ones(16, 256, dtype=torch.bfloat16)
     weight = tw.quantize(x, "bf8", block=(1, -1))
     assert tw.plan(tw.linear, x, weight, target="h100").pipeline == "hopper"
-    monkeypatch.setattr("tilewright.ops.gemm.plan.hopper.choice.DECODED", ("fp8",))
+    monkeypatch.setattr("tilewright.ops.gemm.plan.hopper.pipelines.DECODED", ("fp8",))
     plan = tw.plan(tw.linear, x, weight, target="h100")
     assert plan.pipeline == "portable" and "it does not decode bf8" in plan.note

@@ -58,7 +58,7 @@ def _pairs(
     inputs = [spread.gather(2, stack.orders[known]).flatten(0, 1) for stack in first]
     t = Tensors(inputs[0], first[0].weight, down, weights, ids)
     options = ((False, False), uses_tf32(x.dtype), True, Epilogue(), experts.input_dtype)
-    op = ActOrder.of(mode.now, *tensor_keys(t)[:2], *options)
+    op = ActOrder.of(mode.now, *tensor_keys(t), *options)
     return op.run(t, inputs, (experts, activation, known.flatten()))
 
 

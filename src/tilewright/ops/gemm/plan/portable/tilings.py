@@ -120,7 +120,7 @@ def tiling_of(config: Config, problem: GemmProblem, target: Target) -> Tiling | 
     loads = loads_of(problem, tile, target)
     bits = [{"direct": 8, "words": 4}.get(load, 8 * itemsize) for load in loads]
     stage_bytes = sum(rows * tile.k * each // 8 for rows, each in zip(lines, bits, strict=True))
-    stage_bytes += 8 * sum(lines) * any(problem.quants)  # for scales and zero points
+    stage_bytes += 8 * sum(lines) * any(loads)  # Beside other codes, scales have room already.
     # Triton pads the rows on gfx950, and adds barriers on Blackwell.
     stage_bytes += stage_bytes // 16 if target.arch == "gfx950" else 64 * target.has_tensor_memory
     # Decoded nibbles may pass through shared memory once more.
