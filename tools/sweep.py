@@ -164,6 +164,7 @@ def timings(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[La
     for first in range(0, len(others), 256):
         brief |= timed(others[first : first + 256], min(calls, 8), 1, 0)
     finalists = list(dict.fromkeys(listed + sorted(brief, key=brief.get)[:BEST]))
+    torch.cuda.empty_cache()  # A capture cannot free the pools of earlier graphs.
     return timed(finalists, calls, 3, 0.2)
 
 

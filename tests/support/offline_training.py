@@ -22,6 +22,7 @@ class Kernel(NamedTuple):
     registers: int
     spilled_bytes: int
     code: str
+    functions: int = 0  # pointwise ones
 
 
 def described(compiled):
@@ -29,9 +30,9 @@ def described(compiled):
     if "amdgcn" in compiled.asm:
         return Kernel(name, smem_bytes, 0, 0, compiled.asm["amdgcn"])
     dump = dump_of(compiled, "-res-usage", "-sass")
-    return Kernel(
-        name, smem_bytes, *map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups()), dump
-    )
+    sizes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump).groups())
+    functions = re.findall(r"tt\.func .*functions\.epilogue", compiled.asm["source"])
+    return Kernel(name, smem_bytes, *sizes, dump, len(functions))
 
 
 @contextmanager

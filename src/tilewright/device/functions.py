@@ -131,8 +131,11 @@ def device_function(epilogue: Epilogue) -> Any:
     """`f(acc, tensors, numbers)`, which gives the epilogue's float32 result."""
     source = epilogue_source(epilogue)
     # Triton reads a function's text through `inspect`, which finds it in `linecache`.
-    file = f"<tilewright epilogue {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    file = f"<tilewright epilogue {digest}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    scope = {"__name__": __name__, "tl": tl, "LOG2_E": LOG2_E, **HELPERS}
+    scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "LOG2_E": LOG2_E, **HELPERS}
     exec(compile(source, file, "exec"), scope)
+    # Within a kernel, Triton takes two functions of one name for the same.
+    scope["epilogue"].__qualname__ = f"epilogue_{digest}"
     return triton.jit(scope["epilogue"])

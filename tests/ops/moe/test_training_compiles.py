@@ -21,13 +21,15 @@ BACKWARD = [*SORT, *PRODUCT, "activate_backward", "weight_gradient", *PRODUCT, "
 def test_a_step_on_an_h100(elsewhere, sizes):
     kernels = elsewhere(offline_training.experts_step, "h100", sizes)
     assert [k.name for k in kernels] == [*FORWARD, *BACKWARD, "weight_gradient"]
-    for name, smem_bytes, _, spilled_bytes, code in kernels:
+    for name, smem_bytes, _, spilled_bytes, code, functions in kernels:
         assert smem_bytes <= TARGETS["h100"].smem_bytes, name
         assert spilled_bytes <= 32 * (name == "hopper_gemm"), (
             name
         )  # where it gathers and transposes
         if name.startswith("activate"):
             assert "LDG.E.128" in code and "LDG.E.U16" not in code
+        if name == "activate_backward":  # The value and its two slopes are three functions.
+            assert functions == 3
         if name == "weight_gradient":  # It waits once in a step and once at the end.
             assert code.count("WARPGROUP.DEPBAR") == 2 and "LDGSTS.E.BYPASS.128" in code
             assert sizes[0] > 1024 or 2 * (smem_bytes + 1024) <= TARGETS["h100"].smem_bytes

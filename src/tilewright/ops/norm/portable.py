@@ -8,6 +8,8 @@ from tilewright.device.rounding import codes_of, finite_sizes
 from tilewright.device.scales import choose_scales
 from tilewright.runtime.triton.interpreter import narrow, widen
 
+PREFETCHERS = tl.constexpr(8)  # Prefetches pass L1, so those of every row would queue for one line.
+
 
 @triton.jit
 def store_codes(
@@ -59,9 +61,10 @@ def tilewright_norm(
 ) -> None:
     """A program takes one head of one token. Only the tokens of `x` may lie apart."""
     if DEPENDENT:
-        prefetch_rows(weight, 1, True, WIDTH, PADDED_WIDTH)
+        early = tl.program_id(0) < PREFETCHERS
+        prefetch_rows(weight, 1, early, WIDTH, PADDED_WIDTH)
         if later_weight is not None:
-            prefetch_rows(later_weight, 1, True, WIDTH, PADDED_WIDTH)
+            prefetch_rows(later_weight, 1, early, WIDTH, PADDED_WIDTH)
     await_inputs(DEPENDENT, "before")
     row, cols = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_WIDTH)
     token, head, real = row // HEADS, row % HEADS, cols < WIDTH

@@ -8,7 +8,7 @@ from tilewright.planning.targets import Target
 
 SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
 RESERVED_BYTES = 1024  # that the driver keeps for each program
-BLOCK_BYTES = 32768  # of keys and values, of which two workers with two each keep an SM busy
+BRIEF_BYTES = 32768  # of the keys and values in a window
 MERGED_FLOATS = 64  # of partials that a thread holds at once
 INVARIANT_QUERIES = 4  # of a sequence, that the one tile of batch-invariant decoding is made for
 
@@ -108,11 +108,11 @@ def decode_tiling(problem: Problem, target: Target) -> Tiling:
         return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
     # While a worker multiplies, or its pipeline drains between sequences, others on its SM keep
     # memory busy. With few sequences, more than two only mean more partials.
-    if keys * _key_bytes(problem) < BLOCK_BYTES:
-        return _fitted(Tiling(rows, keys, 4, 3, per_sm=2), problem, target)
     many = problem.batch * problem.kv_heads > target.sms and not problem.invariant
     if many and rows == 16 and keys == 64:
-        return _fitted(Tiling(rows, keys // 2, 2, 2, per_sm=4), problem, target)
+        # A window of narrow heads is so short that the number of steps counts most.
+        brief = sum(problem.options.reach) * _key_bytes(problem) <= BRIEF_BYTES
+        return _fitted(Tiling(rows, keys if brief else keys // 2, 2, 2, per_sm=4), problem, target)
     return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
 
 

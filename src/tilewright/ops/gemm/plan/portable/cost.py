@@ -18,25 +18,25 @@ BYTEWISE = 4  # likewise to decode, if it is not done in words
 class Constants(NamedTuple):
     """`tools/fit_portable.py` rewrites them. Times are in microseconds."""
 
-    start: float = 3.0
-    tile: float = 0.6  # to fill the stages
-    store: float = 0.4  # for 8,192 sums
-    fixup: float = 1.0
+    start: float = 2.23
+    tile: float = 0.732  # to fill the stages
+    store: float = 0.045  # for 8,192 sums
+    fixup: float = 0.344
     sharer: float = 0.4
-    partial: float = 0.4  # for 8,192 sums of each sharer
-    tensor: float = 1.05  # over the tensor cores' least time
-    narrow: float = 0.5  # more of that, with fewer than `MMA_ROWS`
-    fragments: float = 0.002  # for 1,024 bytes that warps read from shared memory
-    issue: float = 0.012  # for each warp's step
-    promote: float = 0.04  # for 8,192 sums
-    decode: float = 0.08  # for 8,192 elements
-    overlap: float = 0.4  # of the arithmetic, the share that other workers do not hide
-    step: float = 0.08  # of waiting, in a worker that is alone
-    latency: float = 0.6  # of a load
-    l2: float = 0.45  # the time for a byte from there, over one from memory
-    memory: float = 1.02
-    short_reads: float = 0.05  # more of that, where a step reads 128 bytes of each row
-    softness: float = 4.0  # the power of the norm that stands for the larger of two times
+    partial: float = 1.52  # for 8,192 sums of each sharer
+    narrow: float = 0.528  # more of the tensor cores' time, with fewer than `MMA_ROWS`
+    fragments: float = 0.00631  # for 1,024 bytes that warps read from shared memory
+    issue: float = 0.00104  # for each warp's step
+    promote: float = 0.0381  # for 8,192 sums
+    decode: float = 0.00519  # for 8,192 elements
+    step: float = 0.0911  # of waiting, in a worker that is alone
+    drain: float = 0.0734  # more of that, where it must wait for each step's sums
+    latency: float = 0.888  # of a load
+    l2: float = 0.278  # the time for a byte from there, over one from memory
+    apart: float = 0.12  # more of that where workers share tiles, and so read different steps
+    memory: float = 1.04
+    short_reads: float = 0.0549  # more of that, where a step reads 128 bytes of each row
+    softness: float = 4.4  # the power of the norm that stands for the larger of two times
 
 
 FITTED = Constants()
@@ -119,10 +119,11 @@ def estimate(job: Job, c: Constants = FITTED) -> Array:
     def larger(*times: Array) -> Array:
         return sum(time**c.softness for time in times) ** (1 / c.softness)
 
-    tensor = larger(job.tensor_us * (c.tensor + c.narrow * job.narrow), c.fragments * job.fragments)
+    tensor = larger(job.tensor_us * (1 + c.narrow * job.narrow), c.fragments * job.fragments)
     arithmetic = c.issue * job.warps + c.promote * job.promoted + c.decode * job.decoded
-    busy = larger(tensor + c.overlap * arithmetic, arithmetic, c.l2 * job.loads_us)
-    alone = tensor + arithmetic * (job.promoted > 0) + c.step
+    loads = job.loads_us * (c.l2 + c.apart * (job.sharers > 0))
+    busy = larger(tensor + arithmetic, loads)
+    alone = tensor + arithmetic + c.step + c.drain * (job.promoted > 0)
     step = larger(job.crowd * busy, alone, c.latency / (job.stages - 1))
     ends = np.ceil(job.rounds) * (c.tile + c.store * job.sums)
     memory = job.memory_us * (c.memory + c.short_reads * 128 / job.read_bytes)

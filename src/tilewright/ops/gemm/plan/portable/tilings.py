@@ -40,9 +40,37 @@ PLAIN_CONFIGS = tuple(
         (128, 256, 64),
     )
 )
-DENSE_CONFIGS = PLAIN_CONFIGS
-EIGHT_BIT_CONFIGS = PLAIN_CONFIGS[:-1]
-NIBBLE_CONFIGS = PLAIN_CONFIGS[:-1]
+# The winners of a sweep: for 16 bits, for 8 bits by 8, and for 4-bit weights by 16 bits.
+DENSE_CONFIGS = (
+    Config(Tile(16, 32, 256)),
+    Config(Tile(16, 64, 128), stages=6, swap_ab=True),
+    Config(Tile(32, 128, 64), stages=5, swap_ab=True),
+    Config(Tile(64, 32, 128), stages=5),
+    Config(Tile(64, 64, 128)),
+    Config(Tile(64, 128, 64)),
+    Config(Tile(128, 128, 64), stages=6),
+    Config(Tile(128, 128, 64), warps=4, stages=3),
+    Config(Tile(128, 256, 64)),
+)
+EIGHT_BIT_CONFIGS = (
+    Config(Tile(16, 64, 128), stages=8, swap_ab=True),
+    Config(Tile(16, 128, 128), swap_ab=True),
+    Config(Tile(32, 128, 128), swap_ab=True),
+    Config(Tile(64, 64, 128), stages=8),
+    Config(Tile(64, 128, 128)),
+    Config(Tile(128, 64, 128), warps=8),
+    Config(Tile(128, 128, 128), stages=5),
+)
+NIBBLE_CONFIGS = (
+    Config(Tile(16, 64, 128), swap_ab=True),
+    Config(Tile(16, 128, 128), swap_ab=True),
+    Config(Tile(32, 64, 128), swap_ab=True),
+    Config(Tile(32, 128, 128), swap_ab=True),
+    Config(Tile(64, 64, 128), stages=3, swap_ab=True),
+    Config(Tile(64, 128, 128), warps=8, swap_ab=True),
+    Config(Tile(128, 64, 128), stages=3, swap_ab=True),
+    Config(Tile(128, 128, 128), swap_ab=True),
+)
 
 
 @dataclass(frozen=True)
