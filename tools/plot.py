@@ -32,17 +32,17 @@ def save(figure: Figure, picture: Path) -> None:
 
 
 def main(picture: Path) -> None:
-    figure = Figure(figsize=(8.4, 4.2), layout="constrained")
+    figure = Figure(figsize=(8.4, 6.4), layout="constrained")
     axes, labels = figure.subplots(), []
     for line, ((work, peers, mean, *_), speeds) in enumerate(suites()):
         colors = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
         axes.scatter(speeds, [line] * len(speeds), s=26, c=colors, alpha=0.5, linewidths=0)
         axes.scatter(statistics.geometric_mean(speeds), line, s=260, c="black", marker="|")
-        axes.text(2.42, line, mean, va="center", weight="bold")
+        axes.text(3.32, line, mean, va="center", weight="bold")
         labels.append(f"{work}\nbeside {peers.replace('`', '')}")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(labels)), labels, fontsize=8.5)
-    axes.set(xlim=(0.78, 2.4), xlabel="Speed on an H100: each case, and their geometric mean")
+    axes.set(xlim=(0.65, 3.3), xlabel="Speed on an H100: each case, and their geometric mean")
     axes.xaxis.set_major_formatter("{x:.1f}x")
     axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()

@@ -9,6 +9,7 @@ import os
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -48,7 +49,7 @@ from vllm.model_executor.model_loader import get_model_loader  # noqa: E402
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata  # noqa: E402
 from vllm.v1.attention.backends.mla import flashattn_mla  # noqa: E402
 
-from tilewright.vllm import fusion, plugin, rotation, warmup  # noqa: E402
+from tilewright.vllm import fusion, latent, plugin, rotation, warmup  # noqa: E402
 
 PAGES, PAGE = 8, 4
 
@@ -205,6 +206,23 @@ def described(node):
             ]
         )
     return name
+
+
+def chunk_after_context(q, k, v, new):
+    """Two sequences' last `new` queries, as vLLM attends and merges them for latent attention."""
+    prompts, past = object.__new__(latent.Prompts), k.shape[1] - new
+    starts, key_starts = (torch.arange(3, dtype=torch.int32) * size for size in (new, past))
+    prompts.scale = q.shape[-1] ** -0.5
+    prompts.prepare_metadata(chunk := SimpleNamespace(query_start_loc=starts, max_query_len=new))
+    chunk.cu_seq_lens, chunk.max_seq_len = key_starts, past
+    q, *last = (t[:, past:].flatten(0, 1) for t in (q, k, v))
+    first = (t[:, :past].flatten(0, 1) for t in (k, v))
+    outs, lses = zip(
+        prompts.run_prefill_new_tokens(q, *last, True),
+        prompts.run_prefill_context_chunk(chunk, q, *first),
+        strict=True,
+    )
+    return (torch.stack(outs) * torch.stack(lses).softmax(0).mT[..., None]).sum(0)
 
 
 def doubts_under(release):

@@ -133,6 +133,14 @@ def test_latent_attention_is_ours(serve, tmp_path, kind):
     assert_logits(result["shorter"], model, kind)
 
 
+def test_a_latent_chunk_merges_with_its_context(pool):
+    q, k, v = (torch.randn(2, 9, 4, size) for size in (192, 192, 128))
+    got = pool.apply(call, ("vllm_on_cpu:chunk_after_context", q, k, v, 4))
+    heads = (t.double().transpose(1, 2) for t in (q, k, v))
+    whole = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+    assert_near(got, whole.transpose(1, 2)[:, -4:].flatten(0, 1), 1e-5)
+
+
 def test_a_layer_that_we_cannot_run_stays_and_is_counted(serve, tmp_path):
     model = write(tmp_path, tiny("llama", intermediate_size=100))
     result = serve(tmp_path, compiled=True)

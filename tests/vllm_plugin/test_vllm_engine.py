@@ -28,7 +28,7 @@ def own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
 
 
-def serve_both(folder, ids, options, reloaded=None, decoder="tilewright_decode", **others):
+def serve_both(folder, ids, options, reloaded=None, latent=False, **others):
     """Stock vLLM's results and ours. It cannot reload int4 experts, so it starts afresh."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(3, context, max_tasks_per_child=1) as pool:
@@ -40,8 +40,10 @@ def serve_both(folder, ids, options, reloaded=None, decoder="tilewright_decode",
     assert not any("tilewright" in name for name in stock["kernels"]) and not stock["verdicts"]
     assert ours["verdicts"] and not any(obstacle for _, obstacle in ours["verdicts"])
     assert "tilewright_hopper_gemm" in ours["kernels"] and not ours["late kernels"]
+    decoder = "tilewright_hopper_attention" if latent else "tilewright_decode"
     assert {"tilewright_append", decoder} <= ours["kernels"]
-    assert not [x for x in ours["kernels"] if OTHERS_PRODUCTS.search(x)]
+    others = {found[0] for name in ours["kernels"] if (found := OTHERS_PRODUCTS.search(name))}
+    assert others <= ({"nvjet"} if latent else set())  # vLLM absorbs latent heads with cuBLAS.
     return stock, ours
 
 
@@ -107,7 +109,7 @@ def test_latent_attention_has_them_for_a_prompt_in_chunks(tmp_path):
     """vLLM expands the keys for more than 512 tokens at once, and the third chunk has fewer."""
     expected = write(tmp_path, tiny("deepseek_v3", max_position_embeddings=2048))
     options = {"max_model_len": 1400, "max_num_batched_tokens": 600}
-    stock, ours = serve_both(tmp_path, 19 * IDS, options, decoder="tilewright_hopper_attention")
+    stock, ours = serve_both(tmp_path, 19 * IDS, options, latent=True)
     assert_within_rounding(expected, stock["first"], ours["first"])
 
 

@@ -12,31 +12,30 @@ from tilewright.planning.schedules import Schedule
 from tilewright.planning.targets import Target
 
 SCALAR_LOADS = 5  # how much longer an operand takes if it cannot be loaded in vectors
-BYTEWISE = 4  # likewise to decode, if it is not done in words
+BYTEWISE = 16  # likewise to decode, if it is not done in words
 
 
 class Constants(NamedTuple):
     """`tools/fit_portable.py` rewrites them. Times are in microseconds."""
 
-    start: float = 2.23
-    tile: float = 0.732  # to fill the stages
-    store: float = 0.045  # for 8,192 sums
-    fixup: float = 0.344
-    sharer: float = 0.4
-    partial: float = 1.52  # for 8,192 sums of each sharer
-    narrow: float = 0.528  # more of the tensor cores' time, with fewer than `MMA_ROWS`
-    fragments: float = 0.00631  # for 1,024 bytes that warps read from shared memory
-    issue: float = 0.00104  # for each warp's step
-    promote: float = 0.0381  # for 8,192 sums
-    decode: float = 0.00519  # for 8,192 elements
-    step: float = 0.0911  # of waiting, in a worker that is alone
-    drain: float = 0.0734  # more of that, where it must wait for each step's sums
-    latency: float = 0.888  # of a load
-    l2: float = 0.278  # the time for a byte from there, over one from memory
-    apart: float = 0.12  # more of that where workers share tiles, and so read different steps
-    memory: float = 1.04
-    short_reads: float = 0.0549  # more of that, where a step reads 128 bytes of each row
-    softness: float = 4.4  # the power of the norm that stands for the larger of two times
+    start: float = 1.27
+    tile: float = 2.12  # to fill the stages, and to store
+    fixup: float = 0.488
+    sharer: float = 0.443
+    partial: float = 1.47  # for 8,192 sums of each sharer
+    narrow: float = 7.14  # more of the tensor cores' time, with fewer than `MMA_ROWS`
+    fragments: float = 0.00587  # for 1,024 bytes that warps read from shared memory
+    issue: float = 0.00392  # for each warp's step
+    promote: float = 0.0512  # for 8,192 sums
+    decode: float = 0.0156  # for 8,192 elements
+    drain: float = 0.131  # that a lone worker waits for each step's sums, where it scales them
+    latency: float = 1.1  # of a load
+    l2: float = 0.228  # the time for a byte from there, over one from memory
+    apart: float = 0.147  # more of that where workers share tiles, and so read different steps
+    memory: float = 1.1
+    short_reads: float = 0.0196  # more of that, where a step reads 128 bytes of each row
+    softness: float = 3.81  # the power of the norm that stands for the larger of two times
+    hardness: float = 8  # likewise, of the limits on a step
 
 
 FITTED = Constants()
@@ -74,7 +73,8 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
     tiles = np.maximum(batch * np.ceil(m / rows) * np.ceil(n / cols), 1)
     steps = np.maximum(np.ceil(k / depth), 1)
     rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
-    narrow = (swapped * cols + (1 - swapped) * rows) < MMA_ROWS
+    by_warpgroups = (target.arch == 90 or target.has_tensor_memory) and problem.dtype.itemsize < 4
+    narrow = by_warpgroups & (swapped * cols + (1 - swapped) * rows < MMA_ROWS)
     n, cols = (x * problem.epilogue.num_accs for x in (n, cols))
     sums, loads = rows * cols / 8192, loads_of(problem, tilings[0].shape, target)
     itemsize = 1 if "direct" in loads else problem.dtype.itemsize
@@ -116,16 +116,16 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
 
 
 def estimate(job: Job, c: Constants = FITTED) -> Array:
-    def larger(*times: Array) -> Array:
-        return sum(time**c.softness for time in times) ** (1 / c.softness)
+    def larger(*times: Array, power: float = c.softness) -> Array:
+        return sum(time**power for time in times) ** (1 / power)
 
     tensor = larger(job.tensor_us * (1 + c.narrow * job.narrow), c.fragments * job.fragments)
     arithmetic = c.issue * job.warps + c.promote * job.promoted + c.decode * job.decoded
     loads = job.loads_us * (c.l2 + c.apart * (job.sharers > 0))
     busy = larger(tensor + arithmetic, loads)
-    alone = tensor + arithmetic + c.step + c.drain * (job.promoted > 0)
-    step = larger(job.crowd * busy, alone, c.latency / (job.stages - 1))
-    ends = np.ceil(job.rounds) * (c.tile + c.store * job.sums)
+    alone = tensor + arithmetic + c.drain * (job.promoted > 0)
+    step = larger(job.crowd * busy, alone, c.latency / (job.stages - 1), power=c.hardness)
+    ends = np.ceil(job.rounds) * c.tile
     memory = job.memory_us * (c.memory + c.short_reads * 128 / job.read_bytes)
     fixup = (job.sharers > 0) * (c.fixup + job.sharers * (c.sharer + c.partial * job.sums))
     return c.start + larger(job.rounds * job.steps * step + ends, memory) + fixup
