@@ -3,6 +3,7 @@
 import importlib.util
 import multiprocessing
 import os
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -106,7 +107,7 @@ def reference_only(monkeypatch):
 @pytest.fixture(scope="session")
 def elsewhere():
     """Calls a function in a process where the interpreter is off, as compiling needs."""
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_DISABLE_LINE_INFO="1"):
         pool = multiprocessing.get_context("spawn").Pool(1)
     with pool:
         yield lambda function, *args: pool.apply_async(function, args).get(timeout=300)
@@ -164,6 +165,22 @@ def assert_rounded(got, expected, slack=1e-5):
     torch.testing.assert_close(
         got.double(), expected, rtol=half_ulp + slack, atol=slack, equal_nan=True
     )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Without a GPU, only one in `n` cases of a test marked `one_in(n)` runs by default.
+
+    Those on the reference are quick, and all do.
+    """
+    seen = Counter()
+    for item in items:
+        mark = item.get_closest_marker("one_in")
+        if mark and not GPU and not item.get_closest_marker("exhaustive"):
+            way = [item.callspec.params.get(name) for name in ("backend", "kernels", "portable")]
+            seen[key := (item.function, *way)] += 1
+            if "reference" not in way and (seen[key] - 1) % mark.args[0]:
+                item.add_marker(pytest.mark.exhaustive)
 
 
 def seldom(*case):

@@ -86,11 +86,13 @@ def check(checkpoint, path, value):
             assert_same_logits(model, stock(folder))
 
 
+@pytest.mark.one_in(3)
 def test_each_field_may_be_missing(checkpoint):
     for path, _ in fields_to_spoil(checkpoint[1]):
         check(checkpoint, path, MISSING)
 
 
+@pytest.mark.one_in(3)
 def test_each_field_may_be_mistyped(checkpoint):
     for path, right in fields_to_spoil(checkpoint[1]):
         for value in (None, str(right), [right], {"a": right}, 4, 4.5, True):

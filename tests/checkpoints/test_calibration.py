@@ -120,6 +120,7 @@ def test_the_cache_is_rounded_as_in_transformers(tmp_path, heads):
 
 
 @torch.no_grad()
+@pytest.mark.one_in(2)
 def test_the_decoder_keeps_such_a_cache_in_fp8(portable, tmp_path, monkeypatch):
     with_cache_scales(tmp_path, heads=True)
     expected = stock(tmp_path)(IDS).logits

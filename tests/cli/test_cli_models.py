@@ -139,6 +139,7 @@ def test_ctrl_c_while_the_command_starts_shows_no_traceback():
 
 @pytest.mark.skipif(GPU, reason="the stock contenders would take minutes to compile")
 @pytest.mark.parametrize("name", ["tiny", "tiny-moe"])
+@pytest.mark.one_in(2)
 def test_every_contender_decodes_the_same_model(run, name):
     contenders = ["stock", "stock-whole-grouped", "stock-tuned-eager", "tilewright"]
     words = [word for contender in contenders for word in ("--contender", contender)]

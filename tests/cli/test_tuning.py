@@ -99,6 +99,7 @@ def test_later_calls_run_the_winner(file, ran, last_wins):
         ("--weights fp8 --activations fp8", {"weights": "fp8", "activations": "fp8"}, {}),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_patched_layer_finds_what_was_tuned_for_it(file, last_wins, words, formats, options):
     assert command("4x64x256", "--best", 2, *words.split()).exit_code == 0
     layer = tw.patch(torch.nn.Linear(256, 64, device=DEVICE, dtype=torch.bfloat16), **formats)

@@ -41,6 +41,7 @@ BY_TURNS = [(x, bool((i + j) % 2)) for i, x in enumerate(candidates.TILE_CONFIGS
         *some([(kernel, "residual", False) for kernel in candidates.WHOLE_TILE_KERNELS[6:]], 3),
     ],
 )
+@pytest.mark.one_in(2)
 def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, shares):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, shares)
     assert "HGMMA" in compiled.code and "UTMALDG" in compiled.code
@@ -62,6 +63,7 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
         ((candidates.FP8_TALL, False), "fp8 gated"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
     config, products = kernel[0], compiled.code.count("QGMMA")
@@ -99,6 +101,7 @@ def test_a_process_that_has_compiled_for_hopper_ends_in_silence(tmp_path, gemvs)
 
 @needs_gluon
 @pytest.mark.parametrize("config", some([[config] for config in candidates.MIXED_CONFIGS]))
+@pytest.mark.one_in(2)
 def test_hopper_kernels_decode_while_products_run(elsewhere, config):
     kernel = (replace(config, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
@@ -160,6 +163,7 @@ def test_rows_are_read_in_vectors_and_a_tokens_all_at_once(elsewhere):
 
 
 @pytest.mark.parametrize("target", some([[x] for x in ARCHITECTURES if TARGETS[x].arch != 90], 3))
+@pytest.mark.one_in(3)
 def test_experts_compile_for_other_targets(elsewhere, target):
     for compiled in elsewhere(offline.compile_experts, target, 300, None):
         assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
@@ -167,6 +171,7 @@ def test_experts_compile_for_other_targets(elsewhere, target):
 
 
 @pytest.mark.parametrize("target, format", crossed(ARCHITECTURES, [[name] for name in FORMATS], 5))
+@pytest.mark.one_in(2)
 def test_each_format_compiles_for_each_target(elsewhere, target, format):
     for compiled in elsewhere(offline.compile_format, target, format):
         assert compiled.smem_bytes <= TARGETS[target].smem_bytes

@@ -200,6 +200,7 @@ class Calls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_one_graph_serves_every_size(name):
     function, arguments = CASES[name]
     backend = CompileCounterWithBackend("aot_eager")

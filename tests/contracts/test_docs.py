@@ -109,8 +109,8 @@ def test_signatures_are_the_real_ones(page, code, exempt):
 def test_the_summary_and_the_plot_are_of_the_measured_cases():
     picture = (ROOT / "docs/speed.svg").read_text()
     suites = runpy.run_path(str(ROOT / "tools/plot.py"))["suites"]()
-    assert len(suites) == 9
-    for (_, _, mean, worst, best), speeds in suites:
+    assert len(suites) == 15
+    for (_, _, mean, worst, best, _), speeds in suites:
         assert (worst, best) == (f"{min(speeds):.2f}x", f"{max(speeds):.2f}x")
         assert float(mean[:-1]) == pytest.approx(statistics.geometric_mean(speeds), abs=0.01)
         assert f">{mean}<" in picture

@@ -73,6 +73,7 @@ def default_dtype(dtype):
 
 @each_call
 @pytest.mark.parametrize("state", ["bfloat16", "float64", "meta", "inference"])
+@pytest.mark.one_in(3)
 def test_the_defaults_of_pytorch_change_nothing(portable, make, state):
     op, given, expected = prepared(portable, make)
     states = {"meta": torch.device("meta"), "inference": torch.inference_mode()}

@@ -91,6 +91,7 @@ def test_damping_grows_until_there_is_a_factor():
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "gpt_oss", "llama4_text"])
+@pytest.mark.one_in(2)
 def test_a_model_comes_nearer_and_loads_to_the_same_bits(family, tmp_path):
     stock = tiny(family, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 2})
     stock.save_pretrained(tmp_path)
@@ -173,6 +174,7 @@ SHARING_KEYS |= {"activation_sparsity_pattern": [0.0] * 4}
     "family", [x if x in QUICK else seldom(x) for x in families.NAMES if x not in families.UNMADE]
 )
 @torch.no_grad()
+@pytest.mark.one_in(2)
 def test_in_any_family_each_block_gets_what_a_whole_pass_gives_it(family, monkeypatch):
     monkeypatch.setitem(families.CHANGES, "gemma3n_text", SHARING_KEYS)
     model, batch, results = tw.patch(families.build(family)), ids(1, 1, 12)[0], []

@@ -18,6 +18,7 @@ import tilewright as tw
     ],
 )
 @torch.no_grad()
+@pytest.mark.one_in(2)
 def test_a_whole_model_is_one_graph_of_our_operations(reference_only, family, options, products):
     torch.compiler.reset()
     stock, ours = (tiny(family, DEVICE, num_hidden_layers=1) for _ in range(2))

@@ -74,6 +74,7 @@ def test_norms_and_gates_quantize_for_products(reference_only, monkeypatch, bloc
 
 @needs_triton
 @pytest.mark.parametrize("lengths", [(5, 10), (6,)])  # One token's experts are added by the norm.
+@pytest.mark.one_in(2)
 def test_the_kernels_are_as_close_to_float64_as_the_stock_model(ran, lengths):
     # Each token takes every expert, so that no rounding changes a choice.
     stock = tiny("qwen3_moe", DEVICE, torch.float16, num_experts=2)

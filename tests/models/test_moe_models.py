@@ -178,6 +178,7 @@ def test_a_patched_model_trains(reference_only, family, weights):
 
 @layouts
 @pytest.mark.parametrize("weights", [None, "int4"])
+@pytest.mark.one_in(2)
 def test_experts_pass_gradients_to_their_inputs(portable, family, weights):
     stock, inputs = tiny(family, portable.device), routed(portable, torch.float32)
     ours, doubles = tw.patch(copy.deepcopy(stock), weights=weights), doubled(inputs)

@@ -87,6 +87,7 @@ def test_bfloat16_costs_no_more_than_in_the_stock_model(reference_only, family, 
 
 
 @formats
+@pytest.mark.one_in(2)
 def test_the_kernels_give_the_gradients(portable, weights):
     stock = tiny("mixtral", portable.device, num_hidden_layers=1)
     ours = tw.patch(copy.deepcopy(stock), weights=weights)

@@ -108,6 +108,7 @@ def assert_halved(folder, whole, parts, slack=0.01, read_whole="g_idx"):
         ("gpt_oss", folders.FAMILIES["gpt_oss"], 4 + 1),  # Only experts, with their biases.
     ],
 )
+@pytest.mark.one_in(2)
 def test_two_ranks_give_the_logits_of_one(ranks, tmp_path, monkeypatch, family, changes, sharded):
     monkeypatch.setitem(folders.FAMILIES, family, folders.SIZES)
     tiny(family, **changes).save_pretrained(tmp_path, max_shard_size="100KB")
@@ -282,6 +283,7 @@ def generating(group, folder):
         ("mixtral", {}, 1, [4, 2, 2]),
     ],
 )
+@pytest.mark.one_in(2)
 def test_ranks_sample_what_the_first_would_alone(ranks, tmp_path, family, changes, count, heads):
     tiny_models.tiny(family, **changes).save_pretrained(tmp_path)
     assert ranks(count, generating, tmp_path) == [heads] * count

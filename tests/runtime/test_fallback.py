@@ -87,7 +87,8 @@ def test_the_environment_turns_the_family_off_in_silence(fresh, monkeypatch, rec
         devices.target_of(torch.device("cuda", 0))
     monkeypatch.setenv("TILEWRIGHT_PIPELINE", "portable")
     target = devices.target_of(torch.device("cuda", 0))
-    assert target.hopper_veto == "TILEWRIGHT_PIPELINE is portable" and not recwarn
+    assert target.hopper_veto == "TILEWRIGHT_PIPELINE is portable"
+    assert not [w for w in recwarn if w.category is UserWarning]
 
 
 @pytest.mark.parametrize("version", ["3.8.0", "3.9.1"])

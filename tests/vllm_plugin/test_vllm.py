@@ -59,6 +59,7 @@ def assert_logits(got, expected, kind):
         ("gpt_oss", "mxfp4"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_each_kind_loads_once_and_reloads_in_place(serve, tmp_path, family, kind):
     first, second = (write(tmp_path / str(seed), tiny(family, seed), kind) for seed in (0, 1))
     result = serve(tmp_path / "0", reloaded=tmp_path / "1")

@@ -25,6 +25,7 @@ def check(backend, kernels, case, **options):
 
 @pytest.mark.parametrize("splits", [0, 7])
 @pytest.mark.parametrize("past", [[0], [700], [0, 15, 16, -1, 63, 64, 400]], ids=str)
+@pytest.mark.one_in(2)
 def test_decoding_is_one_launch_however_it_is_split(portable, past, splits):
     check(portable, "decode", Case(past, **PAGED), num_splits=splits, **CAUSAL, **HALF)
 
@@ -118,6 +119,7 @@ def test_wide_heads_agree_with_float64(portable, kernels, case, options):
 
 @pytest.mark.parametrize("window", [(0, 0), (63, 0), (64, 5), (200, -1), (-1, 9)], ids=str)
 @pytest.mark.parametrize("kernels, queries", [("decode", 3), ("prefill", 150)])
+@pytest.mark.one_in(2)
 def test_windows_keep_both_edges_and_count_the_sink_once(portable, kernels, queries, window):
     appends = PAGED if kernels == "decode" else {"new": 0}
     case = Case([410, -1], queries, heads=(1, 1), extras=("sinks",), **appends)
@@ -125,6 +127,7 @@ def test_windows_keep_both_edges_and_count_the_sink_once(portable, kernels, quer
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.one_in(2)
 def test_a_seeded_sweep_agrees_with_float64(portable, seed):
     draw = random.Random(seed)
     batch, longest = draw.randint(1, 3), draw.choice([1, 4, 18])

@@ -267,6 +267,7 @@ def test_autocast_and_checkpointing_change_no_bit(portable):
 
 
 @pytest.mark.parametrize("extras", [("sinks", "lse"), ()], ids=["lse", "result"])
+@pytest.mark.one_in(2)
 def test_one_graph_gives_the_eager_gradients_at_every_size(portable, extras):
     def attend(q, k, v, sinks=None):
         options = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": len(q)}

@@ -51,6 +51,7 @@ def launches_of(scene):
 
 
 @pytest.mark.parametrize("name", [(pytest.param if x in USUAL else seldom)(x) for x in CASES])
+@pytest.mark.one_in(2)
 def test_it_agrees_with_float64(card, name):
     sms, kernels, case, options = CASES[name]
     out, lse = check(Scene(card(sms), case, **options), kernels)

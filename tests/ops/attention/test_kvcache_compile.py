@@ -32,6 +32,7 @@ HARD_SHAPES = [
     ),
     ids=str,
 )
+@pytest.mark.one_in(2)
 def test_keys_arrive_ahead_and_16_bytes_at_a_time(elsewhere, shape):
     compiled = elsewhere(offline.compile_call, ATTEND, shape, "h100")
     assert compiled.buffers == [compiled.planned_buffers] * 2
@@ -64,6 +65,7 @@ def test_the_append_moves_16_bytes_at_a_time(elsewhere):
     some([(x, HARD_SHAPES[i % len(HARD_SHAPES)]) for i, x in enumerate(ARCHITECTURES)], 3),
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_attention_fits_its_plan(elsewhere, target, shape):
     compiled = elsewhere(offline.compile_call, ATTEND, shape, target)
     assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes

@@ -43,6 +43,7 @@ def spoil(scene, fault):
     "fault",
     ["a long length", "an old page", "the new page", "short tables", "a row", "a full cache"],
 )
+@pytest.mark.one_in(2)
 def test_a_fault_spoils_only_its_sequence(portable, kernels, queries, fault):
     unpaged = {"extras": ("cache_batch_idx",)}
     scene = Scene(

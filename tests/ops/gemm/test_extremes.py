@@ -22,6 +22,7 @@ def test_no_k_gives_the_bias_with_quantized_operands(portable, format, block):
 
 @pytest.mark.parametrize("input_dtype", [None, "fp8", "int8"])
 @pytest.mark.parametrize("format", ["fp8", "int4"])
+@pytest.mark.one_in(2)
 def test_a_zero_expert_adds_zero_and_a_nan_token_spoils_only_itself(
     portable, monkeypatch, format, input_dtype
 ):
@@ -52,6 +53,7 @@ def test_a_padding_row_of_logits_changes_no_other_with_a_bias_and_groups(portabl
 
 
 @pytest.mark.parametrize("format", [format for format in FORMATS if format != "bf8"])
+@pytest.mark.one_in(2)
 def test_small_float16_weights_of_one_sign_survive_a_checkpoint(portable, tmp_path, format):
     """Their scales are below float16's range, and int4's zero points are 0 and 15."""
     model = tiny(dtype=torch.float16)

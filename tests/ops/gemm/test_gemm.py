@@ -97,6 +97,7 @@ def laid_out(t, layout):
     ],
 )
 @pytest.mark.parametrize("m, n, k", [(72, 136, 200), (37, 51, 75)])
+@pytest.mark.one_in(2)
 def test_any_layout_is_read_and_written_in_place(backend, layouts, m, n, k):
     a, b = backend.integers(m, k), backend.integers(k, n)
     a_view, b_view, out = map(laid_out, (a, b, backend.integers(m, n)), layouts)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from codes import coded, values_of
-from conftest import GPU, KERNELS, exact, plan_anew, some
+from conftest import GPU, KERNELS, exact, plan_anew
 
 import tilewright as tw
 from tilewright.ops.gemm.plan.portable import choice, dequant, tilings
@@ -33,10 +33,11 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize(
     "place, a, b",
-    some([(i, a, b) for table, a, b in TABLES for i in range(len(table))], 1 if GPU else 3),
+    [(i, a, b) for table, a, b in TABLES for i in range(len(table))],
     ids=str,
 )
 @pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.one_in(5)
 def test_each_config(kernels, monkeypatch, place, a, b, gated):
     monkeypatch.setattr(choice, "configs_for", lambda *x: [tilings.configs_for(*x)[place]])
     x, weight = coded(kernels, (70, 416), a), tw.prepack(coded(kernels, (264, 416), b))

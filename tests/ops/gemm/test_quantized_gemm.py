@@ -97,6 +97,7 @@ def test_every_code_reaches_the_product(kernels, format, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("zero", [None, torch.uint8, torch.float32], ids=str)
+@pytest.mark.one_in(2)
 def test_float32_scales_and_zero_points_keep_their_precision(kernels, dtype, zero):
     weight = tw.quantize(kernels.normal(72, 256, std=1e-3), "int4", block=(1, 128), symmetric=False)
     zeros = zero and (weight.zero + 0.3).to(zero)
@@ -141,6 +142,7 @@ def test_inputs_are_quantized_to_match_the_weight(portable, format, scale):
 )
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("first", [0, 1])  # With 1, `x` has to be copied.
+@pytest.mark.one_in(2)
 def test_input_dtype_quantizes_as_quantize_does(portable, format, block, biased, first):
     weight, bias = tw.quantize(portable.normal(N, 256), format, block=block), portable.normal(N)
     x = portable.normal(3, 2, 256).transpose(0, first)
@@ -164,6 +166,7 @@ def test_input_dtype_drops_no_gradient(reference_only, tracked):
 
 @pytest.mark.parametrize("format", ["fp8", "int8"])
 @pytest.mark.parametrize("m", [1, 5])  # A single row reads the caller's scale where it lies.
+@pytest.mark.one_in(3)
 def test_one_layout_of_x_serves_any_scale_and_may_be_overwritten(portable, format, m):
     weight = tw.quantize(portable.normal(128, 128), format, block=(1, -1))
     scales = torch.tensor([0.03, 0.05], device=portable.device)
@@ -183,6 +186,7 @@ def test_two_plain_int8_operands_give_exact_int32(portable, schedule):
 
 
 @pytest.mark.parametrize("k", [128, 8192])
+@pytest.mark.one_in(3)
 def test_the_error_of_fp8_sums_does_not_grow_with_k(backend, k):
     data = torch.ones(64, k, device=backend.device)
     data[:, 0] = 448
@@ -203,6 +207,7 @@ def test_a_quantized_weight_passes_the_gradient_to_its_input(portable):
 
 
 @pytest.mark.parametrize("block", [(1, -1), (128, 128)])
+@pytest.mark.one_in(3)
 def test_batches_of_fp8_with_a_residual(backend, block):
     a, b = (
         coded(backend, (3, 70, 272), ("fp8", (1, block[1]))),

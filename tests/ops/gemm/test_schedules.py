@@ -46,6 +46,7 @@ def test_any_schedule_shares_each_step_out_once_and_evenly(rng):
 
 @pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
 @pytest.mark.parametrize("k", [8, 200, 1032])  # under one step, ragged, several turns of the ring
+@pytest.mark.one_in(3)
 def test_shared_tiles_get_their_epilogue_once(kernels, schedule, k):
     x, weight, bias = kernels.integers(130, k), kernels.integers(136, k), kernels.integers(136)
     out = kernels.integers(130, 136, dtype=torch.float32)

@@ -189,6 +189,7 @@ WEIGHTS = {
 
 @pytest.mark.parametrize("tokens", [1, 19])
 @pytest.mark.parametrize("format", WEIGHTS)
+@pytest.mark.one_in(2)
 def test_quantized_weights(mixture, format, tokens):
     arguments = mixture.arguments(tokens, 3, 2, 160, 96)
     for name in ("gate_up", "down"):
@@ -207,6 +208,7 @@ def test_quantized_weights(mixture, format, tokens):
     ],
     ids=str,
 )
+@pytest.mark.one_in(3)
 def test_inputs_are_quantized_on_the_fly(mixture, format, block, tokens, extras):
     if format == "int8" and mixture.backend.name == "hopper":
         pytest.skip("int8 inputs run on the portable kernels")

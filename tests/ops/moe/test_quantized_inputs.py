@@ -26,6 +26,7 @@ def arguments_of(mixture, tokens, x, weights):
     ids=str,
 )
 @pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.one_in(2)
 def test_codes_go_straight_into_the_first_product(
     portable, monkeypatch, x, weights, input_dtype, tokens
 ):

@@ -53,6 +53,7 @@ def test_values_round_to_the_nearest_code_with_ties_to_even(quantize, portable, 
 
 
 @pytest.mark.parametrize("format", some([[name] for name in FORMATS]))
+@pytest.mark.one_in(3)
 def test_quotients_are_rounded_once_beside_every_tie_at_any_scale(quantize, portable, format):
     """Each row has its largest value, and then what lies up to two floats from a tie."""
     grid = values_of(all_codes(format, "cpu"))[:, 0]
