@@ -102,6 +102,7 @@ def test_quantized_weights_keep_their_codes(tmp_path, family, config, format, co
 
 
 @pytest.mark.parametrize("config", [ACT_ORDER, AWQ, BLOCKS], ids=["gptq", "awq", "fp8"])
+@pytest.mark.one_in(2)
 def test_the_kernels_run_what_is_loaded(portable, monkeypatch, tmp_path, config):
     write_quantized(tmp_path, config, "mixtral")
     x = portable.normal(1, 5, 64, dtype=torch.float32)

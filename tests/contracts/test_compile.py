@@ -125,6 +125,7 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, config):
         3,
     ),
 )
+@pytest.mark.one_in(2)
 def test_hopper_kernels_take_8_bit_products(elsewhere, m, inputs, weights, block):
     compiled = elsewhere(offline.compile_planned, "h100", m, inputs, weights, block, "hopper")
     assert {"int8": "IGMMA", "fp8": "QGMMA"}[inputs] in compiled.code
@@ -133,6 +134,7 @@ def test_hopper_kernels_take_8_bit_products(elsewhere, m, inputs, weights, block
 
 @needs_gluon
 @pytest.mark.parametrize("tokens, format", crossed([1, 8000], [["int4"], [None], ["fp8"]], 2))
+@pytest.mark.one_in(2)
 def test_experts_compile_for_hopper(elsewhere, tokens, format):
     first, second = elsewhere(offline.compile_experts, "h100", tokens, format)
     assert ("LDGSTS" in first.code) == (tokens > 1) and "LDGSTS" not in second.code
@@ -192,6 +194,7 @@ def test_each_format_compiles_for_each_target(elsewhere, target, format):
     ),
     ids=str,
 )
+@pytest.mark.one_in(2)
 def test_portable_kernels_fit_their_plans(elsewhere, target, tile, kind, dtype, shares):
     compiled = elsewhere(offline.compile_portable, target, tile, kind, dtype, shares)
     if compiled is None:

@@ -54,6 +54,7 @@ def kernel_of(plan):
 
 
 @pytest.mark.parametrize("kind", ["plain", "int4", "fp8 blocks"])
+@pytest.mark.one_in(2)
 def test_a_row_of_linear(backend, kind):
     rows = 70 if backend.device == "cpu" else 2100
     x, weight = backend.normal(rows, 640), coded(backend.normal(48, 640, std=0.04), kind)

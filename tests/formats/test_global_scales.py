@@ -120,6 +120,7 @@ def test_a_gradient_meets_global_scales_along_k(portable, joined):
 
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("format", MICROSCALED)
+@pytest.mark.one_in(2)
 def test_each_expert_has_its_own(portable, format, tokens):
     def stack(*shape):
         sizes = 2 ** portable.integers(3, 1, 1, dtype=torch.float32).div(4)

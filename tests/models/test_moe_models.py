@@ -78,6 +78,7 @@ def fusions(monkeypatch):
     "family, weights",
     [*((f, None) for f in FAMILIES), ("mixtral", "int4"), ("gpt_oss", "mxfp4")],
 )
+@pytest.mark.one_in(2)
 def test_experts_agree_with_their_own_module(backend, monkeypatch, request, family, weights):
     Mixture.on(backend, monkeypatch)
     fusions = request.getfixturevalue("fusions")

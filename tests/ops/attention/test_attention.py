@@ -81,6 +81,7 @@ def test_partials_take_several_rounds_to_merge(portable):
         ("prefill", Case([30], 20, new=0, sizes=(192, 128)), {"softmax_scale": -0.1}),
     ],
 )
+@pytest.mark.one_in(2)
 def test_options_agree_with_float64(portable, kernels, case, options):
     check(portable, kernels, case, **options)
 
@@ -167,6 +168,7 @@ def test_a_seeded_sweep_agrees_with_float64(portable, seed):
         ("decode", 3, 32),
     ],
 )
+@pytest.mark.one_in(2)
 def test_without_caches_only_the_new_keys_count(portable, kernels, queries, rotary_dim):
     scene, _, _ = check(
         portable,

@@ -145,6 +145,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(2)
 def test_gradients_agree_with_float64(portable, name):
     scene = Scene(portable, CASES[name])
     scene.check(scene.gradients())

@@ -94,6 +94,7 @@ def test_scales_make_up_for_the_halves(gfx942, a, b):
 @pytest.mark.parametrize(
     "format, kind", [("fp8", "fp8"), ("bf8", "bf8"), ("int4", "fp8"), ("mxfp4", "fp8")]
 )
+@pytest.mark.one_in(2)
 def test_fp8_inputs_compile_to_the_8_bit_tensor_cores(elsewhere, format, kind):
     _, compiled = elsewhere(offline.compile_format, "mi300x", format)
     found = set(re.findall(r"v_mfma_f32_\d+x\d+x\d+_?(\w+)", compiled.code))

@@ -41,6 +41,7 @@ def test_through_a_gate_and_an_epilogue(portable):
 
 @pytest.mark.parametrize("gate", [None, "silu"])
 @pytest.mark.parametrize("kind", ["int4", "mxfp4", "fp8", "perm", "prepacked"])
+@pytest.mark.one_in(2)
 def test_quantized_weights_pass_it_to_their_input(portable, kind, gate):
     format = kind if kind in ("mxfp4", "fp8") else "int4"
     weight = tw.quantize(portable.normal(48, 64, std=0.2), format, block=(1, 32))

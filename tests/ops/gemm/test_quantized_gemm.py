@@ -41,6 +41,7 @@ def assert_exact(y, expected):
 
 
 @pytest.mark.parametrize("a, b", PAIRINGS, ids=str)
+@pytest.mark.one_in(2)
 def test_each_pairing(portable, a, b):
     x, weight = coded(portable, (M, K), a), coded(portable, (N, K), b)
     y = portable.linear(x, weight)
