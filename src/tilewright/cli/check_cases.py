@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.formats.numbers import FORMATS
+from tilewright.models.patch import DEFAULT_BLOCKS
 from tilewright.ops.attention.api import attention, attention_with_kvcache
 from tilewright.ops.gemm.api import linear
 from tilewright.ops.moe.api import fused_moe
@@ -17,7 +18,6 @@ from tilewright.planning.schedules import StreamK
 
 ROUNDED = 2**-7  # Both sides round to bfloat16, and experts and attention do so on the way too.
 REQUANTIZED = 2**-5  # The same can move a hidden value to the next fp8 code.
-GROUPS = {"int4": 128, "mxfp4": 32, "mxfp8": 32, "nvfp4": 16}
 
 
 class Case(NamedTuple):
@@ -27,17 +27,16 @@ class Case(NamedTuple):
     tolerance: float = ROUNDED  # relative, over the whole result
 
 
-def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(shape).to(dtype)
+def _normal(*shape: int) -> Tensor:
+    return torch.randn(shape).bfloat16()
 
 
 def _weight(*shape: int, format: str | None = None, rows: int = 1) -> Tensor:
     plain = _normal(*shape) * shape[-1] ** -0.5
     if format is None:
         return plain
-    return prepack(
-        quantize(plain, format, block=(rows, 128 if rows > 1 else GROUPS.get(format, -1)))
-    )
+    block = (rows, 128) if rows > 1 else DEFAULT_BLOCKS[format]
+    return prepack(quantize(plain, format, block=block))
 
 
 def _gradients(call: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

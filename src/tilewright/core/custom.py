@@ -5,7 +5,7 @@ A plain eager call goes around them, since the dispatcher would cost more than t
 
 import re
 from ast import literal_eval
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -100,3 +100,15 @@ def _whole(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*whole)
 
     return called
+
+
+def refuse_second_derivative(operation: str) -> None:
+    """In a backward pass, gradients are tracked only for `create_graph`."""
+    if torch.is_grad_enabled():
+        came = f"create_graph is True, and {operation} has no second derivative"
+        raise ValueError(f"{came}: want create_graph=False")
+
+
+def no_gradients(needs: Sequence[Any]) -> list[Any]:
+    """For these arguments of a custom op. A list of tensors takes a list."""
+    return [[None] * len(one) if isinstance(one, list) else None for one in needs]

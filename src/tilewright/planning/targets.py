@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+RESERVED_BYTES = 1024  # of shared memory, that the driver keeps for each program
+
 
 @dataclass(frozen=True)
 class Target:
@@ -26,6 +28,10 @@ class Target:
     @property
     def warp_size(self) -> int:
         return 64 if str(self.arch).startswith("gfx9") else 32
+
+    def room_for(self, smem_bytes: int) -> int:
+        """How many programs of that size an SM's shared memory holds."""
+        return (self.smem_bytes + RESERVED_BYTES) // (smem_bytes + RESERVED_BYTES)
 
 
 TARGETS = {

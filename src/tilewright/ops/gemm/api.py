@@ -281,7 +281,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (input_scale, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
     call = (ctx.options, tuple(ctx.numbers), input_scale)
     a, b, bias, *aux = gradients(multiply, *call, tensors, (*needs[:3], *needs[3]), grad)
-    return a, b, bias, aux, *([None] * len(x) if isinstance(x, list) else None for x in needs[4:])
+    return a, b, bias, aux, *custom.no_gradients(needs[4:])
 
 
 _ARGUMENTS = (

@@ -17,7 +17,6 @@ from tilewright.ops.gemm.gradients import _of_epilogue
 from tilewright.ops.grouped import products
 from tilewright.ops.grouped.checks import Options, result_shape
 from tilewright.ops.grouped.reference import Rows, ends_of
-from tilewright.ops.route.backward import no_gradients, refuse_second_derivative
 from tilewright.pointwise.activations import Pointwise
 from tilewright.pointwise.expression import Epilogue
 
@@ -126,7 +125,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 @within(invariant=False, static_weights=False)
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     """The sums are made again if the epilogue needs them."""
-    refuse_second_derivative("grouped_linear")
+    custom.refuse_second_derivative("grouped_linear")
     (x, weight, offsets, bias, *aux), needs = ctx.saved_tensors, ctx.needs_input_grad
     epilogue, ends, of_aux = _epilogue_from(ctx.text), ends_of(offsets, x.shape[0]), []
     if epilogue.gate or epilogue.function:
@@ -147,7 +146,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         return _multiply(Epilogue(), None, grad, turned, ends)
 
     of_x = products.input_gradient(times, weight) if needs[0] else None
-    return of_x, of_weight, None, of_bias, of_aux, *no_gradients(needs[5:])
+    return of_x, of_weight, None, of_bias, of_aux, *custom.no_gradients(needs[5:])
 
 
 _ARGUMENTS = (

@@ -12,7 +12,6 @@ from tilewright.core.operands import check_untracked
 from tilewright.ops.moe import training
 from tilewright.ops.moe.checks import INPUTS_SCHEMA, MoeKey, Scales, Tensors, check, tensor_keys
 from tilewright.ops.moe.training import TRAINED, Recipe
-from tilewright.ops.route.backward import no_gradients, refuse_second_derivative
 
 INPUTS = Tensors._fields[:-1]
 STACKS = slice(1, 3)
@@ -49,7 +48,7 @@ def _forward(t: Tensors, how: Recipe, numbers: Any, scales: Scales) -> tuple[Ten
 
 def _gradients(needs: Sequence[bool], find: Callable[[list[str]], list[Tensor]]) -> list[Any]:
     """One for each of `INPUTS`."""
-    refuse_second_derivative("fused_moe")
+    custom.refuse_second_derivative("fused_moe")
     wanted = [name for name, need in zip(INPUTS, needs, strict=False) if need and name in TRAINED]
     found = dict(zip(wanted, find(wanted), strict=True))
     return [found.get(name) for name in INPUTS]
@@ -114,7 +113,7 @@ def _backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Any, ...]:
 
     needs = ctx.needs_input_grad
     found = [] if grad is None else _gradients(needs, find)
-    return *found, *no_gradients(needs[len(found) :])
+    return *found, *custom.no_gradients(needs[len(found) :])
 
 
 _custom = custom.define(

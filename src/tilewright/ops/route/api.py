@@ -11,7 +11,6 @@ from tilewright.core.layouts import bare_key, check_dense
 from tilewright.core.modes import mode
 from tilewright.core.operands import check_count, check_dtype
 from tilewright.formats.quantized import VALUE_DTYPES
-from tilewright.ops.route.backward import no_gradients, refuse_second_derivative
 from tilewright.ops.route.op import Route, RouteGradient
 from tilewright.ops.route.plan import MAX_GROUPS
 from tilewright.planning.matrix import MAX_COUNT, MAX_EXPERTS
@@ -113,9 +112,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
-    refuse_second_derivative("route")
+    custom.refuse_second_derivative("route")
     of_logits = _custom_gradient(*ctx.saved_tensors, grad, *ctx.how)
-    return of_logits, *no_gradients(ctx.needs_input_grad[1:])
+    return of_logits, *custom.no_gradients(ctx.needs_input_grad[1:])
 
 
 _custom_gradient = custom.define(

@@ -98,13 +98,7 @@ def _gradients(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any,
     run = _custom_backward if custom.tracing() or torch.is_grad_enabled() else _backward
     dq, dk, dv, deltas = run(dout, dlse, out, lse, *tensors, *ctx.options)
     dsinks = _of_sinks(tensors[3], lse, deltas) if needs[3] else None
-    return (
-        dq,
-        dk,
-        dv,
-        dsinks,
-        *([None] * len(x) if isinstance(x, list) else None for x in needs[4:]),
-    )
+    return dq, dk, dv, dsinks, *custom.no_gradients(needs[4:])
 
 
 def _refuse(ctx: Any, *grads: Tensor) -> None:

@@ -7,7 +7,6 @@ from tilewright.planning.matrix import VECTOR_BYTES, cdiv, power_of_two
 from tilewright.planning.targets import Target
 
 SPARE_BYTES = 2048  # of shared memory, for page numbers and reductions
-RESERVED_BYTES = 1024  # that the driver keeps for each program
 BRIEF_BYTES = 32768  # of the keys and values in a window
 MERGED_FLOATS = 64  # of partials that a thread holds at once
 INVARIANT_QUERIES = 4  # of a sequence, that the one tile of batch-invariant decoding is made for
@@ -82,9 +81,7 @@ def _fitted(tiling: Tiling, problem: Problem, target: Target) -> Tiling:
             tiling = tiling._replace(keys=tiling.keys // 2)
         else:
             tiling = tiling._replace(rows=tiling.rows // 2, warps=min(tiling.warps, 4))
-    room = (target.smem_bytes + RESERVED_BYTES) // (
-        smem_bytes(tiling, problem, target) + RESERVED_BYTES
-    )
+    room = target.room_for(smem_bytes(tiling, problem, target))
     return tiling._replace(per_sm=min(tiling.per_sm, room))
 
 

@@ -17,7 +17,7 @@ TILES = (
     "and two stages that fit shared memory"
 )
 MMA_ROWS = 64  # the fewest that Hopper's and Blackwell's tensor cores take at full speed
-REGISTERS, RESERVED_BYTES = 65536, 1024  # of an SM, and of its shared memory for each worker
+REGISTERS = 65536  # of an SM
 
 
 class Config(NamedTuple):
@@ -122,10 +122,8 @@ def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> li
         tuned = {("direct", "direct"): EIGHT_BIT_CONFIGS, ("", "words"): NIBBLE_CONFIGS}
         loads = loads_of(problem, Tile(1, 1, step), target)
         configs = DENSE_CONFIGS if problem.dense else tuned.get(loads, configs)
-        if (
-            all(problem.quants) and "direct" not in loads
-        ):  # Two decoded operands crowd the registers.
-            step = min(step, 64)
+        if all(problem.quants) and "direct" not in loads:
+            step = min(step, 64)  # Two decoded operands crowd the registers.
 
     def fitted(tile: Tile, swap_ab: bool) -> Tile:
         n = max(tile.n // num_accs, problem.out_block, MMA_ROWS * swap_ab)
@@ -165,6 +163,5 @@ def tiling_of(config: Config, problem: GemmProblem, target: Target) -> Tiling | 
     smem_bytes = max(buffers * stage_bytes + 2 * decoded, min(4 * floats, target.smem_bytes, 65536))
     held = floats * (1 + any(problem.quants)) + decoded // 2
     registers = threads * min(held // threads * 3 // 2 + 56, 255)
-    by_smem = (target.smem_bytes + RESERVED_BYTES) // (smem_bytes + RESERVED_BYTES)
-    resident = max(min(by_smem, REGISTERS // registers), 1)
+    resident = max(min(target.room_for(smem_bytes), REGISTERS // registers), 1)
     return Tiling(tile, num_accs, warps, stages, threads, smem_bytes, resident, config.swap_ab)
