@@ -55,7 +55,7 @@ def counted(work: Work, groups: Groups) -> Work:
     if groups.experts is None:
         tiles_m, grid, workers = tl.load(groups.table), work.grid, work.partition.workers
         grid = Grid(grid.batch, tiles_m, grid.tiles_n, grid.steps, grid.band)
-        return Work(grid, Partition(workers, tiles_m * grid.tiles_n, workers, workers, 1, 0))
+        return Work(grid, Partition(workers, tiles_m * grid.tiles_n, workers, workers, 1, 0), None)
     else:
         return work
 

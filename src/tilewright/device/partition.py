@@ -8,12 +8,43 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tilewright.planning.matrix import cdiv
 from tilewright.planning.schedules import Grid, Partition, WorkItem
+
+
+class Reciprocal(NamedTuple):
+    """Of a number that the host knows. A division takes over 100 cycles, and this a fifth."""
+
+    factor: tl.tensor  # unsigned
+    shift: tl.tensor
+
+
+def reciprocal(divisor: int) -> Reciprocal:
+    """Exact for all numbers below 2^31."""
+    shift = (max(divisor, 1) - 1).bit_length()
+    return Reciprocal(cdiv(2**31 << shift, max(divisor, 1)) - 2**32, shift)
+
+
+class Reciprocals(NamedTuple):
+    """Those that a worker needs before its first load."""
+
+    whole_workers: Reciprocal
+    matrix: Reciprocal  # of its tiles
+    band: Reciprocal  # likewise
+    height: Reciprocal  # of a band
+    last_height: Reciprocal
 
 
 class Work(NamedTuple):
     grid: Grid
     partition: Partition
+    by: Reciprocals | None  # None where only the device knows the grid
+
+
+def work_of(grid: Grid, parts: Partition, known: bool = True) -> Work:
+    tiles = (grid.tiles_m * grid.tiles_n, grid.band * grid.tiles_n)
+    divisors = (parts.whole_workers, *tiles, grid.band, grid.tiles_m % grid.band)
+    return Work(grid, parts, Reciprocals(*map(reciprocal, divisors)) if known else None)
 
 
 class Share(NamedTuple):
@@ -27,16 +58,22 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def divide(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def divide(a: tl.tensor, b: tl.tensor, by: Reciprocal | None = None) -> tuple[tl.tensor, tl.tensor]:
     """`divmod` of numbers that are not negative, which takes fewer instructions."""
-    quotient = (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
+    if by is None:
+        quotient = (a.to(tl.uint32) // b.to(tl.uint32)).to(tl.int32)
+    else:
+        high = tl.umulhi(a.to(tl.uint32) << 1, by.factor.to(tl.uint32))
+        quotient = (high >> by.shift.to(tl.uint32)).to(tl.int32)
     return quotient, a - quotient * b
 
 
 @triton.jit
 def share_of(work: Work, worker: tl.tensor, SHARING: tl.constexpr) -> Share:
     parts = work.partition
-    wholes = divide(parts.whole_tiles - worker + parts.whole_workers - 1, parts.whole_workers)[0]
+    ahead = parts.whole_tiles - 1 - worker
+    laps = divide(ahead, parts.whole_workers, None if work.by is None else work.by.whole_workers)[0]
+    wholes = tl.where(ahead < 0, 0, laps + 1)
     begin, end, items = worker * 0, worker * 0, wholes
     if SHARING:
         wholes = tl.where(worker < parts.whole_workers, wholes, 0)
@@ -69,19 +106,29 @@ def item_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) -
 
 
 @triton.jit
-def in_bands(grid: Grid, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def in_bands(
+    grid: Grid, turn: tl.tensor, by: Reciprocals | None = None
+) -> tuple[tl.tensor, tl.tensor]:
     """The tile row and tile column within one matrix."""
-    band, within = divide(turn, grid.band * grid.tiles_n)
+    band, within = divide(turn, grid.band * grid.tiles_n, None if by is None else by.band)
     top = band * grid.band
-    col, row = divide(within, tl.minimum(grid.tiles_m - top, grid.band))
+    height = tl.minimum(grid.tiles_m - top, grid.band)
+    if by is None:
+        col, row = divide(within, height)
+    else:
+        factor = tl.where(height < grid.band, by.last_height.factor, by.height.factor)
+        shift = tl.where(height < grid.band, by.last_height.shift, by.height.shift)
+        col, row = divide(within, height, Reciprocal(factor, shift))
     return top + row, col
 
 
 @triton.jit
-def locate(grid: Grid, turn: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def locate(
+    grid: Grid, turn: tl.tensor, by: Reciprocals | None = None
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The batch, tile row and tile column of the tile whose turn it is."""
-    batch, turn = divide(turn, grid.tiles_m * grid.tiles_n)
-    row, col = in_bands(grid, turn)
+    batch, turn = divide(turn, grid.tiles_m * grid.tiles_n, None if by is None else by.matrix)
+    row, col = in_bands(grid, turn, by)
     return batch, row, col
 
 

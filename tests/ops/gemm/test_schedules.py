@@ -97,3 +97,15 @@ def test_a_workspace_may_hold_anything(kernels):
     assert (room[:size] != 255).any() and (room[size:] == 255).all()
     with pytest.raises(ValueError, match=f"workspace has {size - 1} bytes: want {size}"):
         kernels.linear(x, weight, workspace=room[: size - 1], **options)
+
+
+def test_a_reciprocal_divides_every_count_exactly():
+    from tilewright.device.partition import reciprocal
+
+    edges = [2**bits + step for bits in range(1, 31) for step in (-1, 0, 1)]
+    for divisor in [*range(1, 300), *edges, 2**31 - 1]:
+        factor, shift = reciprocal(divisor)
+        last = (2**31 - 1) // divisor * divisor
+        assert -(2**31) <= factor < 0
+        for count in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+            assert 2 * count * (factor + 2**32) >> 32 + shift == count // divisor

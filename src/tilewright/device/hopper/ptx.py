@@ -63,12 +63,14 @@ def let_next_kernel_start(really: gl.tensor) -> None:
 
 
 @gluon.jit
-def cluster_sync() -> None:
-    """Every thread of the cluster meets here, and sees the barriers that were set up before."""
-    inline_asm(
-        "fence.mbarrier_init.release.cluster;barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
-        "~{memory}",
-    )
+def cluster_arrive() -> None:
+    inline_asm("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "~{memory}")
+
+
+@gluon.jit
+def cluster_wait() -> None:
+    """For every thread of the cluster to arrive. It then sees the barriers that those set up."""
+    inline_asm("barrier.cluster.wait;", "~{memory}")
 
 
 @gluon.jit

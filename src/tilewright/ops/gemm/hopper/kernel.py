@@ -49,7 +49,10 @@ def consume(
 ) -> None:
     AUX: gl.constexpr = CFG.all_aux
     TURNS: gl.constexpr = 2 if CFG.tile.pingpong else 1
-    ring.join_cluster(launched)
+    if group == 0:
+        ring.set_up(launched, CFG)
+    ptx.cluster_arrive()
+    ptx.cluster_wait()
     work, share = my_share(work, groups, launched, CFG)
     if CFG.takes_turns:
         ring.give_turn(group, group == CFG.tile.warpgroups - 1, CFG)
@@ -126,7 +129,6 @@ def tilewright_hopper_gemm(
     if ptx.warp_in_group() == 0:
         for i in gl.static_range(len(maps)):
             ptx.prefetch_map(tensor_map_at(i))
-    ring.set_up(shape, CFG)
     ROLES: gl.constexpr = CFG.tile.roles
     sides: gl.tuple = ()
     for i in gl.static_range(len(scales)):

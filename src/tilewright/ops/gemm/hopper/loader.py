@@ -37,10 +37,9 @@ def feeds_of(
         mma_m, m_end = span.source, source_end
     elif CFG.grouped == "n":
         mma_n, n_end = span.source, source_end
-    coord, along_m, along_n = ring.cluster_coord(shape), 1 << shape.m_bits, 1 << shape.n_bits
-    one_of_each_n = divide((1 << along_m * along_n) - 1, (1 << along_m) - 1)[0]
-    m_ctas = gl.where(along_n > 1, one_of_each_n << (coord.plane + coord.mma_m), 0)
-    n_ctas = gl.where(along_m > 1, ((1 << along_m) - 1) << (coord.plane + coord.mma_n * along_m), 0)
+    coord = ring.cluster_coord(shape)
+    m_ctas = shape.m_ctas << coord.plane + coord.mma_m
+    n_ctas = shape.n_ctas << coord.plane + (coord.mma_n << shape.m_bits)
     m_batch, n_batch = batch * operands.m_batched, batch * operands.n_batched
     m_rows = dense.Rows(m_batch, mma_m, CFG.tile.rows, m_end, m_ctas, shape.n_bits, coord.mma_n)
     n_rows = dense.Rows(n_batch, mma_n, shape.width, n_end, n_ctas, shape.m_bits, coord.mma_m)
@@ -125,6 +124,8 @@ def load_items(
     work, share = my_share(work, groups, shape, CFG)
     cursor = Cursor(gl.to_tensor(0), gl.to_tensor(1))  # At first, every stage counts as read.
     k_first, k_stride = ring.cluster_coord(shape).k * CFG.tile.k, CFG.tile.k << shape.k_bits
+    if CFG.meets_late:
+        gl.assume(share.items > 0)
     drives = ptx.warp_in_group() == 0 if CFG.gathered else True
     for index in range(share.items):
         item = my_item(work, shape, share, index, CFG)
@@ -132,6 +133,10 @@ def load_items(
         mma_m, mma_n = feeds_of(operands, shape, corner, CFG)
         rows = gather.rows_of(groups.tokens, corner.span, CFG) if CFG.gathered else None
         begin = item.k_begin
+        if CFG.meets_late:
+            a = mma_n if CFG.swap_ab else mma_m
+            ptx.compute_now((a.row, a.batch, a.ctas, a.tensor_map.to(gl.int32)))
+            ptx.compute_now((mma_m.landing_bytes + mma_n.landing_bytes,))
         if CFG.static_weights:
             if index == 0:
                 filled = gl.minimum(shape.stages, item.k_end - begin)
@@ -143,6 +148,8 @@ def load_items(
         elif CFG.settled:
             if index == 0:
                 prefetch(mma_m if CFG.swap_ab else mma_n, item, shape, CFG)
+                if CFG.meets_late:
+                    ptx.cluster_wait()
                 ptx.wait_for_previous_kernel()
         closing = item.k_end - gl.where(index == share.items - 1, shape.lead, 0)
         if CFG.static_weights:
@@ -177,12 +184,14 @@ def produce(
     shape: Shape,
     CFG: gl.constexpr,
 ) -> None:
-    ring.join_cluster(shape)
+    ptx.cluster_arrive()
     warp = ptx.warp_in_group()
     if CFG.grouped == "":
         for i in gl.static_range(len(sources)):
             if warp == 1:
                 scales.prefetch(sources[i], shape)
+    if warp > 0 or not CFG.meets_late:
+        ptx.cluster_wait()
     if CFG.static_weights and warp == 1:
         complete_early(operands, work, shape, CFG)
     if CFG.tile.smem_scales and warp >= 2:

@@ -37,6 +37,8 @@ class Shape(NamedTuple):
     m_bits: gl.tensor
     n_bits: gl.tensor
     k_bits: gl.tensor
+    m_ctas: gl.tensor  # those with the first CTA's rows of MMA-M, as in `dense.Rows`
+    n_ctas: gl.tensor
     last_ctas: gl.tensor  # how many of the CTAs along K have a part in the last step
     lead: gl.tensor  # steps that are still to be loaded when the next kernel may start
     prefetch_steps: gl.tensor  # of the weights, on their way while the kernel before ends
@@ -118,19 +120,14 @@ def set_up(shape: Shape, CFG: gl.constexpr) -> None:
     readers = (1 if CFG.tile.pingpong else CFG.tile.warpgroups) << shape.m_bits + shape.n_bits
     WRITERS: gl.constexpr = 1 + 128 * CFG.gathered
     warp, one = ptx.warp_in_group(), ptx.elected()
-    for first in gl.static_range(
-        0, EARLY + STAGES * CFG.static_weights + 8 * CFG.tile.smem_scales, 4
-    ):
-        count = WRITERS if first < EMPTY else readers if first < TURN else 1
-        count = 4 if CFG.tile.smem_scales and first == READ else count  # the warps of a group
+    for stage in range(warp, shape.stages, 4):
+        ptx.barrier_init(barrier_at(FULL + stage, CFG), WRITERS, one)
+        ptx.barrier_init(barrier_at(EMPTY + stage, CFG), readers, one)
+        if CFG.static_weights:
+            ptx.barrier_init(barrier_at(EARLY + stage, CFG), 1, one)
+    for first in gl.static_range(TURN, EARLY + 8 * CFG.tile.smem_scales, 4):
+        count = 4 if first == READ else 1  # the warps of a group
         ptx.barrier_init(barrier_at(first + warp, CFG), count, one)
-
-
-@gluon.jit
-def join_cluster(shape: Shape) -> None:
-    """No CTA may signal the barriers of another before they exist."""
-    if shape.m_bits + shape.n_bits + shape.k_bits > 0:
-        ptx.cluster_sync()
 
 
 @gluon.jit

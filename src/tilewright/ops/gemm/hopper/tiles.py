@@ -40,7 +40,7 @@ def origin(
 ) -> Corner:
     coord = ring.cluster_coord(shape)
     if groups is None:
-        batch, row, col = locate(work.grid, turn)
+        batch, row, col = locate(work.grid, turn, work.by)
         mma_m = (((col if CFG.swap_ab else row) << shape.m_bits) + coord.mma_m) * CFG.tile.rows
         mma_n = (((row if CFG.swap_ab else col) << shape.n_bits) + coord.mma_n) * shape.width
         return Corner(batch, mma_m, mma_n, Span(batch, 0, m, 0))

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from tilewright.device.arguments import Strides
 from tilewright.device.functions import device_function
-from tilewright.device.partition import Work
+from tilewright.device.partition import work_of
 from tilewright.ops.gemm.hopper import dense, fp8, groupwise, int8, mixed, smem_scales
 from tilewright.ops.gemm.hopper.gather import Scattered
 from tilewright.ops.gemm.hopper.kernel import tilewright_hopper_gemm
@@ -62,7 +62,7 @@ def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]
 
 def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
     m_bits, n_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
-    policy = load_policy(problem, tiling)
+    (along_m, along_n, _), policy = tiling.cluster, load_policy(problem, tiling)
     # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
     crowded = problem.dense and cfg.sharing and cfg.gated and cfg.aux
     return Shape(
@@ -73,6 +73,8 @@ def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
         m_bits,
         n_bits,
         k_bits,
+        m_ctas=sum(1 << i * along_m for i in range(along_n)) * (along_n > 1),
+        n_ctas=((1 << along_m) - 1) * (along_m > 1),
         last_ctas=(cdiv(problem.k, tiling.config.k) - 1) % tiling.cluster.k + 1,
         lead=policy.lead,
         prefetch_steps=policy.prefetches * policy.stride,
@@ -101,7 +103,7 @@ class HopperKernel:
             operands,
             tuple(source[2] for source in sources),
             arguments.result_of(problem),
-            Work(launch.grid, launch.partition),
+            work_of(launch.grid, launch.partition, not problem.grouping),
             _shape(in_words(problem), tiling, cfg),
             tl.constexpr(pipeline.multiply),
             tl.constexpr(device_function(problem.epilogue)),

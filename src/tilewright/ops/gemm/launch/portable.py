@@ -9,7 +9,7 @@ import triton.language as tl
 from tilewright.device.arguments import pointer_to, strides_of
 from tilewright.device.functions import device_function
 from tilewright.device.groups import Groups
-from tilewright.device.partition import Work
+from tilewright.device.partition import work_of
 from tilewright.ops.gemm.launch import arguments
 from tilewright.ops.gemm.plan.launches import Launch
 from tilewright.ops.gemm.plan.portable.dequant import dequants, sums_in_int32
@@ -73,7 +73,7 @@ class PortableKernel:
             pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
         parts = (*tiling.shape, tiling.num_accs, pipeline, device_function(problem.epilogue))
         constants = (*map(tl.constexpr, parts), problem.rounding and tl.constexpr(problem.rounding))
-        work = Work(launch.grid, launch.partition)
+        work = work_of(launch.grid, launch.partition, not problem.grouping)
         self.program = Program(
             tilewright_portable_gemm,
             (pointers, *arguments.stand_ins(launch)),

@@ -75,7 +75,7 @@ def tilewright_portable_gemm(
     for index in range(bound(share.items)):
         item = item_of(work, share, index, SHARING)
         if groups is None:
-            batch, row, col = locate(work.grid, item.tile)
+            batch, row, col = locate(work.grid, item.tile, work.by)
             block = Block(batch, row * TILE_M, col * TILE_N, rows, cols, result.m, result.n)
             a_rows = block.row + rows
         else:

@@ -76,6 +76,11 @@ class KernelConfig:
         return self.tile.cluster_split_k and not self.sharing
 
     @property
+    def meets_late(self) -> bool:
+        """Whether the loading warp finds its first tile while others set the barriers up."""
+        return not (self.grouped or self.static_weights or self.sharing)
+
+    @property
     def widths(self) -> range:
         widths = self.tile.widths
         step = max(widths.step, width_unit(self.n_along_k, self.gated))
