@@ -6,12 +6,21 @@ from typing import Any
 import triton.language as tl
 
 from tilewright.device.arguments import WORKSPACE
+from tilewright.device.partition import reciprocal
 from tilewright.formats.numbers import FORMATS, kernel_dtype
 from tilewright.ops.attention.plan.launches import Append, Decode, Prefill
 from tilewright.ops.attention.plan.problem import Problem, Tensors, View, width_of
 from tilewright.ops.attention.plan.tilings import stages_of
 from tilewright.ops.attention.portable.append import tilewright_append
-from tilewright.ops.attention.portable.arguments import Cache, Call, Head, Rotary, Scoring, Split
+from tilewright.ops.attention.portable.arguments import (
+    Cache,
+    Call,
+    Head,
+    Reciprocals,
+    Rotary,
+    Scoring,
+    Split,
+)
 from tilewright.ops.attention.portable.decode import tilewright_decode
 from tilewright.ops.attention.portable.prefill import tilewright_prefill
 from tilewright.planning.matrix import VECTOR_BYTES
@@ -98,7 +107,7 @@ def call_of(problem: Problem, views: Tensors, target: Target) -> Call:
     )
 
 
-def _kernel_of(launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]:
+def _kernel_of(problem: Problem, launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]:
     """With the arguments that are its own."""
     if isinstance(launch, Append):
         heads = map(tl.constexpr, (launch.tiling.kv_heads, launch.heads))
@@ -107,10 +116,12 @@ def _kernel_of(launch: Append | Prefill | Decode) -> tuple[Any, tuple[Any, ...]]
     if isinstance(launch, Prefill):
         return tilewright_prefill, (launch.decoded, *map(tl.constexpr, sides))
     partials = (launch.partial_rows, launch.partial_floats, launch.merged)
-    constants = map(tl.constexpr, (*sides, launch.scan, launch.appended, *partials))
+    reading = (launch.scan, launch.scans_again, launch.appended)
+    constants = map(tl.constexpr, (*sides, *reading, *partials))
     invariant = (launch.segments, launch.slots, launch.most_queries)
     shares = (launch.lanes, launch.workers, launch.each, launch.least_blocks, launch.brief)
-    return tilewright_decode, (Split(*invariant, *shares, *constants),)
+    by = Reciprocals(*map(reciprocal, (problem.kv_heads, *shares[:3])))
+    return tilewright_decode, (Split(*invariant, *shares, by, *constants),)
 
 
 def picked(tensors: list[Any], places: list[int], gpu: int | None) -> tuple[Any, ...]:
@@ -137,7 +148,7 @@ class Kernel:
             options["num_stages"] = stages_of(launch.tiling, problem, target)
             if launch.tiling.registers:
                 options["maxnreg"] = launch.tiling.registers
-        views, (kernel, own) = problem.views._replace(**dropped), _kernel_of(launch)
+        views, (kernel, own) = problem.views._replace(**dropped), _kernel_of(problem, launch)
         stand_ins = (pointers_of(views), 0, *[WORKSPACE] * isinstance(launch, Decode))
         kept = (call_of(problem, views, target), *own)
         self.places = [i for i, view in enumerate(views) if view]

@@ -56,6 +56,10 @@ class Decode(NamedTuple):
         return self.lanes * self.workers
 
     @property
+    def scans_again(self) -> bool:
+        return self.scan == SCANS[-1]
+
+    @property
     def workspace_floats(self) -> int:
         return self.partials * self.partial_floats
 

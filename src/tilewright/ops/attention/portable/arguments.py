@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from tilewright.device.partition import Reciprocal
 from tilewright.ops.attention.plan.problem import Tensors
 
 
@@ -69,6 +70,13 @@ class Call(NamedTuple):
     reading: tl.constexpr
 
 
+class Reciprocals(NamedTuple):
+    kv_heads: Reciprocal
+    lanes: Reciprocal
+    workers: Reciprocal
+    each: Reciprocal
+
+
 class Split(NamedTuple):
     """How decoding shares out the keys. The first three are only for `batch_invariant`."""
 
@@ -80,9 +88,11 @@ class Split(NamedTuple):
     each: tl.tensor  # that each sequence may have to itself, or 0
     least_blocks: tl.tensor  # that a worker takes
     brief: tl.tensor  # the largest quota with which the next kernel starts before this one's wait
+    by: Reciprocals
     rows: tl.constexpr  # of a tile
     keys: tl.constexpr  # of a block
     scan: tl.constexpr  # sequences whose lengths are read at a time
+    scans_again: tl.constexpr  # whether the batch may have more
     appended: tl.constexpr  # tokens that are written at a time
     partial_rows: tl.constexpr
     partial_floats: tl.constexpr

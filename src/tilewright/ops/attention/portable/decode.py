@@ -14,15 +14,23 @@ import triton
 import triton.language as tl
 
 from tilewright.device.partition import divide
-from tilewright.device.pdl import await_inputs, let_next_start, prefetch_rows
+from tilewright.device.pdl import let_next_start, prefetch_rows
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call, Split
 from tilewright.ops.attention.portable.cache import prefetch, slots_of
 from tilewright.ops.attention.portable.invariant import work_by_segments
 from tilewright.ops.attention.portable.merge import Team
-from tilewright.ops.attention.portable.queries import Tile, settle_packing
+from tilewright.ops.attention.portable.queries import Tile
 from tilewright.ops.attention.portable.sequences import sequence_of
-from tilewright.ops.attention.portable.stretches import LEAD, blocks_of, run_piece, stretch_of
+from tilewright.ops.attention.portable.stretches import (
+    LEAD,
+    Stretch,
+    awaited,
+    blocks_of,
+    lane_of,
+    run_piece,
+    stretch_of,
+)
 
 
 @triton.jit
@@ -34,39 +42,45 @@ def _work(
     split: Split,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    # The heads of a token lie side by side, so programs side by side take the same blocks.
-    worker, lane = divide(tl.program_id(0), split.lanes)
-    number, kv_head = divide(lane, call.kv_heads)
+    worker, lane, number, kv_head = lane_of(call, split)
     partials = workspace[0] + (2 * lane * split.workers).to(tl.int64) * split.partial_floats
     counters = workspace[1] + lane * split.workers
-    quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
+    # The wait is inside the loop, so that all that the compiler lifts out of that precedes it.
+    quota, step, last_step, index, start = Stretch(
+        lane * 0, -1 + lane * 0, lane * 0, lane * 0, lane * 0
+    )
     while step < last_step:
-        tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
-        first, count = blocks_of(at, split, tile.sequence)
-        blocks = (first + step - start, first + tl.minimum(last_step - start, count))
-        leader, last = divide(start, quota)[0], divide(start + count - 1, quota)[0]
-        # A worker has two slots: for the tail of one sequence, and for the head of another.
-        slots = partials + leader * split.partial_floats
-        team = Team(slots, counters + leader, last + 1 - leader, split.workers)
-        closing = last_step - step - LEAD
-        run_piece(
-            at, call, split, tile, blocks, team, worker - leader, closing if DEPENDENT else None
-        )
-        index, start = index + 1, start + count
-        step = start
+        if step < 0:
+            quota, step, last_step, index, start = awaited(
+                at, length, call, split, worker, DEPENDENT
+            )
+        if step < last_step:
+            tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
+            first, count = blocks_of(at, split, tile.sequence)
+            blocks = (first + step - start, first + tl.minimum(last_step - start, count))
+            leader, last = divide(start, quota)[0], divide(start + count - 1, quota)[0]
+            # A worker has two slots: for the tail of one sequence, and for the head of another.
+            slots = partials + leader * split.partial_floats
+            team = Team(slots, counters + leader, last + 1 - leader, split.workers)
+            closing = last_step - step - LEAD
+            run_piece(
+                at, call, split, tile, blocks, team, worker - leader, closing if DEPENDENT else None
+            )
+            index, start = index + 1, start + count
+            step = start
 
 
 @triton.jit
 def _prefetch(at: Tensors, length: tl.tensor, call: Call, split: Split) -> None:
     """The worker's first block and its rotation. The lengths may yet change, so it is a guess."""
-    worker, lane = divide(tl.program_id(0), split.lanes)
+    worker, _, _, kv_head = lane_of(call, split)
     quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
     let_next_start(quota <= split.brief)
     sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
     block = blocks_of(at, split, sequence)[0] + step - start
     position = block * split.keys + tl.arange(0, split.keys)
     slots = slots_of(at, call, sequence, position, (position >= 0) & (step < last_step))
-    prefetch(at, call, slots, divide(lane, call.kv_heads)[1])
+    prefetch(at, call, slots, kv_head)
     if call.rotary.pairs > 0:
         row, known = sequence.past.to(tl.int64), sequence.past.to(tl.uint32) < call.rotary.positions
         cos, sin = at.cos + row * call.strides.cos[0], at.sin + row * call.strides.sin[0]
@@ -85,9 +99,7 @@ def tilewright_decode(
 ) -> None:
     if DEPENDENT:  # L1 must not keep what is read before the wait.
         _prefetch(at, length, Call(*call[:-1], tl.constexpr(".cg")), split)
-    await_inputs(DEPENDENT, "later")
-    if at.starts is None or settle_packing(at, call):
-        if split.segments is None:
-            _work(at, length, workspace, call, split, DEPENDENT)
-        else:
-            work_by_segments(at, length, workspace, call, split, DEPENDENT)
+    if split.segments is None:
+        _work(at, length, workspace, call, split, DEPENDENT)
+    else:
+        work_by_segments(at, length, workspace, call, split, DEPENDENT)

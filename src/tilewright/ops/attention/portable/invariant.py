@@ -18,7 +18,7 @@ from tilewright.ops.attention.portable.arguments import Call, Split
 from tilewright.ops.attention.portable.merge import Team
 from tilewright.ops.attention.portable.queries import Tile
 from tilewright.ops.attention.portable.sequences import sequence_of
-from tilewright.ops.attention.portable.stretches import LEAD, blocks_of, run_piece, stretch_of
+from tilewright.ops.attention.portable.stretches import LEAD, awaited, blocks_of, lane_of, run_piece
 
 
 @triton.jit
@@ -43,9 +43,8 @@ def work_by_segments(
     split: Split,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    worker, lane = divide(tl.program_id(0), split.lanes)
-    number, kv_head = divide(lane, call.kv_heads)
-    quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
+    worker, lane, number, kv_head = lane_of(call, split)
+    quota, step, last_step, index, start = awaited(at, length, call, split, worker, DEPENDENT)
     while step < last_step:
         tile = Tile(sequence_of(at, length, call, index), kv_head, number * split.rows)
         first, count = blocks_of(at, split, tile.sequence)

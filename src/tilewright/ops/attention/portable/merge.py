@@ -62,11 +62,12 @@ def merge(team: Team, split: Split, WIDTH: tl.constexpr) -> Softmax:
         left, new_max = count - done + tl.zeros_like(row), row_max
         # Other SMs wrote these, so they are read past L1. All arithmetic needs the last loads,
         # or else ptxas would put some of it, with its waits, between them.
+        first, others = _slot(team, done, FLOATS), team.partials + done * FLOATS
         for i in tl.static_range(AT_ONCE):
-            pointers = _slot(team, done + i, FLOATS) + row * WIDTH + channel
+            pointers = (others if i else first) + (row * WIDTH + channel) + i * FLOATS
             means += (tl.load(pointers, left > i, 0.0, cache_modifier=".cg"),)
         for i in tl.static_range(AT_ONCE):
-            pointers = _slot(team, done + i, FLOATS) + ROWS * WIDTH + row
+            pointers = (others if i else first) + row + (ROWS * WIDTH + i * FLOATS)
             lses += (tl.load(pointers, left > i, float("-inf"), cache_modifier=".cg"),)
             new_max = tl.maximum(new_max, lses[i])
         for i in tl.static_range(AT_ONCE):

@@ -6,12 +6,19 @@ import triton
 import triton.language as tl
 
 from tilewright.device.partition import divide
+from tilewright.device.pdl import await_inputs
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call, Split
 from tilewright.ops.attention.portable.cache import lists_bad_page, slots_of, write
 from tilewright.ops.attention.portable.heads import fetch, load_heads, offset_of, turn
 from tilewright.ops.attention.portable.merge import Team, arrive, merge
-from tilewright.ops.attention.portable.queries import Tile, fetch_queries, finish, turn_queries
+from tilewright.ops.attention.portable.queries import (
+    Tile,
+    fetch_queries,
+    finish,
+    settle_packing,
+    turn_queries,
+)
 from tilewright.ops.attention.portable.sequences import Sequence, sequence_of
 from tilewright.ops.attention.portable.softmax import attend
 from tilewright.runtime.triton.interpreter import bound
@@ -30,6 +37,17 @@ class Stretch(NamedTuple):
     stop: tl.tensor
     sequence: tl.tensor  # in which the first lies
     start: tl.tensor  # the step at which that one starts
+
+
+@triton.jit
+def lane_of(call: Call, split: Split) -> tl.tuple:
+    """This program's worker and lane, and the lane's tile and KV head.
+
+    The heads of a token lie side by side, so programs side by side take the same blocks.
+    """
+    worker, lane = divide(tl.program_id(0), split.lanes, split.by.lanes)
+    number, kv_head = divide(lane, call.kv_heads, split.by.kv_heads)
+    return worker, lane, number, kv_head
 
 
 @triton.jit
@@ -58,13 +76,14 @@ def _block_counts(
 @triton.jit
 def _quota(at: Tensors, length: tl.tensor, call: Call, split: Split) -> tl.tuple:
     """The blocks of one worker, of all, and at least those of the longest sequence."""
-    counts = tl.zeros([split.scan], tl.int32)
-    for chunk in range(0, bound(call.batch), split.scan):
-        counts += _block_counts(at, length, call, split, chunk)
+    counts = _block_counts(at, length, call, split, 0)
+    if split.scans_again:
+        for chunk in range(split.scan, bound(call.batch), split.scan):
+            counts += _block_counts(at, length, call, split, chunk)
     total = tl.sum(counts)
     # A round of merging takes about as long as a block. At this quota there are as many of each.
     balanced = tl.sqrt(total.to(tl.float32) / (call.batch * split.merged)).to(tl.int32)
-    even = divide(total + split.workers - 1, split.workers)[0]
+    even = divide(total + split.workers - 1, split.workers, split.by.workers)[0]
     return tl.maximum(even, tl.maximum(balanced, split.least_blocks)), total, tl.max(counts)
 
 
@@ -75,7 +94,7 @@ def _find(
     """The sequence in which the `step`th of all blocks lies, and the step at which that starts."""
     index, start, passed = step * 0, step * 0, step * 0
     if split.scan > 1:
-        for chunk in range(0, bound(call.batch), split.scan):
+        for chunk in range(0, bound(call.batch) if split.scans_again else 1, split.scan):
             counts = _block_counts(at, length, call, split, chunk)
             before = passed + tl.cumsum(counts, 0) <= step
             index += tl.sum(before.to(tl.int32))
@@ -91,16 +110,33 @@ def stretch_of(
     """Sequences that are nearly as long as each other get workers of their own."""
     quota, total, longest = _quota(at, length, call, split)
     each = tl.maximum(split.each, 1)
-    padded = tl.maximum(divide(longest + each - 1, each)[0], quota)
+    padded = tl.maximum(divide(longest + each - 1, each, split.by.each)[0], quota)
     padded = tl.where(longest <= padded + MERGING, longest, padded)
     if (split.each > 0) & (padded <= quota + SECOND_PIECE):
-        quota, index = padded, divide(worker, each)[0]
+        quota, index = padded, divide(worker, each, split.by.each)[0]
         start, sequence = index * each * quota, tl.minimum(index, call.batch - 1)
         count = blocks_of(at, split, sequence_of(at, length, call, sequence))[1]
         total = tl.where(index < call.batch, start + count, 0)
     else:
         index, start = _find(at, length, call, split, worker * quota)
     return Stretch(quota, worker * quota, tl.minimum(worker * quota + quota, total), index, start)
+
+
+@triton.jit
+def awaited(
+    at: Tensors,
+    length: tl.tensor,
+    call: Call,
+    split: Split,
+    worker: tl.tensor,
+    DEPENDENT: tl.constexpr,
+) -> Stretch:
+    """Once the kernel before has ended. It is empty where packed sequences cannot be trusted."""
+    await_inputs(DEPENDENT, "later")
+    quota, step, stop, index, start = stretch_of(at, length, call, split, worker)
+    if at.starts is not None:
+        stop = tl.where(settle_packing(at, call), stop, step)
+    return Stretch(quota, step, stop, index, start)
 
 
 @triton.jit
@@ -124,6 +160,13 @@ def _append(
 
 
 @triton.jit
+def _repeated(q: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Up to a whole tile, whose further rows are never stored."""
+    copies = tl.broadcast_to(q[None, :, :], [ROWS // q.shape[0], q.shape[0], q.shape[1]])
+    return tl.reshape(copies, [ROWS, q.shape[1]])
+
+
+@triton.jit
 def run_piece(
     at: Tensors,
     call: Call,
@@ -134,12 +177,12 @@ def run_piece(
     rank: tl.tensor,
     closing: tl.tensor | None,
 ) -> None:
-    sequence, unturned = tile.sequence, fetch_queries(at, call, tile, split.rows)
+    sequence, unturned = tile.sequence, fetch_queries(at, call, tile, split.partial_rows)
     begin, stop = blocks[0] * split.keys, tl.minimum(blocks[1] * split.keys, sequence.stop)
     if at.k is not None:
         _append(at, call, tile, begin, stop, split.appended)
-    bad_page = lists_bad_page(at, call, sequence, tl.maximum(begin, sequence.begin), stop)
-    q = turn_queries(at, call, unturned)
+    bad_page = lists_bad_page(at, call, sequence, tl.maximum(begin, sequence.begin), stop, 32)
+    q = [_repeated(part, split.rows) for part in turn_queries(at, call, unturned)]
     state = attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys, closing)
     if team.size == 1:
         finish(at, call, tile, state)
