@@ -50,6 +50,11 @@ def list_tiles(table: tl.tensor, height: tl.tensor, starts: tl.tensor, counts: t
 
 
 @triton.jit
+def bounds_of(ends: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
+
+
+@triton.jit
 def counted(work: Work, groups: Groups) -> Work:
     """With the tiles that the routing has really made."""
     if groups.experts is None:

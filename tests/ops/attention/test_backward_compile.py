@@ -36,7 +36,8 @@ def test_a_step_spills_nothing_and_waits_only_for_its_scores(elsewhere, shape):
     for (tiling, smem_bytes, code), wanted in zip(compiled, planned, strict=True):
         assert tiling == wanted and tiling.per_sm * smem_bytes <= TARGETS["h100"].smem_bytes
         loop = last_loop(code)
-        assert "LDGSTS.E.BYPASS.128" in loop and not re.search("LDL|STL|STS[M. ](?!E)", loop)
+        assert ("UTMALDG" if tiling.by_tma else "LDGSTS.E.BYPASS.128") in loop
+        assert not re.search("LDL|STL|STS[M. ](?!E)", loop)
         assert loop.count("WARPGROUP.DEPBAR") == 2  # With more, ptxas has serialized the products.
 
 

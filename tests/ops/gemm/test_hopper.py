@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -17,8 +18,13 @@ from mixtures import Mixture, by_token
 
 import tilewright as tw
 from tilewright.formats.numbers import FORMATS
+from tilewright.ops.gemm.launch import geometries
 from tilewright.ops.gemm.plan import grouped
-from tilewright.ops.gemm.plan.hopper import candidates, choice
+from tilewright.ops.gemm.plan.hopper import candidates, choice, ragged
+from tilewright.ops.grouped.products import weight_gradient
+from tilewright.ops.grouped.reference import Rows
+from tilewright.ops.moe.api import Options, run
+from tilewright.ops.moe.checks import Tensors
 
 
 @pytest.mark.parametrize("kernel", candidates.ALL_KERNELS, ids=name_of)
@@ -174,6 +180,84 @@ def test_quantized_weights(hopper, force, config, pairing):  # noqa: F811
             expected = torch.sub(*expected.chunk(2, -1))
         y = hopper.linear(x, tw.prepack(weight) if turn % 4 else weight, **options)
         assert torch.equal(y, expected.to(dtype)), (m, n, k, picks[-1])
+
+
+@pytest.mark.parametrize("config", range(len(candidates.MIXED_CONFIGS)))
+def test_mxfp4_takes_every_exponent(hopper, force, config):  # noqa: F811
+    """Each row of `x` picks one weight, and every scale lies beside larger and smaller ones."""
+    picks = force((replace(candidates.MIXED_CONFIGS[config], code_bits=4), True))
+    x, codes = (
+        torch.eye(512, device="cuda").bfloat16(),
+        coded(hopper, (272, 512), MIXED["mxfp4"][1]),
+    )
+    exponents = torch.randint(8, 253, (272, 16), generator=hopper.generator).byte().cuda()
+    exponents[64:192] = exponents[64:192].clamp(max=128)  # Some warps have none past 2.
+    exponents[100, 3], exponents[5, 9] = 129, 255
+    scale = exponents.view(torch.float8_e8m0fnu)
+    weight = tw.Quantized(codes.qdata, scale, block=(1, 32), format="mxfp4")
+    expected = values_of(weight).T.bfloat16()
+    expected[:, 5] = torch.nan
+    for one in (weight, tw.prepack(weight)) * 4:
+        y = hopper.linear(x, one)
+        torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True, msg=str(picks[-1]))
+
+
+RIDERS = {
+    "int4": (("int4", (1, 128)), torch.bfloat16),
+    "int4 with zeros": (("int4", (1, 64), torch.uint8), torch.bfloat16),
+    "mxfp4": (("mxfp4", (1, 32)), torch.float8_e8m0fnu),
+    "nvfp4": (("nvfp4", (1, 16)), torch.float32),
+}
+
+
+@pytest.mark.parametrize("weights", RIDERS)
+@pytest.mark.parametrize("tokens, interleaved", [(24, False), (24, True), (300, True)])
+def test_scales_come_with_their_stage(hopper, monkeypatch, weights, tokens, interleaved):
+    mixture, loaded = Mixture.on(hopper, monkeypatch), []
+    monkeypatch.setattr(
+        geometries, "_rider", lambda *a, real=geometries._rider: loaded.append(a) or real(*a)
+    )
+    arguments = mixture.arguments(tokens, 4, 2, 1184, 416)
+    for name in ("gate_up", "down"):
+        arguments[name] = tw.prepack(coded(hopper, arguments[name].shape, *RIDERS[weights]))
+    activation = arguments["activation"] = lambda gate, up: (gate - up).clamp(-9, 9)
+    values = values_of(arguments["gate_up"])
+    values = torch.cat([values[:, ::2], values[:, 1::2]], 1) if interleaved else values
+    expected = by_token(**arguments | {"gate_up": values}, rounding=torch.bfloat16).bfloat16()
+    tensors = Tensors(**{name: t for name, t in arguments.items() if name in Tensors._fields})
+    y = run(tensors, Options(activation, interleaved=interleaved))
+    error = (y - expected).float().norm(dim=1)
+    assert (error <= 2**-9 * expected.float().norm(dim=1)).all()
+    assert hopper.ran == ["hopper"] * 2 and (loaded or tokens > 24)
+
+
+@pytest.mark.parametrize("gathers", [(False, False), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize("kernel", ragged.KERNELS, ids=lambda kernel: str(kernel[0].rows))
+def test_sums_over_each_groups_rows(hopper, monkeypatch, kernel, gathers):
+    """One group holds NaN, which must reach neither its neighbours nor the empty one after it."""
+    ends = torch.tensor([0, 1, 70, 70, 134, 700, 705, 705, *range(710, 1000, 13)]).int().cuda()
+    plan_anew(monkeypatch)
+    rng, options, picks = random.Random(0), ragged.options, []
+    monkeypatch.setattr(ragged, "KERNELS", (kernel,))
+    monkeypatch.setattr(
+        ragged, "options", lambda *a: picks.append(rng.choice(options(*a))) or picks[-1:]
+    )
+    for m, n in [(8, 8), (200, 72), (584, 840)] * 4:
+        sides = [hopper.integers(1010, width) for width in (m, n)]
+        for side in sides:
+            side[1:70], side[int(ends[-1]) :] = torch.nan, torch.nan
+        spans = pairwise([0, *ends.tolist()])
+        expected = torch.stack([exact(*(x[a:b].T for x in sides)) for a, b in spans]).bfloat16()
+        order = torch.randperm(1010, generator=hopper.generator).cuda()
+        rows = [
+            Rows(x[order.argsort()], order.int()) if gathered else Rows(x)
+            for x, gathered in zip(sides, gathers, strict=True)
+        ]
+        got = weight_gradient(*rows, ends, torch.bfloat16)
+        torch.testing.assert_close(
+            got, expected, rtol=0, atol=0, equal_nan=True, msg=str(picks[-1])
+        )
+    assert hopper.ran == ["hopper"] * 12
 
 
 EXPERTS = {

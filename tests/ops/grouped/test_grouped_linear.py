@@ -66,7 +66,7 @@ def test_groups_of_any_size_and_their_gradients(way, ends, rows, n, k):
     arguments["x"][last:], upstream[last:] = torch.nan, torch.nan
     with in_poison(), launching(way):
         got = gradients(tw.grouped_linear, arguments, upstream)
-    assert way.ran == [way.name] * 2 or way.name == "reference"
+    assert way.ran == [way.name] * (2 + (way.name == "hopper")) or way.name == "reference"
     for name, t in got.items():
         assert torch.equal(t, expected[name].bfloat16()), name
 
@@ -81,7 +81,7 @@ def test_large_tiles(kernels, monkeypatch, rows, dtype):
     expected = gradients(by_group, in_float64(arguments), upstream)
     with in_poison():
         got = gradients(tw.grouped_linear, arguments, upstream)
-    assert kernels.ran == [kernels.name] * 2
+    assert kernels.ran == [kernels.name] * (2 + (kernels.name == "hopper"))
     assert [name for name, t in got.items() if not torch.equal(t, expected[name].to(dtype))] == []
 
 

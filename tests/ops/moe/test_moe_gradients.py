@@ -84,7 +84,7 @@ def way(backend, monkeypatch):
 )
 def test_all_six_gradients(way, sizes):
     got = check(way, arguments_of(way, *sizes))
-    assert way.name == "reference" or len(way.ran) == 4
+    assert way.name == "reference" or len(way.ran) == (6 if way.name == "hopper" else 4)
     assert not any(got[name][-1].any() for name in TRAINED if name not in ("x", "topk_weights"))
 
 

@@ -11,7 +11,7 @@ pytestmark = needs_triton
 offline_training = pytest.importorskip("offline_training")
 SORT, PRODUCT = ["count_pairs", "sort_pairs"], ["list_groups", "hopper_gemm"]
 FORWARD = [*SORT, *PRODUCT, "activate", *PRODUCT, "combine"]
-BACKWARD = [*SORT, *PRODUCT, "activate_backward", "weight_gradient", *PRODUCT, "combine"]
+BACKWARD = [*SORT, *PRODUCT, "activate_backward", "hopper_gemm", *PRODUCT, "combine"]
 
 
 @needs_gluon
@@ -20,7 +20,10 @@ BACKWARD = [*SORT, *PRODUCT, "activate_backward", "weight_gradient", *PRODUCT, "
 )
 def test_a_step_on_an_h100(elsewhere, sizes):
     kernels = elsewhere(offline_training.experts_step, "h100", sizes)
-    assert [k.name for k in kernels] == [*FORWARD, *BACKWARD, "weight_gradient"]
+    assert [k.name for k in kernels] == [*FORWARD, *BACKWARD, "hopper_gemm"]
+    for gradient in (kernels[-5], kernels[-1]):  # Serialized, each product would have a wait.
+        assert 4 * gradient.code.count("WARPGROUP.DEPBAR") <= gradient.code.count("HGMMA")
+        assert "LDGSTS.E.BYPASS.128" in gradient.code
     for name, smem_bytes, _, spilled_bytes, code, functions in kernels:
         assert smem_bytes <= TARGETS["h100"].smem_bytes, name
         assert spilled_bytes <= 32 * (name == "hopper_gemm"), (
@@ -30,9 +33,6 @@ def test_a_step_on_an_h100(elsewhere, sizes):
             assert "LDG.E.128" in code and "LDG.E.U16" not in code
         if name == "activate_backward":  # The value and its two slopes are three functions.
             assert functions == 3
-        if name == "weight_gradient":  # It waits once in a step and once at the end.
-            assert code.count("WARPGROUP.DEPBAR") == 2 and "LDGSTS.E.BYPASS.128" in code
-            assert sizes[0] > 1024 or 2 * (smem_bytes + 1024) <= TARGETS["h100"].smem_bytes
 
 
 @pytest.mark.exhaustive

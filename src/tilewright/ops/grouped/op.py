@@ -17,7 +17,7 @@ from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.grouped import reference
 from tilewright.ops.grouped.checks import GroupedKey, check
-from tilewright.ops.grouped.plan import problem_of
+from tilewright.ops.grouped.plan import problem_of, ragged_launch
 from tilewright.ops.grouped.reference import Rows
 from tilewright.planning.matrix import VECTOR_BYTES, Matrix
 
@@ -89,9 +89,17 @@ class WeightGradient(Op):
 
         if not all(self.out.shape):
             return lambda *_: self.out.empty()
+        if launch := ragged_launch(self.problem, self.gathers, self.target):
+            self.launcher = Launcher(launch, self.gpu)
+            return self._launch_gemm
         place = (self.target, self.gpu)
         self.program = weight_gradient(self.problem, self.layouts, self.gathers, *place)
         return self._launch
+
+    def _launch_gemm(self, left: Rows, right: Rows, ends: Tensor, stream: int) -> Tensor:
+        (a, b), out = (right, left) if self.gathers[1] else (left, right), self.out.empty()
+        self.launcher([a.matrix, b.matrix, out, ends, a.tokens], (), None, stream)
+        return out
 
     def _launch(self, left: Rows, right: Rows, ends: Tensor, stream: int) -> Tensor:
         self.program((tuple(left), tuple(right), ends, out := self.out.empty()), stream)

@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from tilewright.core.layouts import Layout, fold, matrix_of
 from tilewright.core.operands import QuantKey
-from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping
+from tilewright.ops.gemm.plan.hopper import ragged
+from tilewright.ops.gemm.plan.launches import Launch, launch_of
+from tilewright.ops.gemm.plan.problem import GemmProblem, Grouping, RaggedK
 from tilewright.ops.grouped.checks import GroupedKey
 from tilewright.planning.matrix import LINE_BYTES, VECTOR_BYTES, Matrix, QuantLayout, Tile
 from tilewright.planning.targets import Target
@@ -43,8 +45,19 @@ def problem_of(key: GroupedKey, result: Layout) -> GemmProblem:
     )
 
 
+def ragged_launch(
+    problem: GemmProblem, gathers: tuple[bool, bool], target: Target
+) -> Launch | None:
+    """A weight's gradient in the Hopper family, if that takes it. A gathered operand is `a`."""
+    batch, m, n, rows, a, b, out = problem[:7]
+    if gathers[1]:
+        problem = GemmProblem(batch, n, m, rows, b, a, out._replace(row_stride=1, col_stride=n))
+    found = ragged.options(problem._replace(ragged=RaggedK(any(gathers))), target)
+    return launch_of(min(found, key=lambda x: x.us), target) if found and not all(gathers) else None
+
+
 class Tiling(NamedTuple):
-    """Of a weight's gradient. Its K runs along a group's rows."""
+    """Of a weight's gradient in the portable family. Its K runs along a group's rows."""
 
     tile: Tile
     warps: int

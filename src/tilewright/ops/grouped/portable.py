@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from tilewright.device.arguments import Strides
-from tilewright.device.groups import list_tiles
+from tilewright.device.groups import bounds_of, list_tiles
 from tilewright.device.partition import divide, locate
 from tilewright.device.pdl import await_inputs
 from tilewright.planning.schedules import Grid
@@ -58,11 +58,6 @@ class Side(NamedTuple):
 
     width: tl.tensor
     strides: Strides
-
-
-@triton.jit
-def bounds_of(ends: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.load(ends + group - 1, group > 0, 0), tl.load(ends + group)
 
 
 @triton.jit

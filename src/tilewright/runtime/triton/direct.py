@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
+import torch
 from triton import knobs
 from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 from triton.compiler.compiler import LazyDict
 
+from tilewright.runtime.memory import empty_on_gpu
 from tilewright.runtime.triton.driver import NO_HOOKS, hooked, utils
 
 Direct = Callable[[tuple[Any, ...], int], None]  # It takes a call's arguments and a stream.
@@ -37,6 +39,7 @@ def direct(
     grid: int,
     size: tuple[int, int, int],
     dependent: bool,
+    scratch_bytes: int = 0,
 ) -> Direct:
     """Launches a loaded `function` with each call's arguments, and then those that are `kept`.
 
@@ -45,6 +48,7 @@ def direct(
     Args:
         size: The warps, the CTAs of a cluster, and the bytes of shared memory.
         dependent: Whether it may start before the kernel ahead of it ends.
+        scratch_bytes: Of each program, for the TMA descriptors that it makes.
     """
     first_kept, run = len(types) - len(kept), utils().launch
     annotations, signature = _reading(types[:first_kept], types[first_kept:])
@@ -55,9 +59,10 @@ def direct(
         if hooked():
             told = LazyDict({"name": name, "function": function, "stream": stream})
             hooks = (told, knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook)
+        room = empty_on_gpu((grid * scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
         run(
             grid, 1, 1, stream, function, cooperative, dependent, size,
-            *hooks, None, None,  # no scratch memory
+            *hooks, None if room is None else room.data_ptr(), None,
             annotations, signature, fresh + flat,
         )  # fmt: skip
 

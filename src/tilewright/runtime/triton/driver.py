@@ -39,7 +39,7 @@ def max_clusters(function: int, ctas: int, smem_bytes: int, most_smem_bytes: int
     return count
 
 
-def tensor_map(address: int, box: tuple[int, ...], sizes: Any, strides: Any) -> Any:
+def tensor_map(address: int, box: tuple[int, ...], sizes: Any, strides: Any, swizzled: bool) -> Any:
     """A TMA descriptor of 16-bit words."""
-    swizzle = SWIZZLES[box[-1] * 2]
+    swizzle = SWIZZLES[box[-1] * 2 if swizzled else 16]
     return utils().fill_tma_descriptor_tiled(address, swizzle, 2, UINT16, box, sizes, strides, 0)

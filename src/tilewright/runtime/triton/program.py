@@ -56,11 +56,12 @@ class Program:
         compiled, kept, grid = self.compiled, self.kept, self.grid
         compiled[grid]  # This loads it onto the current device.
         function, size, facts = compiled.function, compiled.packed_metadata, compiled.metadata
-        if self.beside_hopper and not (facts.global_scratch_size or facts.profile_scratch_size):
+        if self.beside_hopper and not facts.profile_scratch_size:
             from tilewright.runtime.triton.direct import direct
 
             types = tuple(compiled.src.signature.values())
-            return direct(compiled.name, function, types, kept, grid[0], size, facts.launch_pdl)
+            rest = (size, facts.launch_pdl, facts.global_scratch_size)
+            return direct(compiled.name, function, types, kept, grid[0], *rest)
         run, how = compiled.run, (function, size, *NO_HOOKS)
 
         def launch(fresh: tuple[Any, ...], stream: int) -> None:

@@ -17,9 +17,13 @@ class Geometry:
     strides: tuple[int, ...]
     boxes: tuple[tuple[int, ...], ...]
     lead_bytes: int = 0  # how far before the tensor's first element its origin lies
+    swizzled: bool = True
 
 
 @lru_cache(maxsize=16384)
 def tensor_maps(address: int, geometry: Geometry) -> tuple[tuple[Any, int, int], ...]:
-    origin, sizes, strides = address - geometry.lead_bytes, geometry.sizes, geometry.strides
-    return tuple((driver.tensor_map(origin, box, sizes, strides), 0, 0) for box in geometry.boxes)
+    origin, how = (
+        address - geometry.lead_bytes,
+        (geometry.sizes, geometry.strides, geometry.swizzled),
+    )
+    return tuple((driver.tensor_map(origin, box, *how), 0, 0) for box in geometry.boxes)

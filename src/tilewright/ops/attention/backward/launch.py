@@ -64,9 +64,9 @@ class Kernel:
         self.layouts, named = layouts, layouts._asdict().items()
         stand_ins = pointers_of(problem.views), Gradients(*(x and _pointer(n, x) for n, x in named))
         strides = Gradients(*(x and _strides(x, n != "q") for n, x in list(named)[:3]))
-        kernel, order_of, own = _kernel_of(problem, layouts, target)
+        kernel, order_of, own = _kernel_of(problem, layouts, tiling.by_tma, target)
         for self.tiling in plan.shrinking(tiling):
-            held, block, warps, stages, _, registers = self.tiling
+            held, block, warps, stages, _, registers, _ = self.tiling
             order = order_of(self.tiling)
             kept = (_call(problem, target), strides, order, *map(tl.constexpr, (held, block, *own)))
             options = {"num_warps": warps, "num_stages": stages}
@@ -87,7 +87,7 @@ class Kernel:
 
 
 def _kernel_of(
-    problem: Problem, layouts: Gradients, target: Target
+    problem: Problem, layouts: Gradients, by_tma: bool, target: Target
 ) -> tuple[Any, Callable[[Tiling], Order], tuple[int, ...]]:
     """With its order under a tiling, and the constants that are its own."""
     if layouts.q:
@@ -97,7 +97,7 @@ def _kernel_of(
     return (
         tilewright_attention_dkv,
         lambda x: plan.key_order(problem, splits, x, target),
-        (members,),
+        (members, by_tma),
     )
 
 
@@ -107,6 +107,8 @@ def kernels_of(
     """They run in this order, since the first stores what the others need of each query."""
     of_queries, of_keys = plan.tilings_of(problem, target)
     kernels = [Kernel(problem, layouts._replace(k=None, v=None), of_queries, target, gpu)]
+    if layouts.out.offset_bytes % VECTOR_BYTES:
+        of_keys = of_keys._replace(by_tma=False)
     rest = layouts._replace(q=None, lse=None)
     parts = [rest._replace(v=None), rest._replace(k=None)] if plan.sums_apart(problem) else [rest]
     return kernels + [Kernel(problem, part, of_keys, target, gpu) for part in parts]

@@ -32,6 +32,7 @@ class Tiling(NamedTuple):
     stages: int
     per_sm: int = 1  # programs
     registers: int = 0  # the most for a thread, if the compiler is to be held to that
+    by_tma: bool = False  # whether dK and dV get their unmasked blocks that way
 
 
 class Order(NamedTuple):
@@ -48,7 +49,7 @@ class Order(NamedTuple):
 
 # For 16 bits on sm_90, by the widest head that each serves: the tilings of dQ, and of dK and dV.
 SM90_TILINGS = {
-    64: (Tiling(128, 64, 8, 3, 2, 128), Tiling(64, 64, 4, 3, 2)),
+    64: (Tiling(128, 64, 8, 3, 2, 128), Tiling(64, 64, 4, 3, 2, by_tma=True)),
     128: (Tiling(64, 64, 4, 2, 2), Tiling(64, 64, 4, 2, 2)),
     192: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
     256: (Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
@@ -70,6 +71,13 @@ def sums_apart(problem: Problem) -> bool:
     return sum(_widths(problem)) > SUMS_WIDTH
 
 
+def _suits_tma(problem: Problem, target: Target) -> bool:
+    return target.runs_hopper and all(
+        x.aligned and x.strides[-1] == 1 and not any(stride % 8 for stride in x.strides[:-1])
+        for x in (problem.views.q, problem.views.out)
+    )
+
+
 def tilings_of(problem: Problem, target: Target) -> tuple[Tiling, Tiling]:
     """Those of dQ, and of dK and dV."""
     width = max(_widths(problem))
@@ -77,6 +85,8 @@ def tilings_of(problem: Problem, target: Target) -> tuple[Tiling, Tiling]:
         tiling = Tiling(32, 32, 4, 2) if width <= 64 else Tiling(16, 16, 4, 2)
     elif target.arch == 90:
         found = next(pair for widest, pair in SM90_TILINGS.items() if width <= widest)
+        if not _suits_tma(problem, target):
+            found = found[0], found[1]._replace(by_tma=False)
         if problem.options.softcap or problem.views.slopes:  # Their logits take more registers.
             return found[0]._replace(registers=0), found[1]._replace(block=32, registers=0)
         return found

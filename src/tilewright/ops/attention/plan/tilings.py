@@ -96,6 +96,14 @@ def _tile_rows(problem: Problem, most: int) -> int:
     return min(max(power_of_two(problem.queries * problem.group), 16), most)
 
 
+def _one_block_each(tiling: Tiling, problem: Problem, target: Target) -> bool:
+    """Then a pipeline would only delay it. An engine keeps to the kernels that it has rehearsed."""
+    lanes = problem.kv_heads * cdiv(problem.queries * problem.group, tiling.rows)
+    blocks = problem.batch * lanes * cdiv(problem.capacity, tiling.keys)
+    free = not (problem.static_weights or problem.invariant or problem.options.splits)
+    return free and target.backend == "cuda" and tiling.rows < 64 and blocks <= target.sms
+
+
 def decode_tiling(problem: Problem, target: Target) -> Tiling:
     rows = _tile_rows(problem, 64 if problem.value_size <= 128 else 32)
     if problem.invariant:
@@ -110,7 +118,8 @@ def decode_tiling(problem: Problem, target: Target) -> Tiling:
         # A window of narrow heads is so short that the number of steps counts most.
         brief = sum(problem.options.reach) * _key_bytes(problem) <= BRIEF_BYTES
         return _fitted(Tiling(rows, keys if brief else keys // 2, 2, 2, per_sm=4), problem, target)
-    return _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
+    tiling = _fitted(Tiling(rows, keys, 4, 2, per_sm=2), problem, target)
+    return tiling._replace(buffers=0) if _one_block_each(tiling, problem, target) else tiling
 
 
 def prefill_tiling(problem: Problem, target: Target) -> Tiling:

@@ -24,13 +24,14 @@ from tilewright.ops.attention.portable.queries import Tile
 from tilewright.ops.attention.portable.sequences import sequence_of
 from tilewright.ops.attention.portable.stretches import (
     LEAD,
-    Stretch,
     awaited,
     blocks_of,
     lane_of,
     run_piece,
     stretch_of,
 )
+
+SHORT = tl.constexpr(4)  # blocks of a stretch whose first loads a second prefetch would hold up
 
 
 @triton.jit
@@ -46,9 +47,7 @@ def _work(
     partials = workspace[0] + (2 * lane * split.workers).to(tl.int64) * split.partial_floats
     counters = workspace[1] + lane * split.workers
     # The wait is inside the loop, so that all that the compiler lifts out of that precedes it.
-    quota, step, last_step, index, start = Stretch(
-        lane * 0, -1 + lane * 0, lane * 0, lane * 0, lane * 0
-    )
+    quota, step, last_step, index, start = lane * 0, lane * 0 - 1, lane * 0, lane * 0, lane * 0
     while step < last_step:
         if step < 0:
             quota, step, last_step, index, start = awaited(
@@ -72,15 +71,17 @@ def _work(
 
 @triton.jit
 def _prefetch(at: Tensors, length: tl.tensor, call: Call, split: Split) -> None:
-    """The worker's first block and its rotation. The lengths may yet change, so it is a guess."""
+    """The worker's first blocks and its rotation. The lengths may yet change, so it is a guess."""
     worker, _, _, kv_head = lane_of(call, split)
-    quota, step, last_step, index, start = stretch_of(at, length, call, split, worker)
-    let_next_start(quota <= split.brief)
-    sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
-    block = blocks_of(at, split, sequence)[0] + step - start
-    position = block * split.keys + tl.arange(0, split.keys)
-    slots = slots_of(at, call, sequence, position, (position >= 0) & (step < last_step))
+    stretch, sequence = stretch_of(at, length, call, split, worker)
+    let_next_start(stretch.quota <= split.brief)
+    block = blocks_of(at, split, sequence)[0] + stretch.step - stretch.start
+    position, left = block * split.keys + tl.arange(0, split.keys), stretch.stop - stretch.step
+    slots = slots_of(at, call, sequence, position, (position >= 0) & (left > 0))
     prefetch(at, call, slots, kv_head)
+    if left > SHORT:
+        position += split.keys
+        prefetch(at, call, slots_of(at, call, sequence, position, position >= 0), kv_head)
     if call.rotary.pairs > 0:
         row, known = sequence.past.to(tl.int64), sequence.past.to(tl.uint32) < call.rotary.positions
         cos, sin = at.cos + row * call.strides.cos[0], at.sin + row * call.strides.sin[0]

@@ -24,6 +24,7 @@ from tilewright.ops.attention.portable.softmax import attend
 from tilewright.runtime.triton.interpreter import bound
 
 LEAD = tl.constexpr(3)  # blocks that a worker has left when the next kernel may start
+IN_A_WARP = tl.constexpr(32)  # pages that are checked at a time, which then takes no barrier
 # In the time of a block:
 MERGING = tl.constexpr(2)
 SECOND_PIECE = tl.constexpr(3)
@@ -106,20 +107,22 @@ def _find(
 @triton.jit
 def stretch_of(
     at: Tensors, length: tl.tensor, call: Call, split: Split, worker: tl.tensor
-) -> Stretch:
-    """Sequences that are nearly as long as each other get workers of their own."""
-    quota, total, longest = _quota(at, length, call, split)
+) -> tuple[Stretch, Sequence]:
+    """With its first sequence. Sequences of nearly equal length get workers of their own."""
     each = tl.maximum(split.each, 1)
+    index = divide(worker, each, split.by.each)[0]
+    sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
+    quota, total, longest = _quota(at, length, call, split)
     padded = tl.maximum(divide(longest + each - 1, each, split.by.each)[0], quota)
     padded = tl.where(longest <= padded + MERGING, longest, padded)
     if (split.each > 0) & (padded <= quota + SECOND_PIECE):
-        quota, index = padded, divide(worker, each, split.by.each)[0]
-        start, sequence = index * each * quota, tl.minimum(index, call.batch - 1)
-        count = blocks_of(at, split, sequence_of(at, length, call, sequence))[1]
-        total = tl.where(index < call.batch, start + count, 0)
+        quota, start = padded, index * each * padded
+        total = tl.where(index < call.batch, start + blocks_of(at, split, sequence)[1], 0)
     else:
         index, start = _find(at, length, call, split, worker * quota)
-    return Stretch(quota, worker * quota, tl.minimum(worker * quota + quota, total), index, start)
+        sequence = sequence_of(at, length, call, tl.minimum(index, call.batch - 1))
+    stop = tl.minimum(worker * quota + quota, total)
+    return Stretch(quota, worker * quota, stop, index, start), sequence
 
 
 @triton.jit
@@ -133,7 +136,7 @@ def awaited(
 ) -> Stretch:
     """Once the kernel before has ended. It is empty where packed sequences cannot be trusted."""
     await_inputs(DEPENDENT, "later")
-    quota, step, stop, index, start = stretch_of(at, length, call, split, worker)
+    quota, step, stop, index, start = stretch_of(at, length, call, split, worker)[0]
     if at.starts is not None:
         stop = tl.where(settle_packing(at, call), stop, step)
     return Stretch(quota, step, stop, index, start)
@@ -181,7 +184,9 @@ def run_piece(
     begin, stop = blocks[0] * split.keys, tl.minimum(blocks[1] * split.keys, sequence.stop)
     if at.k is not None:
         _append(at, call, tile, begin, stop, split.appended)
-    bad_page = lists_bad_page(at, call, sequence, tl.maximum(begin, sequence.begin), stop, 32)
+    bad_page = lists_bad_page(
+        at, call, sequence, tl.maximum(begin, sequence.begin), stop, IN_A_WARP
+    )
     q = [_repeated(part, split.rows) for part in turn_queries(at, call, unturned)]
     state = attend(at, call, tile, q, blocks, sequence.faulty | bad_page, split.keys, closing)
     if team.size == 1:

@@ -63,7 +63,7 @@ def feed_of(
         row, slab_lines, slabs = rows.first, CFG.tile.k, (present + 63) >> 6
         present = slabs * 64
     evict_first = shape.evict_first if CFG.b_side == SIDE else 0
-    landing_bytes = present * CFG.tile.row_bytes(SIDE)
+    landing_bytes = present * CFG.tile.row_bytes(SIDE) + CFG.riding_bytes * (SIDE == "m")
     return Feed(
         tensor_map, rows.batch, row, line, slab_lines, slabs, ctas, landing_bytes, evict_first
     )

@@ -15,6 +15,7 @@ from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES
 from tilewright.runtime.triton.v3_8 import inline_asm
 
 LOAD_ROWS = gl.constexpr("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];")
+FOLDED = gl.constexpr(128)  # the largest exponent that `of_exponents` takes whole
 
 
 class Factors(NamedTuple):
@@ -137,6 +138,8 @@ def _exact_text(how: Dequant) -> str:
         if not how.shuffled:
             placed = f"""shl.b32 x, $1, {shift}; and.b32 x, x, {0x70007 << shift};
                 shl.b32 y, $1, 12; lop3.b32 x, y, 0x80008000, x, 0xea;"""
+        if how.scaling == "exponent":
+            return placed
         return f"{placed} mov.b32 y, {biases * 0x10001}; mul.{half}x2 x, x, y;"
     text = f"cvt.u16.u32 a, $1; cvt.rn.f16x2.{FP8_TYPES[how.format.storage]}x2 x, a;"
     return text + (_widen_text() + "prmt.b32 x, u, v, 0x7632;") * (half == "bf16")
@@ -172,6 +175,32 @@ def _text(how: Dequant) -> str:
 
 
 @gluon.jit
+def _times(BEFORE: gl.constexpr, pairs: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = (
+        "{ .reg .b32 x, y; " + BEFORE + " mov.b32 y, {$2, $2}; mul.bf16x2 $0, x, y; }"
+    )
+    return gl.inline_asm_elementwise(TEXT, "=r,r,h", [pairs, factor], gl.int32, True, 1)
+
+
+@gluon.jit
 def values_of(pairs: gl.tensor, factors: Factors, CFG: gl.constexpr) -> gl.tensor:
-    operands = [pairs, factors.scale, factors.zero]
-    return gl.inline_asm_elementwise(_text(CFG.dequant), "=r,r,r,r", operands, gl.int32, True, 1)
+    if CFG.dequant.scaling == "exponent":
+        return _times(_exact_text(CFG.dequant), pairs, factors.scale)
+    else:
+        operands = [pairs, factors.scale, factors.zero]
+        return gl.inline_asm_elementwise(
+            _text(CFG.dequant), "=r,r,r,r", operands, gl.int32, True, 1
+        )
+
+
+@gluon.jit
+def of_exponents(stored: gl.tensor) -> Factors:
+    """One bfloat16 makes up for e2m1's bias, and scales it by up to 2. `lifted` does the rest."""
+    exponent = stored.to(gl.int32)
+    return Factors((gl.minimum(exponent, FOLDED) + 126 << 7).to(gl.int16), exponent)
+
+
+@gluon.jit
+def lifted(values: gl.tensor, exponent: gl.tensor) -> gl.tensor:
+    rest = gl.where(exponent == 255, 0x7FC0, gl.maximum(exponent, FOLDED) - 1 << 7)
+    return _times("mov.b32 x, $1;", values, rest.to(gl.int16))

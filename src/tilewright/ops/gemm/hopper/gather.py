@@ -16,7 +16,7 @@ from tilewright.runtime.triton.v3_8 import inline_asm
 class Scattered(NamedTuple):
     address: gl.tensor
     row_bytes: gl.tensor  # from one row to the next
-    k: gl.tensor  # in 16-bit words
+    words: gl.tensor  # of 16 bits, in a row
 
 
 @gluon.jit
@@ -48,7 +48,7 @@ def fill(
     into += line * 128 + ((vector ^ line & 7) << 4)
     for slab in gl.static_range(SLABS):
         word = k + slab * 64 + vector * 8
-        nbytes = gl.where(word < a.k, 16, 0)  # The rest is filled with zeros.
+        nbytes = gl.where(word < a.words, 16, 0)  # The rest is filled with zeros.
         place, start = into + slab * CFG.lines(CFG.grouped) * 128, a.address.to(gl.int64) + word * 2
         operands = (place, start, a.row_bytes, nbytes) + rows
         inline_asm(_copies(len(rows)), "r,l,r,r" + ",r" * len(rows), operands)

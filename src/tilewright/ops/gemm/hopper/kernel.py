@@ -13,13 +13,14 @@ from tilewright.device.fixup import Fixup, fix_up
 from tilewright.device.groups import Groups
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work, divide
-from tilewright.ops.gemm.hopper import output, partials, ring
+from tilewright.ops.gemm.hopper import output, partials, ragged, ring
 from tilewright.ops.gemm.hopper.loader import Operands, produce
 from tilewright.ops.gemm.hopper.output import Outlet
 from tilewright.ops.gemm.hopper.regions import Corner, Region, live_chunks, tensor_map_at
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.scales import Source
 from tilewright.ops.gemm.hopper.tiles import my_item, my_share, narrowed, origin
+from tilewright.planning.schedules import WorkItem
 
 
 @gluon.jit
@@ -64,6 +65,8 @@ def consume(
         batch, mma_m, mma_n, span = origin(
             work, groups, launched, outlet.output.result.m, item.tile, CFG
         )
+        if CFG.ragged:
+            item = WorkItem(item.tile, item.k_begin, ragged.steps_of(groups, batch, CFG))
         ptx.compute_now((batch, mma_m, mma_n))
         corner = Corner(batch, mma_m + group * CFG.tile.group_rows, mma_n, span)
         shape = narrowed(launched, corner, CFG)
@@ -122,7 +125,7 @@ def tilewright_hopper_gemm(
     EPILOGUE: gl.constexpr,
     CFG: gl.constexpr,
 ) -> None:
-    """`maps` are two for MMA-M, two for MMA-N, the output's and the staged aux's, if it has those.
+    """`maps` are two for MMA-M, two for MMA-N, and any of the output, a staged aux and riders.
 
     `scales` include zero points. `scattered` is a `Scattered` and `groups` are `Groups`, or None.
     """
@@ -140,7 +143,10 @@ def tilewright_hopper_gemm(
         [
             (consume, (sinks[i], sides, workspace, work, groups, shape, i, MAINLOOP, EPILOGUE, CFG))
             if i < len(sinks)
-            else (produce, (sides, scattered, operands, work, groups, shape, CFG))
+            else (
+                ragged.produce if CFG.ragged else produce,
+                (sides, scattered, operands, work, groups, shape, CFG),
+            )
             for i in ROLES
         ],
         [4] * len(sinks),

@@ -8,13 +8,12 @@ from triton.experimental.gluon import language as gl
 from tilewright.device.groups import Groups, Span
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work, divide
-from tilewright.ops.gemm.hopper import dense, gather, ring, scales, smem_scales
+from tilewright.ops.gemm.hopper import dense, gather, riders, ring, scales, smem_scales
 from tilewright.ops.gemm.hopper.gather import Scattered
 from tilewright.ops.gemm.hopper.regions import Corner, tensor_map_at
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.tiles import my_item, my_share, origin
 from tilewright.planning.schedules import WorkItem
-from tilewright.runtime.triton.v3_8 import inline_asm
 
 
 class Operands(NamedTuple):
@@ -162,16 +161,14 @@ def load_items(
             k, stage = k_first + step * k_stride, ring.stage_at(shape, cursor.stage, CFG)
             if drives:
                 dense.fill(mma_m, mma_n, k, stage, full, CFG)
+                riders.load(
+                    mma_m.batch, corner.mma_m, k, stage + shape.stage_bytes, full, shape, CFG
+                )
             if CFG.gathered:
                 gather.fill(scattered, rows, k, stage + CFG.tile.m_bytes * CFG.swap_ab, full, CFG)
             ptx.let_next_kernel_start(step >= closing)
             cursor = ring.advance(cursor, shape)
-    if CFG.gathered:
-        inline_asm("cp.async.wait_all;")
-    if shape.m_bits + shape.n_bits > 0:  # This CTA must outlive the signals that others send it.
-        for _ in range(shape.stages):
-            ptx.barrier_wait(ring.barrier_at(ring.EMPTY + cursor.stage, CFG), cursor.phase)
-            cursor = ring.advance(cursor, shape)
+    ring.close(shape, cursor, CFG)
 
 
 @gluon.jit

@@ -8,12 +8,13 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.device.codes import widen_scale
 from tilewright.device.hopper import ptx
-from tilewright.ops.gemm.hopper import dequant, ring, wgmma
+from tilewright.ops.gemm.hopper import dequant, riders, ring, wgmma
 from tilewright.ops.gemm.hopper.dequant import Factors
 from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.scales import OF_M, load_four, pick, places_of_m
 from tilewright.planning.schedules import WorkItem
+from tilewright.runtime.triton.v3_8 import inline_asm
 
 
 @gluon.jit
@@ -39,8 +40,48 @@ def load_stretch(
 
 @gluon.jit
 def prepared(four: gl.tuple, BLOCK: gl.constexpr, CFG: gl.constexpr) -> Factors:
-    zero = four[1].stored[BLOCK].to(gl.float32) if CFG.dequant.zero else None
-    return dequant.factors_of(widen_scale(four[0].stored[BLOCK], CFG.scale_formats[0]), zero, CFG)
+    stored = four[0].stored[BLOCK]
+    if CFG.dequant.scaling == "exponent":
+        return dequant.of_exponents(stored)
+    else:
+        zero = four[1].stored[BLOCK].to(gl.float32) if CFG.dequant.zero else None
+        return dequant.factors_of(widen_scale(stored, CFG.scale_formats[0]), zero, CFG)
+
+
+@gluon.jit
+def all_prepared(stretch: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
+    BLOCKS: gl.constexpr = CFG.tile.all_blocks
+    return [[prepared(four, block, CFG) for block in BLOCKS] for four in stretch]
+
+
+@gluon.jit
+def any_unfolded(held: gl.tuple) -> gl.tensor:
+    """Whether a scale of this warp is past 2, as few of a real weight's are."""
+    largest = held[0][0].zero
+    for i in gl.static_range(len(held)):
+        for block in gl.static_range(len(held[i])):
+            largest = gl.maximum(largest, held[i][block].zero)
+    TEXT: gl.constexpr = """{ .reg .b32 x; .reg .pred p; max.s32 x, $1, $2; setp.gt.s32 p, x, $3;
+        vote.sync.any.pred $0, p, -1; }"""
+    return inline_asm(TEXT, "=b,r,r,r", [largest, gl.to_tensor(dequant.FOLDED)], gl.int1)
+
+
+@gluon.jit
+def lifted(
+    values: gl.tuple, held: gl.tuple, step: gl.tensor, K: gl.constexpr, CFG: gl.constexpr
+) -> gl.tuple:
+    """The run from `K` on, times what its scales have past 2."""
+    BLOCKS: gl.constexpr = CFG.tile.blocks
+    UNITS: gl.constexpr = CFG.dequant.units
+    UNIT: gl.constexpr = CFG.tile.k // UNITS
+    scaled: gl.tuple = ()
+    for at in gl.static_range(K, K + CFG.dequant.run, 8):
+        if at % UNIT == 0 or at == K:
+            unit = step * UNITS + at // UNIT
+            exponents = [pick(of_block.zero, unit, OF_M) for of_block in held[at // UNIT // 4]]
+        for block in gl.static_range(BLOCKS):
+            scaled += (dequant.lifted(values[(at - K) // 8 * BLOCKS + block], exponents[block]),)
+    return scaled
 
 
 @gluon.jit
@@ -82,6 +123,7 @@ def issue_step(
     UNIT: gl.constexpr = CFG.tile.k // UNITS
     RUN: gl.constexpr = CFG.dequant.run
     stage = ring.stage_at(shape, stages[0], CFG)
+    unfolded = any_unfolded(held) if CFG.dequant.scaling == "exponent" else False
     mma_n, factors = ring.operands_at(shape, stages[0], CFG), held[0]
     for k in gl.static_range(0, UNITS * UNIT, RUN):
         if k == 0 or not CFG.dequant.shuffled:
@@ -99,6 +141,9 @@ def issue_step(
             values += [
                 dequant.values_of(present[b][(at - k) // 8], factors[b], CFG) for b in BLOCKS
             ]
+        if CFG.dequant.scaling == "exponent":
+            if unfolded:
+                values = lifted(values, held, step, k, CFG)
         if CFG.dequant.scaling == "unit":
             started, ended = wgmma.issue_run(parts[0], values, mma_n, shape.width, k, CFG), parts[1]
             if k > 0:
@@ -130,24 +175,29 @@ def multiply(
     CFG: gl.constexpr,
 ) -> tuple[wgmma.Acc, Cursor]:
     """`sources` are those of MMA-M's scales, and of any zero points or global scales."""
-    BLOCKS: gl.constexpr = CFG.tile.all_blocks
-    STRETCH: gl.constexpr = max(4 // CFG.dequant.units, 1)  # steps whose scales are loaded at once
-    at = [places_of_m(source, corner, CFG) for source in sources]
+    RIDE: gl.constexpr = CFG.riding_bytes > 0
+    STRETCH: gl.constexpr = 1 if RIDE else max(4 // CFG.dequant.units, 1)  # steps with one load
+    at, top = [places_of_m(source, corner, CFG) for source in sources], group * CFG.tile.group_rows
     if CFG.dequant.global_scale:
         whole, at = [gl.load(place) for place in at[1]], at[:1]
-    coming = load_stretch(sources, at, shape, item.k_begin, False, CFG)
+    if not RIDE:
+        coming = load_stretch(sources, at, shape, item.k_begin, False, CFG)
     acc, previous, steps = wgmma.zeros(CFG), 0, item.k_end - item.k_begin
     parts = (acc, acc)
     gl.assume(steps > 0)
     for first in range(0, steps, STRETCH):
-        held = [[prepared(four, block, CFG) for block in BLOCKS] for four in coming]
-        if CFG.dequant.scaling != "sum":
-            last = [four.at for four in coming[-1]]
-            coming = load_stretch(sources, last, shape, item.k_begin + first + STRETCH, True, CFG)
+        if not RIDE:
+            held = all_prepared(coming, CFG)
+            if CFG.dequant.scaling != "sum":
+                last, ahead = [four.at for four in coming[-1]], item.k_begin + first + STRETCH
+                coming = load_stretch(sources, last, shape, ahead, True, CFG)
         for step in range(first, gl.minimum(first + STRETCH, steps)):
             ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, CFG), cursor.phase)
             ring.show_to_wgmma(CFG)
-            stages, top = (cursor.stage, previous), group * CFG.tile.group_rows
+            if RIDE:
+                end = ring.stage_at(shape, cursor.stage + 1, CFG)
+                held = all_prepared(riders.read(sources, end, top, CFG), CFG)
+            stages = (cursor.stage, previous)
             acc, parts = issue_step(acc, parts, held, step, stages, top, shape, CFG)
             previous, cursor = cursor.stage, ring.advance(cursor, shape)
     if CFG.spans_steps:

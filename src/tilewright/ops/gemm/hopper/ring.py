@@ -165,3 +165,14 @@ def release(shape: Shape, stage: gl.tensor, really: gl.tensor, CFG: gl.constexpr
         barrier_at(EMPTY, CFG), cluster_coord(shape).plane + gl.where(tells, peer, 0)
     )
     ptx.barrier_arrive(first + stage * 8, tells & really)
+
+
+@gluon.jit
+def close(shape: Shape, cursor: Cursor, CFG: gl.constexpr) -> None:
+    """For the loader. This CTA must outlive its copies, and the signals that others send it."""
+    if CFG.gathered:
+        inline_asm("cp.async.wait_all;")
+    if shape.m_bits + shape.n_bits > 0:
+        for _ in range(shape.stages):
+            ptx.barrier_wait(barrier_at(EMPTY + cursor.stage, CFG), cursor.phase)
+            cursor = advance(cursor, shape)

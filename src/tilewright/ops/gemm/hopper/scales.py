@@ -121,12 +121,15 @@ def load_four(
 @gluon.jit
 def from_lane(held: gl.tensor, lane: gl.tensor) -> gl.tensor:
     TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [held, lane], held.dtype, False, 1)
+    if held.dtype == gl.int16:  # Those of a thread's two rows go together.
+        return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [held, lane], held.dtype, False, 2)
+    else:
+        return gl.inline_asm_elementwise(TEXT, "=r,r,r", [held, lane], held.dtype, False, 1)
 
 
 @gluon.jit
 def pick(held: gl.tensor, unit: gl.tensor, APART: gl.constexpr) -> gl.tensor:
-    """The 32 bits of one of the four units."""
+    """The bits of one of the four units."""
     return from_lane(held, ptx.special("%laneid") & (31 - 3 * APART) | (unit & 3) * APART)
 
 

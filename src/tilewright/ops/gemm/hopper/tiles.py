@@ -16,10 +16,10 @@ from tilewright.planning.schedules import WorkItem
 def my_share(work: Work, groups: Groups, shape: Shape, CFG: gl.constexpr) -> tuple[Work, Share]:
     if not CFG.settled:
         ptx.wait_for_previous_kernel()
-    if groups is not None:
+    if CFG.grouped != "":
         work = counted(work, groups)
     share = share_of(work, ring.worker_of(shape), CFG.sharing)
-    if groups is not None:
+    if CFG.grouped != "":
         share = Share(share.worker, share.wholes, share.begin, share.end, ptx.uniform(share.items))
     return work, share
 
@@ -39,7 +39,7 @@ def origin(
     work: Work, groups: Groups, shape: Shape, m: gl.tensor, turn: gl.tensor, CFG: gl.constexpr
 ) -> Corner:
     coord = ring.cluster_coord(shape)
-    if groups is None:
+    if CFG.grouped == "":
         batch, row, col = locate(work.grid, turn, work.by)
         mma_m = (((col if CFG.swap_ab else row) << shape.m_bits) + coord.mma_m) * CFG.tile.rows
         mma_n = (((row if CFG.swap_ab else col) << shape.n_bits) + coord.mma_n) * shape.width

@@ -34,6 +34,8 @@ def result_of(problem: GemmProblem) -> Result:
 
 def group_sizes(problem: GemmProblem) -> tuple[Any, ...]:
     """The fields of `Groups` that follow its two tensors, or nothing without a grouping."""
+    if problem.ragged:
+        return None, 1
     how = problem.grouping
     return (None if how.sorted else problem.batch, problem.m // how.a_rows) if how else ()
 
@@ -47,4 +49,7 @@ def stand_ins(launch: Launch) -> tuple[Any, ...]:
         table = Pointer(how.ids or torch.int32, aligned=how.sorted)
         tokens = Pointer(torch.int32) if how.scattered else None
         groups = Groups(table, tokens, *group_sizes(problem))
+    if problem.ragged:
+        tokens = Pointer(torch.int32) if problem.ragged.gathers else None
+        groups = Groups(Pointer(torch.int32), tokens, *group_sizes(problem))
     return pointer_to(problem.out), aux, numbers, workspace, groups

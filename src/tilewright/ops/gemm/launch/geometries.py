@@ -1,9 +1,11 @@
 """How TMA sees the tensors of a GEMM."""
 
-from tilewright.ops.gemm.plan.hopper.configs import KernelConfig
+from typing import cast
+
+from tilewright.ops.gemm.plan.hopper.configs import Dequant, KernelConfig
 from tilewright.ops.gemm.plan.hopper.tilings import Tiling
 from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.planning.matrix import Matrix
+from tilewright.planning.matrix import Matrix, cdiv
 from tilewright.runtime.triton.tensor_maps import Geometry
 
 
@@ -24,6 +26,8 @@ def _operand(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig, side: str)
     line, (batch, batch_stride) = matrix.line_stride, _batch(problem, matrix)
     if not matrix.row_major:
         boxes = ((1, config.k // slices, 64),) * 2
+        if problem.ragged:  # K is found by a start and a window: see `ragged.py`.
+            return Geometry((problem.k + 1, config.k, size), (line, line, 1), boxes)
         return Geometry((batch, problem.k, size), (batch_stride, line, 1), boxes)
     k, words = problem.k * config.row_bytes(side) // (2 * config.k), config.line_bytes(side) // 2
     if cfg.grouped == side and problem.grouping:
@@ -55,14 +59,31 @@ def _chunks(problem: GemmProblem, matrix: Matrix, cfg: KernelConfig) -> Geometry
     return Geometry(sizes, strides, ((1, 1, window, rows),), window * line * 2)
 
 
+def _rider(problem: GemmProblem, matrix: Matrix, cfg: KernelConfig) -> Geometry:
+    """A line for each unit, which has two halves where gate rows and up rows lie apart."""
+    size, units = matrix.dtype.itemsize, cast(Dequant, cfg.dequant).units
+    halves = 2 if cfg.gated and not cfg.interleaved else 1
+    words, (batch, batch_stride) = (
+        problem.n * problem.epilogue.num_accs // halves * size // 2,
+        _batch(problem, matrix),
+    )
+    sizes = (batch, cdiv(problem.k * units, cfg.tile.k), halves, words)
+    strides = (batch_stride * size // 2, matrix.col_stride * size // 2, words, 1)
+    box = (1, units, halves, cfg.tile.rows // halves * size // 2)
+    return Geometry(sizes, strides, (box,), swizzled=False)
+
+
 def geometries(
     problem: GemmProblem, tiling: Tiling, cfg: KernelConfig
 ) -> list[tuple[int, Geometry]]:
-    """In the kernel's order, each with the place of its tensor in `(a, b, out, *aux)`."""
+    """In the kernel's order, each with the place of its tensor in a call's."""
     found = [(int(cfg.b_side == side), _operand(problem, tiling, cfg, side)) for side in "mn"]
     if cfg.by_tma:
         found.append((2, _chunks(problem, problem.out, cfg)))
     if cfg.stages_aux:
         index = cfg.aux.index("staged")
         found.append((3 + index, _chunks(problem, problem.aux[index], cfg)))
+    if quant := problem.quants[1]:
+        riders = zip((-2, -1), (quant.scale, quant.zero), cfg.rider_bytes, strict=False)
+        found += [(place, _rider(problem, x, cfg)) for place, x, _ in riders if x]
     return found

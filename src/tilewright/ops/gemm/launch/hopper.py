@@ -27,12 +27,13 @@ from tilewright.ops.gemm.plan.hopper.pipelines import pipeline_of
 from tilewright.ops.gemm.plan.hopper.tilings import BARRIER_BYTES, TRADED_BYTES, Tiling
 from tilewright.ops.gemm.plan.launches import Launch
 from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.planning.matrix import Matrix, cdiv
+from tilewright.planning.matrix import Matrix, cdiv, round_up
 from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
 from tilewright.runtime.triton.direct import Direct, direct
 from tilewright.runtime.triton.tensor_maps import MAP_TYPES, tensor_maps
 
+ATOM_BYTES = 1024  # of the swizzle, at which each stage starts
 PIPELINES = {"dense": dense, "mixed": mixed, "fp8": fp8, "int8": int8, "groupwise": groupwise}
 
 
@@ -63,13 +64,14 @@ def _sources(launch: Launch, tiling: Tiling) -> list[tuple[int, Matrix, Blocks]]
 def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
     m_bits, n_bits, k_bits = (side.bit_length() - 1 for side in tiling.cluster)
     (along_m, along_n, _), policy = tiling.cluster, load_policy(problem, tiling)
+    stage_bytes = round_up(tiling.stage_bytes - min(cfg.rider_offsets, default=0), ATOM_BYTES)
     # Sharing tiles, with a gate and its bias, leaves no registers for bursts: compile them out.
     crowded = problem.dense and cfg.sharing and cfg.gated and cfg.aux
     return Shape(
         hinted(tiling.width, 32 if problem.rounding and not tiling.swap_ab else 8),
-        tiling.stages,
-        tiling.stage_bytes,
-        tiling.stage_bytes // 16,
+        tiling.stages_of(stage_bytes),
+        stage_bytes,
+        stage_bytes // 16,
         m_bits,
         n_bits,
         k_bits,
@@ -95,7 +97,8 @@ class HopperKernel:
         pipeline = smem_scales if tiling.config.smem_scales else PIPELINES[pipeline_of(problem)]
         self.group_sizes, self.scattered = arguments.group_sizes(problem), None
         if cfg.gathered:
-            self.scattered = (problem.a.row_stride * problem.a.dtype.itemsize, in_words(problem).k)
+            words = problem.m if problem.ragged else in_words(problem).k
+            self.scattered = (problem.a.line_stride * problem.a.dtype.itemsize, words)
         operands = _operands(problem, tiling.swap_ab)
         self.grid = launch.partition.workers
         self.size = (tiling.threads // 32, tiling.cluster.size, tiling.smem_bytes)

@@ -37,12 +37,21 @@ class Grouping(NamedTuple):
         return self.sorted and self.gathers
 
 
+class RaggedK(NamedTuple):
+    """`a` and `b` are one matrix each, and each matrix of `out` sums over its own part of their K.
+
+    The device has a list of those parts' ends. Only the Hopper family takes this.
+    """
+
+    gathers: bool  # whether `a`'s columns lie where a list of tokens says
+
+
 class GemmProblem(NamedTuple):
     """`out[batch, m, n] = epilogue(a[batch, m, k] @ b[batch, n, k].T, *aux)`.
 
     With a gate, `b` has `2 * n` rows, the gate's first. A kernel takes `a`, `b`, `out` and `aux`,
-    with a `grouping` its two tensors, and unless it is `dense`, the scales and zero points of `a`
-    and then of `b`.
+    with a `grouping` or `ragged` its two tensors, and unless it is `dense`, the scales and zero
+    points of `a` and then of `b`.
     """
 
     batch: int
@@ -61,6 +70,7 @@ class GemmProblem(NamedTuple):
     interleaved: bool = False  # whether gate rows and up rows alternate instead
     static_weights: bool = False  # whether `b` may be read while the kernel before still runs
     rounding: Rounding | None = None  # if `out` takes codes. Their scales are the last of `aux`.
+    ragged: RaggedK | None = None
 
     @property
     def read_aux(self) -> tuple[Matrix, ...]:

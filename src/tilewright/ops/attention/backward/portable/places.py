@@ -7,7 +7,7 @@ from tilewright.device.partition import divide
 from tilewright.ops.attention.backward.plan import Order
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call, Head
-from tilewright.ops.attention.portable.heads import load_heads, store_heads
+from tilewright.ops.attention.portable.heads import load_heads, offset_of, store_heads
 from tilewright.ops.attention.portable.sequences import TOO_LONG, entry
 from tilewright.runtime.triton.interpreter import bound, narrow, widen
 
@@ -33,6 +33,34 @@ def rows_from(start: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 @triton.jit
 def load_parts(starts: tl.tensor, stride: tl.tensor, live: tl.tensor, parts: tl.tuple) -> tl.tuple:
     return [load_heads(starts, stride, live, part) for part in parts]
+
+
+@triton.jit
+def described(
+    tensor: tl.tensor,
+    strides: tl.tuple,
+    corner: tl.tuple,
+    sizes: tl.tuple,
+    parts: tl.tuple,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """For each part, a TMA descriptor of so many rows and heads from the `corner` on."""
+    start, rows = tensor + offset_of(strides, *corner), tl.maximum(sizes[0], 1)
+    return [
+        tl.make_tensor_descriptor(
+            start + part.first,
+            [rows, sizes[1], part.size],
+            [strides[1], strides[2], 1],
+            [ROWS, 1, part.width],
+        )
+        for part in parts
+    ]
+
+
+@triton.jit
+def load_described(descriptors: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tuple:
+    blocks = [one.load([row, head, 0]) for one in descriptors]
+    return [block.reshape(block.shape[0], block.shape[2]) for block in blocks]
 
 
 @triton.jit

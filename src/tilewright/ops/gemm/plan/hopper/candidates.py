@@ -85,7 +85,7 @@ MIXED_CONFIGS = (
     TileConfig(2, 1, _up_to(256), k=64, chunk=64, slots=2),
     TileConfig(2, 2, range(128, 129, 8), k=128, chunk=64, slots=1),
 )
-MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:6]
+MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:7]
 MIXED_GROUPED_CONFIGS = (TileConfig(1, 2, range(16, 65, 16), k=128, chunk=32, slots=2, resident=2),)
 
 

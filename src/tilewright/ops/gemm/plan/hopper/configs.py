@@ -1,17 +1,19 @@
 """What the Hopper kernel is compiled for, beside its epilogue and the types of its arguments."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from tilewright.formats.numbers import SCALE_FORMATS, Format
 from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES, PTX_TYPES, addressable, decoded
-from tilewright.ops.gemm.plan.hopper.tilings import TileConfig, width_unit
+from tilewright.ops.gemm.plan.hopper.tilings import RIDER_BYTES, TileConfig, width_unit
 from tilewright.ops.gemm.plan.problem import GemmProblem
-from tilewright.planning.matrix import Matrix, QuantLayout, round_up
+from tilewright.planning.matrix import LINE_BYTES, VECTOR_BYTES, Matrix, QuantLayout, round_up
 from tilewright.planning.rounding import Rounding
 
+BOX_BYTES = 512  # the longest line of one of TMA's boxes
 BYTE_TYPES = FP8_TYPES | {torch.int8: "s8"}
 
 
@@ -31,6 +33,7 @@ class Dequant:
     units: int  # in a step. A unit is a stretch of K that lies within one block.
     run: int  # how much of K is decoded at a time; for 8-bit values, the span of one sum
     global_scale: bool = False  # whether there is one, where zero points would be
+    riders: tuple[int, ...] = ()  # the itemsizes of scales and zero points that come with a stage
 
     @property
     def base(self) -> float:
@@ -63,6 +66,7 @@ class KernelConfig:
     grouped: str  # the side whose rows are an expert's, or ""
     gathered: bool  # whether threads gather those rows, rather than TMA loading them
     settled: bool  # as in `Grouping`, and true without one
+    ragged: bool  # whether there is a `RaggedK`
     static_weights: bool  # as in `GemmProblem`
     strip: int  # how many of those rows TMA loads at a time
     interleaved: bool
@@ -78,7 +82,7 @@ class KernelConfig:
     @property
     def meets_late(self) -> bool:
         """Whether the loading warp finds its first tile while others set the barriers up."""
-        return not (self.grouped or self.static_weights or self.sharing)
+        return not (self.grouped or self.ragged or self.static_weights or self.sharing)
 
     @property
     def widths(self) -> range:
@@ -137,6 +141,25 @@ class KernelConfig:
             and self.dequant.scaling != "unit"
         )
 
+    @property
+    def rider_bytes(self) -> tuple[int, ...]:
+        """Of each, in a stage."""
+        how = self.dequant
+        return tuple(size * self.tile.rows * how.units for size in how.riders) if how else ()
+
+    @property
+    def rider_offsets(self) -> tuple[int, ...]:
+        """From a stage's end."""
+        return tuple(accumulate(-round_up(size, LINE_BYTES) for size in self.rider_bytes))
+
+    @property
+    def riding_bytes(self) -> int:
+        return sum(self.rider_bytes)
+
+    @property
+    def first_rider_map(self) -> int:
+        return 4 + self.by_tma + self.stages_aux
+
     def lines(self, side: str) -> int:
         """The most rows that a tile has."""
         return self.tile.rows if side == "m" else self.tile.widths[-1]
@@ -144,7 +167,7 @@ class KernelConfig:
     @property
     def gathered_lines(self) -> tuple[int, ...]:
         """Those that the first thread copies."""
-        return tuple(range(0, self.lines(self.grouped), 16))
+        return tuple(range(0, self.tile.k if self.ragged else self.lines(self.grouped), 16))
 
     @property
     def a_side(self) -> str:
@@ -222,11 +245,15 @@ def unit_of(problem: GemmProblem, step: int) -> int:
     return min(step, 128, *blocks)
 
 
+def _has_exponents(quant: QuantLayout) -> bool:
+    return quant.format.name == "mxfp4" and quant.scale.dtype == torch.float8_e8m0fnu
+
+
 def span_of(problem: GemmProblem, step: int) -> int:
     """The terms of one sum of 8-bit values. With MXFP4's exponents in those, it is longer."""
     quant, unit = decoded(problem), unit_of(problem, step)
     others = [x.block_k for x in problem.quants if x and x is not quant]
-    exponents = quant and quant.format.name == "mxfp4" and quant.scale.dtype == torch.float8_e8m0fnu
+    exponents = quant and _has_exponents(quant)
     return 128 if exponents and unit == 32 and min(others) >= min(problem.k, 128) else unit
 
 
@@ -250,6 +277,28 @@ def scaling_of(problem: GemmProblem, quant: QuantLayout) -> str:
     return "two terms" if bfloat16 else "float32"  # A second float16 would underflow.
 
 
+def _riders(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> tuple[int, ...]:
+    """Those of prepacked weights, if each unit has a line of them that TMA can load.
+
+    A wider tile takes long enough over a step to load its own, and is quicker that way.
+    """
+    found = [x for x in (quant.scale, quant.zero_points) if x]
+    by_unit = quant.block_rows == 1 and problem.k > quant.block_k == unit_of(problem, config.step)
+    fits = all(
+        x.row_stride == 1
+        and not x.row_major
+        and addressable(x)
+        and problem.n * x.dtype.itemsize % VECTOR_BYTES == 0
+        and config.rows * x.dtype.itemsize <= BOX_BYTES
+        for x in found
+    )
+    few = (
+        sum(x.dtype.itemsize for x in found) * config.rows * config.k <= RIDER_BYTES * quant.block_k
+    )
+    rides = quant is problem.quants[1] and by_unit and fits and few and config.widths[-1] <= 64
+    return tuple(x.dtype.itemsize for x in found if rides)
+
+
 def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> Dequant:
     unit, run = unit_of(problem, config.step), min(config.k // 2, 64 // config.blocks)
     if quant.block_k >= problem.k and not quant.zero_points:
@@ -258,9 +307,11 @@ def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> De
         scaling, run = "unit", unit
     else:
         scaling = scaling_of(problem, quant)
+        scaling = "exponent" if _has_exponents(quant) and scaling == "one term" else scaling
     values = (PTX_TYPES[problem.dtype], scaling, bool(quant.zero_points))
     sizes = (config.k // unit, run)
-    return Dequant(quant.format, quant.shuffled, *values, *sizes, bool(quant.global_scale))
+    sources = (bool(quant.global_scale), _riders(problem, quant, config))
+    return Dequant(quant.format, quant.shuffled, *values, *sizes, *sources)
 
 
 def _unpacking(problem: GemmProblem, quant: QuantLayout, config: TileConfig, other: str) -> Dequant:
@@ -286,6 +337,8 @@ def in_words(problem: GemmProblem) -> GemmProblem:
 def _grouping(
     problem: GemmProblem, config: TileConfig, swap_ab: bool
 ) -> tuple[str, bool, bool, int]:
+    if problem.ragged:
+        return "", problem.ragged.gathers, False, 0
     if (how := problem.grouping) is None:
         return "", False, True, 0
     strip = 1 if not how.sorted else 8 if swap_ab and config.widths[-1] <= 32 else 32
@@ -329,6 +382,7 @@ def kernel_config(
         grouped=grouped,
         gathered=gathered,
         settled=settled,
+        ragged=problem.ragged is not None,
         static_weights=problem.static_weights,
         strip=strip,
         interleaved=problem.interleaved,

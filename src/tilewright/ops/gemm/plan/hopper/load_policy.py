@@ -62,7 +62,8 @@ def load_policy(problem: GemmProblem, tiling: Tiling) -> LoadPolicy:
         prefetches=max(round(1024 * kib / tiling.resident / step_bytes), 1),
         stride=2 if kib > 64 else 1,
         burst=1 if not bursts or tiling.stages < 4 else 4 if fours else 2,
-        evict_first=rows <= (MEMORY_BOUND_ROWS if problem.grouping else EVICTED_ROWS),
+        evict_first=not problem.ragged
+        and rows <= (MEMORY_BOUND_ROWS if problem.grouping else EVICTED_ROWS),
     )
 
 

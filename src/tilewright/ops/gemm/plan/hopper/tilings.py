@@ -15,6 +15,7 @@ BARRIER_BYTES = 512
 SCRATCH_BYTES = 1536  # what the compiler may take beside the staging buffers
 SCALE_BYTES = 17 * 1024  # for all of `hopper/smem_scales.py`
 TRADED_BYTES = 2048  # for `hopper/block_scales.py`, in the half of the staging that codes leave
+RIDER_BYTES = 2048  # the most that `hopper/riders.py` adds to a stage
 SM_SMEM_BYTES = 233472  # of which each resident CTA costs 1,024 more than it asks for
 SM_REGISTERS = 65536
 
@@ -242,8 +243,11 @@ class Tiling:
 
     @property
     def stages(self) -> int:
+        return self.stages_of(self.stage_bytes)
+
+    def stages_of(self, stage_bytes: int) -> int:
         free_bytes = self.smem_bytes - self.config.ring_offset - self.inbox_bytes
-        return min(free_bytes // self.stage_bytes, MAX_STAGES)
+        return min(free_bytes // stage_bytes, MAX_STAGES)
 
 
 def max_clusters(cluster_size: Any, sms: int) -> Any:
@@ -262,11 +266,12 @@ def fits(tiling: Tiling, n_along_k: bool, gated: str) -> bool:
     """Whether the ring has room, and each slice of a shared operand is whole swizzle atoms."""
     config, cluster = tiling.config, tiling.cluster
     unit = width_unit(n_along_k, gated) * (cluster.mma_m if n_along_k else 1)
+    dequantizes = config.code_bits > 0 and config.itemsize == 2
     return (
         tiling.width % unit == 0
         and config.rows % (cluster.mma_n * (16 if gated == "m" else 8)) == 0
         and (cluster.k == 1 or config.cluster_split_k)
         and not (config.few_rows and cluster.size > cluster.k)
         and tiling.resident <= config.resident
-        and tiling.stages >= 2
+        and tiling.stages_of(tiling.stage_bytes + RIDER_BYTES * dequantizes) >= 2
     )

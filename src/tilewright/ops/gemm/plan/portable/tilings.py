@@ -50,6 +50,7 @@ DENSE_CONFIGS = (
     Config(Tile(64, 128, 64)),
     Config(Tile(128, 128, 64), stages=6),
     Config(Tile(128, 128, 64), warps=4, stages=3),
+    Config(Tile(128, 128, 128), stages=3),
     Config(Tile(128, 256, 64)),
 )
 EIGHT_BIT_CONFIGS = (
@@ -126,7 +127,7 @@ def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> li
             step = min(step, 64)  # Two decoded operands crowd the registers.
 
     def fitted(tile: Tile, swap_ab: bool) -> Tile:
-        n = max(tile.n // num_accs, problem.out_block, MMA_ROWS * swap_ab)
+        n = max(tile.n // num_accs, problem.out_block, MMA_ROWS if swap_ab else 32)
         return Tile(tile.m, n, step or tile.k * 2 // itemsize)
 
     return [config._replace(tile=fitted(config.tile, config.swap_ab)) for config in configs]
