@@ -75,3 +75,5 @@ def _as_elementwise(
 
 
 inline_asm = getattr(gl, "inline_asm", _as_elementwise)
+# Whether it can make a scalar of a tensor, which the elementwise kind cannot.
+REDUCES = gl.constexpr(hasattr(gl, "inline_asm"))

@@ -14,7 +14,7 @@ from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.scales import OF_M, load_four, pick, places_of_m
 from tilewright.planning.schedules import WorkItem
-from tilewright.runtime.triton.v3_8 import inline_asm
+from tilewright.runtime.triton.v3_8 import REDUCES, inline_asm
 
 
 @gluon.jit
@@ -61,9 +61,12 @@ def any_unfolded(held: gl.tuple) -> gl.tensor:
     for i in gl.static_range(len(held)):
         for block in gl.static_range(len(held[i])):
             largest = gl.maximum(largest, held[i][block].zero)
-    TEXT: gl.constexpr = """{ .reg .b32 x; .reg .pred p; max.s32 x, $1, $2; setp.gt.s32 p, x, $3;
-        vote.sync.any.pred $0, p, -1; }"""
-    return inline_asm(TEXT, "=b,r,r,r", [largest, gl.to_tensor(dequant.FOLDED)], gl.int1)
+    if REDUCES:
+        TEXT: gl.constexpr = """{ .reg .b32 x; .reg .pred p; max.s32 x, $1, $2;
+            setp.gt.s32 p, x, $3; vote.sync.any.pred $0, p, -1; }"""
+        return inline_asm(TEXT, "=b,r,r,r", [largest, gl.to_tensor(dequant.FOLDED)], gl.int1)
+    else:
+        return ptx.uniform((gl.max(largest, 0) > dequant.FOLDED).to(gl.int32)) != 0
 
 
 @gluon.jit
