@@ -23,12 +23,10 @@ def test_a_step_on_an_h100(elsewhere, sizes):
     assert [k.name for k in kernels] == [*FORWARD, *BACKWARD, "hopper_gemm"]
     for gradient in (kernels[-5], kernels[-1]):  # Serialized, each product would have a wait.
         assert 4 * gradient.code.count("WARPGROUP.DEPBAR") <= gradient.code.count("HGMMA")
-        assert "LDGSTS.E.BYPASS.128" in gradient.code
+        assert "LDGSTS.E.BYPASS.128" in gradient.code and not gradient.spilled_bytes
     for name, smem_bytes, _, spilled_bytes, code, functions in kernels:
         assert smem_bytes <= TARGETS["h100"].smem_bytes, name
-        assert spilled_bytes <= 32 * (name == "hopper_gemm"), (
-            name
-        )  # where it gathers and transposes
+        assert spilled_bytes <= 8 * (name == "hopper_gemm"), name
         if name.startswith("activate"):
             assert "LDG.E.128" in code and "LDG.E.U16" not in code
         if name == "activate_backward":  # The value and its two slopes are three functions.

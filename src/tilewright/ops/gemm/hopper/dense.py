@@ -10,6 +10,7 @@ from tilewright.ops.gemm.hopper import ring, wgmma
 from tilewright.ops.gemm.hopper.regions import MAP_BYTES, Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.planning.schedules import WorkItem
+from tilewright.runtime.triton.v3_8 import inline_asm
 
 
 class Rows(NamedTuple):
@@ -103,6 +104,8 @@ def load(
         for slab in range(
             CFG.tile.row_bytes(SIDE) // LINE_BYTES if CFG.along_k(SIDE) else feed.slabs
         ):
+            if CFG.gathered and not CFG.along_k(SIDE):  # Unrolled, it makes the loader spill.
+                inline_asm('.pragma "nounroll";')
             at = box(feed, k, slab, SIDE, CFG)
             if into is None:
                 ptx.tma_prefetch(feed.tensor_map, at, feed.evict_first)

@@ -39,17 +39,28 @@ def _copies(count: int) -> str:
 
 
 @gluon.jit
+def own_vector(into: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Which one of a line this thread copies, and its swizzled place in the thread's first line."""
+    line, vector = ptx.thread_in_group() >> 3, ptx.thread_in_group() & 7
+    return vector, into + line * 128 + ((vector ^ line & 7) << 4)
+
+
+@gluon.jit
+def arrive_once_landed(full: gl.tensor) -> None:
+    inline_asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [full])
+
+
+@gluon.jit
 def fill(
     a: Scattered, rows: gl.tuple, k: gl.tensor, into: gl.tensor, full: gl.tensor, CFG: gl.constexpr
 ) -> None:
-    """Start one step's copies. The thread arrives at `full` once they have landed."""
+    """Start one step's copies."""
     SLABS: gl.constexpr = CFG.tile.k // 64
-    line, vector = ptx.thread_in_group() >> 3, ptx.thread_in_group() & 7
-    into += line * 128 + ((vector ^ line & 7) << 4)
+    vector, into = own_vector(into)
     for slab in gl.static_range(SLABS):
         word = k + slab * 64 + vector * 8
         nbytes = gl.where(word < a.words, 16, 0)  # The rest is filled with zeros.
         place, start = into + slab * CFG.lines(CFG.grouped) * 128, a.address.to(gl.int64) + word * 2
         operands = (place, start, a.row_bytes, nbytes) + rows
         inline_asm(_copies(len(rows)), "r,l,r,r" + ",r" * len(rows), operands)
-    inline_asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [full])
+    arrive_once_landed(full)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from tilewright.device.epilogue import Output, Result
 from tilewright.device.fixup import Fixup, fix_up
-from tilewright.device.groups import Groups
+from tilewright.device.groups import Groups, bounds_of
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work, divide
 from tilewright.ops.gemm.hopper import output, partials, ragged, ring
@@ -66,7 +66,8 @@ def consume(
             work, groups, launched, outlet.output.result.m, item.tile, CFG
         )
         if CFG.ragged:
-            item = WorkItem(item.tile, item.k_begin, ragged.steps_of(groups, batch, CFG))
+            steps = ragged.steps_of(*bounds_of(groups.table, batch), CFG)
+            item = WorkItem(item.tile, item.k_begin, ptx.uniform(steps))
         ptx.compute_now((batch, mma_m, mma_n))
         corner = Corner(batch, mma_m + group * CFG.tile.group_rows, mma_n, span)
         shape = narrowed(launched, corner, CFG)

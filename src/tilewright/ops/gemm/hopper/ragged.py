@@ -11,7 +11,7 @@ from tilewright.device.groups import Groups, bounds_of
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work
 from tilewright.ops.gemm.hopper import dense, ring
-from tilewright.ops.gemm.hopper.gather import Scattered
+from tilewright.ops.gemm.hopper.gather import Scattered, arrive_once_landed, own_vector
 from tilewright.ops.gemm.hopper.loader import Operands, feeds_of
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.tiles import my_item, my_share, origin
@@ -19,10 +19,9 @@ from tilewright.runtime.triton.v3_8 import inline_asm
 
 
 @gluon.jit
-def steps_of(groups: Groups, batch: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
+def steps_of(first: gl.tensor, end: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
     """An empty part has one, all zeros, so that its results are written."""
-    first, end = bounds_of(groups.table, batch)
-    return ptx.uniform(gl.maximum(gl.cdiv(end - first, CFG.tile.k), 1))
+    return gl.maximum(gl.cdiv(end - first, CFG.tile.k), 1)
 
 
 @gluon.jit
@@ -56,19 +55,14 @@ def _gather(
     CFG: gl.constexpr,
 ) -> None:
     """As `gather.fill`, for MMA-M's rows from `row` on."""
-    line, vector = ptx.thread_in_group() >> 3, ptx.thread_in_group() & 7
-    into, word = into + line * 128 + ((vector ^ line & 7) << 4), row + vector * 8
+    vector, into = own_vector(into)
+    word = row + vector * 8
     start = a.address.to(gl.int64) + word.to(gl.int64) * 2
     for i in gl.static_range(len(tokens)):
-        operands = (
-            into + CFG.gathered_lines[i] * 128,
-            start,
-            a.row_bytes,
-            tokens[i],
-            a.words - word,
-        )
+        place = into + CFG.gathered_lines[i] * 128
+        operands = (place, start, a.row_bytes, tokens[i], a.words - word)
         inline_asm(_copies(CFG.tile.rows // 64), "r,l,r,r,r", operands)
-    inline_asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", "r", [full])
+    arrive_once_landed(full)
 
 
 @gluon.jit
@@ -97,7 +91,7 @@ def produce(
             corner = origin(work, None, shape, 0, my_item(work, shape, share, index, CFG).tile, CFG)
             mma_m, mma_n = feeds_of(operands, shape, corner, CFG)
             first, end = [ptx.uniform(x) for x in bounds_of(groups.table, corner.batch)]
-            begin = end - steps_of(groups, corner.batch, CFG) * STEP
+            begin = end - steps_of(first, end, CFG) * STEP
             tokens = _tokens_from(groups, begin, (first, end), CFG) if CFG.gathered else ()
             ptx.let_next_kernel_start(index == share.items - 1)
             for k in range(begin, end, STEP):
