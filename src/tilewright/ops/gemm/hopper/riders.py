@@ -23,10 +23,9 @@ def load(
     CFG: gl.constexpr,
 ) -> None:
     """Those of the step at `k`, for MMA-M's rows from `row` on. `end` is the stage's."""
-    HALVES: gl.constexpr = 2 if CFG.gated != "" and not CFG.interleaved else 1
     for i in gl.static_range(len(CFG.rider_bytes)):
         unit = k.to(gl.uint32) // (CFG.tile.k // CFG.dequant.units)
-        word = (row.to(gl.uint32) // (2 * HALVES) * CFG.dequant.riders[i]).to(gl.int32)
+        word = (row.to(gl.uint32) // (2 * CFG.weight_halves) * CFG.dequant.riders[i]).to(gl.int32)
         at, into = (word, 0, unit.to(gl.int32), batch), end + CFG.rider_offsets[i]
         ptx.tma_load(tensor_map_at(CFG.first_rider_map + i), at, into, full, 0, shape.evict_first)
 
@@ -46,7 +45,7 @@ def read(sources: gl.tuple, end: gl.tensor, top: gl.tensor, CFG: gl.constexpr) -
     ROWS: gl.constexpr = CFG.tile.rows
     UNITS: gl.constexpr = CFG.dequant.units
     rows = top + rows_of_block(CFG)
-    APART: gl.constexpr = 32 if CFG.gated != "" and not CFG.interleaved else 64  # two blocks
+    APART: gl.constexpr = 64 // CFG.weight_halves  # two blocks
     if CFG.gated != "":  # In a stage, gate rows and up rows alternate in eights.
         rows, up = (rows >> 4 << 3) + (rows & 7), rows >> 3 & 1
         rows = 2 * rows + up if CFG.interleaved else rows + up * (ROWS // 2)

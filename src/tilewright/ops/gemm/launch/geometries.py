@@ -61,12 +61,9 @@ def _chunks(problem: GemmProblem, matrix: Matrix, cfg: KernelConfig) -> Geometry
 
 def _rider(problem: GemmProblem, matrix: Matrix, cfg: KernelConfig) -> Geometry:
     """A line for each unit, which has two halves where gate rows and up rows lie apart."""
-    size, units = matrix.dtype.itemsize, cast(Dequant, cfg.dequant).units
-    halves = 2 if cfg.gated and not cfg.interleaved else 1
-    words, (batch, batch_stride) = (
-        problem.n * problem.epilogue.num_accs // halves * size // 2,
-        _batch(problem, matrix),
-    )
+    size, units, halves = matrix.dtype.itemsize, cast(Dequant, cfg.dequant).units, cfg.weight_halves
+    words = problem.n * problem.epilogue.num_accs // halves * size // 2
+    batch, batch_stride = _batch(problem, matrix)
     sizes = (batch, cdiv(problem.k * units, cfg.tile.k), halves, words)
     strides = (batch_stride * size // 2, matrix.col_stride * size // 2, words, 1)
     box = (1, units, halves, cfg.tile.rows // halves * size // 2)

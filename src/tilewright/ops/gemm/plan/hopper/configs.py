@@ -142,6 +142,11 @@ class KernelConfig:
         )
 
     @property
+    def weight_halves(self) -> int:
+        """Two where all gate rows lie before all up rows."""
+        return 2 if self.gated and not self.interleaved else 1
+
+    @property
     def rider_bytes(self) -> tuple[int, ...]:
         """Of each, in a stage."""
         how = self.dequant
