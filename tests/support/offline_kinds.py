@@ -42,6 +42,7 @@ HOPPER = {
     "fp8 gated": (offline.compile_hopper, (candidates.FP8_TALL, True), "fp8 gated", False),
     "smem": (offline.compile_hopper, (candidates.FP8_WIDEST, False), "fp8 blocks", False, True),
     "int4": (offline.compile_hopper, (INT4_CONFIG, True), "int4", False),
+    "mxfp4": (offline.compile_planned, "h100", 16, None, "mxfp4", (1, 32), "hopper"),
     "int8": (offline.compile_planned, "h100", 16, "int8", "int8", (1, -1), "hopper"),
     "groupwise": (offline.compile_planned, "h100", 16, "fp8", "int4", (1, 128), "hopper"),
     "experts": (offline.compile_experts, "h100", 100, None),

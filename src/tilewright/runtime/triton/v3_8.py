@@ -30,6 +30,16 @@ def _as_pack(value: gl.tensor, pack: Any, bases: Any, semantic: Any) -> tuple[gl
     return repeated, [register for register in registers if not register & along_row]
 
 
+def _by_carry(text: str, constraints: str, operands: Any, semantic: Any) -> gl.tensor:
+    """A predicate that is made of tensors. It leaves their statement in the carry flag."""
+    text = re.sub(r"\$(\d+)", lambda x: f"${int(x[1]) - 1}" if int(x[1]) else "made", text)
+    sets = f"""{{ .reg .pred made; .reg .b32 bit; {text}
+        selp.b32 bit, -1, 0, made; add.cc.u32 bit, bit, 1; }}"""
+    reads = "{ .reg .b32 bit; addc.u32 bit, 0, 0; setp.ne.u32 $0, bit, 0; }"
+    _as_elementwise(sets, constraints.removeprefix("=b,"), operands, _semantic=semantic)
+    return _as_elementwise(reads, "=b", (), gl.int1, _semantic=semantic)
+
+
 @builtin
 def _as_elementwise(
     text: Any,
@@ -42,13 +52,15 @@ def _as_elementwise(
     """Operands are scalars, tensors of the results' layout, or a number for each of their rows.
 
     Every one must fill a pack, so the smaller ones are repeated, and the text skips the repeats.
-    Beside tensors there can be no predicate, since a pack of those would share a register.
+    Beside tensors no operand can be a predicate, since a pack of those would share a register.
     """
     text, constraints, results = map(_unwrap_if_constexpr, (text, constraints, results))
     single = isinstance(results, gl.base_type)
     types = [results] if single else [_unwrap_if_constexpr(result) for result in results]
     values = [_semantic.to_tensor(operand) for operand in operands]
     pack = max([gl.int32, *types, *(x.type for x in values)], key=_rank)
+    if _rank(pack) and types == [gl.int1]:
+        return _by_carry(text, constraints, values, _semantic)
     bases = _rank(pack) and _semantic.to_linear_layout(pack.layout, pack.shape).value.reg_bases
     packs = [_as_pack(value, pack, bases or (), _semantic) for value in values]
     size = 1 << len(bases or ())
@@ -75,5 +87,3 @@ def _as_elementwise(
 
 
 inline_asm = getattr(gl, "inline_asm", _as_elementwise)
-# Whether it can make a scalar of a tensor, which the elementwise kind cannot.
-REDUCES = gl.constexpr(hasattr(gl, "inline_asm"))

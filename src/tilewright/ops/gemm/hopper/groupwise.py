@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from tilewright.device.codes import widen_scale
 from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import ring, unpack, wgmma
-from tilewright.ops.gemm.hopper.mixed import load_stretch
+from tilewright.ops.gemm.hopper.mixed import largest_zero, load_stretch
 from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.scales import (
@@ -190,11 +190,8 @@ def issue_step(
 @gluon.jit
 def any_far_zero(held: gl.tuple) -> gl.tensor:
     """1 or 0, for the whole group."""
-    largest = held[0][0].zero
-    for i in gl.static_range(len(held)):
-        for block in gl.static_range(len(held[i])):
-            largest = gl.maximum(largest, held[i][block].zero)
-    return ptx.uniform((gl.max(largest_of_four(largest), 0) > unpack.LARGEST_ZERO).to(gl.int32))
+    largest = gl.max(largest_of_four(largest_zero(held)), 0)
+    return ptx.uniform((largest > unpack.LARGEST_ZERO).to(gl.int32))
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.ops.gemm.hopper.scales import OF_M, load_four, pick, places_of_m
 from tilewright.planning.schedules import WorkItem
-from tilewright.runtime.triton.v3_8 import REDUCES, inline_asm
+from tilewright.runtime.triton.v3_8 import inline_asm
 
 
 @gluon.jit
@@ -55,18 +55,21 @@ def all_prepared(stretch: gl.tuple, CFG: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def any_unfolded(held: gl.tuple) -> gl.tensor:
-    """Whether a scale of this warp is past 2, as few of a real weight's are."""
+def largest_zero(held: gl.tuple) -> gl.tensor:
+    """For each row, of the units that this lane holds."""
     largest = held[0][0].zero
     for i in gl.static_range(len(held)):
         for block in gl.static_range(len(held[i])):
             largest = gl.maximum(largest, held[i][block].zero)
-    if REDUCES:
-        TEXT: gl.constexpr = """{ .reg .b32 x; .reg .pred p; max.s32 x, $1, $2;
-            setp.gt.s32 p, x, $3; vote.sync.any.pred $0, p, -1; }"""
-        return inline_asm(TEXT, "=b,r,r,r", [largest, gl.to_tensor(dequant.FOLDED)], gl.int1)
-    else:
-        return ptx.uniform((gl.max(largest, 0) > dequant.FOLDED).to(gl.int32)) != 0
+    return largest
+
+
+@gluon.jit
+def any_unfolded(held: gl.tuple) -> gl.tensor:
+    """Whether a scale of this warp is past 2, as few of a real weight's are."""
+    TEXT: gl.constexpr = "{ .reg .b32 x; max.s32 x, $1, $2; setp.gt.s32 $0, x, $3; }"
+    own = inline_asm(TEXT, "=b,r,r,r", [largest_zero(held), gl.to_tensor(dequant.FOLDED)], gl.int1)
+    return inline_asm("vote.sync.any.pred $0, $1, -1;", "=b,b", [own], gl.int1)
 
 
 @gluon.jit
