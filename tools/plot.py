@@ -14,16 +14,19 @@ from matplotlib.figure import Figure
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
 
-def suites() -> list[tuple[list[str], list[float]]]:
-    """Each row of the first table, with the speeds in its own table. Those follow in order."""
-    summary, *tables = (
-        [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:]]
-        for text in re.findall(r"(?:^\|.*\n)+", PAGE.read_text(), re.MULTILINE)
-    )
-    return [
-        (row, [float(case[-1].removesuffix("x")) for case in table])
-        for row, table in zip(summary, tables, strict=False)
-    ]
+def suites() -> list[tuple[dict[str, str], list[dict[str, str]]]]:
+    """Each row of the first table, with the rows of its own table. Those follow in order."""
+    tables = []
+    for text in re.findall(r"(?:^\|.*\n)+", PAGE.read_text(), re.MULTILINE):
+        heads, _, *rows = (line.split("|")[1:-1] for line in text.splitlines())
+        tables.append(
+            [{h.strip(): x.strip(" *") for h, x in zip(heads, row, strict=True)} for row in rows]
+        )
+    return list(zip(tables[0], tables[1:], strict=False))
+
+
+def speeds_of(cases: list[dict[str, str]], race: str) -> list[float]:
+    return [float(case[race].removesuffix("x")) for case in cases]
 
 
 def save(figure: Figure, picture: Path) -> None:
@@ -34,15 +37,18 @@ def save(figure: Figure, picture: Path) -> None:
 def main(picture: Path) -> None:
     figure = Figure(figsize=(8.4, 6.4), layout="constrained")
     axes, labels = figure.subplots(), []
-    for line, ((work, peers, mean, *_), speeds) in enumerate(suites()):
+    for line, (suite, cases) in enumerate(suites()):
+        race, remark = ("Apart", "") if suite["Apart"] else ("Speed", ", back to back")
+        speeds = speeds_of(cases, race)
         colors = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
         axes.scatter(speeds, [line] * len(speeds), s=26, c=colors, alpha=0.5, linewidths=0)
         axes.scatter(statistics.geometric_mean(speeds), line, s=260, c="black", marker="|")
-        axes.text(3.32, line, mean, va="center", weight="bold")
-        labels.append(f"{work}\nbeside {peers.replace('`', '')}")
+        axes.text(3.32, line, suite[race], va="center", weight="bold")
+        labels.append(f"{suite['Work']}{remark}\nbeside {suite['Beside'].replace('`', '')}")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(labels)), labels, fontsize=8.5)
-    axes.set(xlim=(0.65, 3.3), xlabel="Speed on an H100: each case, and their geometric mean")
+    caption = "Speed on an H100, with another kernel between calls:\neach case, and their mean"
+    axes.set(xlim=(0.65, 3.3), xlabel=caption)
     axes.xaxis.set_major_formatter("{x:.1f}x")
     axes.spines[["top", "right"]].set_visible(False)
     axes.invert_yaxis()

@@ -108,12 +108,15 @@ def test_signatures_are_the_real_ones(page, code, exempt):
 
 def test_the_summary_and_the_plot_are_of_the_measured_cases():
     picture = (ROOT / "docs/speed.svg").read_text()
-    suites = runpy.run_path(str(ROOT / "tools/plot.py"))["suites"]()
-    assert len(suites) == 15
-    for (_, _, mean, worst, best, _), speeds in suites:
-        assert (worst, best) == (f"{min(speeds):.2f}x", f"{max(speeds):.2f}x")
-        assert float(mean[:-1]) == pytest.approx(statistics.geometric_mean(speeds), abs=0.01)
-        assert f">{mean}<" in picture
+    plot = runpy.run_path(str(ROOT / "tools/plot.py"))
+    assert len(plot["suites"]()) == 15
+    for suite, cases in plot["suites"]():
+        speeds = plot["speeds_of"](cases, "Speed")
+        assert (suite["Worst"], suite["Best"]) == (f"{min(speeds):.2f}x", f"{max(speeds):.2f}x")
+        for race in ["Speed", "Apart"][: 1 + ("Apart" in cases[0])]:
+            mean = statistics.geometric_mean(plot["speeds_of"](cases, race))
+            assert float(suite[race][:-1]) == pytest.approx(mean, abs=0.01)
+        assert f">{suite[race]}<" in picture
 
 
 def test_each_link_leads_somewhere():
