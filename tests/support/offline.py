@@ -142,11 +142,12 @@ def compile_format(target, format):
     return [compile_launch(plan.work._launch) for plan in plans]
 
 
-def compile_planned(target, m, inputs, weights, block, pipeline=None, **options):
+def compile_planned(target, m, inputs, weights, block, pipeline=None, packs=True, **options):
     """What the planner picks for `m` rows by a large weight."""
     x, weight = (torch.empty(rows, 4096, dtype=torch.bfloat16, device="meta") for rows in (m, 6144))
     if weights:
-        weight = tw.prepack(tw.quantize(weight, weights, block=block))
+        weight = tw.quantize(weight, weights, block=block)
+        weight = tw.prepack(weight) if packs else weight
     if inputs:
         x = tw.quantize(x, inputs, block=(1, -1 if weights == "int4" else block[1]))
     plan = tw.plan(tw.linear, x, weight, target=target, pipeline=pipeline, **options)

@@ -11,6 +11,8 @@ from offline import dump_of
 import tilewright as tw
 from tilewright.core.op import Op
 from tilewright.ops.gemm.launch.launcher import Launcher
+from tilewright.ops.grouped.products import weight_gradient
+from tilewright.ops.grouped.reference import Rows
 from tilewright.ops.route.api import _real_gradient
 from tilewright.planning.targets import TARGETS
 from tilewright.runtime.triton.program import Program
@@ -71,6 +73,15 @@ def experts_step(target, sizes, stack=meta, biased=False, dtype=torch.bfloat16, 
         y = tw.fused_moe(meta(tokens, hidden, dtype=dtype), *stacks, *routing, **options)
         y.backward(torch.empty_like(y))
     return log
+
+
+def gathered_gradient(target):
+    tokens, ends = (meta(size, dtype=torch.int32) for size in (8192, 128))
+    with launches_on(target) as log, torch.no_grad():
+        weight_gradient(
+            Rows(meta(8192, 1536)), Rows(meta(1024, 2048), tokens), ends, torch.bfloat16
+        )
+    return log[0]
 
 
 def route_gradient(target, experts, top_k, sigmoid):
