@@ -37,6 +37,8 @@ PORTABLE = {
     "blocks": (offline.compile_planned, "rtx4090", 8, "fp8", "fp8", (128, 128)),
     "experts": (offline.compile_experts, "a100", 300, None),
     "few experts": (offline.compile_experts, "a100", 1, "int4"),
+    "training": (offline_training.experts_step, "a100", (300, 8, 2, 512, 256)),
+    "route's gradient": (offline_training.route_gradient, "a100", 8, 2, False),
     "smoothing": (offline.compile_smoothing, "a100"),
     "norm": (offline_norm.compile_norm, "a100", (1, -1)),
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),

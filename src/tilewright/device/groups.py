@@ -55,14 +55,14 @@ def bounds_of(ends: tl.tensor, group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def counted(work: Work, groups: Groups) -> Work:
+def counted(work: Work, groups: Groups) -> tuple[Grid, Partition]:
     """With the tiles that the routing has really made."""
     if groups.experts is None:
         tiles_m, grid, workers = tl.load(groups.table), work.grid, work.partition.workers
         grid = Grid(grid.batch, tiles_m, grid.tiles_n, grid.steps, grid.band)
-        return Work(grid, Partition(workers, tiles_m * grid.tiles_n, workers, workers, 1, 0), None)
+        return grid, Partition(workers, tiles_m * grid.tiles_n, workers, workers, 1, 0)
     else:
-        return work
+        return work.grid, work.partition
 
 
 @triton.jit

@@ -17,7 +17,7 @@ def my_share(work: Work, groups: Groups, shape: Shape, CFG: gl.constexpr) -> tup
     if not CFG.settled:
         ptx.wait_for_previous_kernel()
     if CFG.grouped != "":
-        work = counted(work, groups)
+        work = Work(*counted(work, groups), None)
     share = share_of(work, ring.worker_of(shape), CFG.sharing)
     if CFG.grouped != "":
         share = Share(share.worker, share.wholes, share.begin, share.end, ptx.uniform(share.items))
