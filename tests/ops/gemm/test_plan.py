@@ -287,6 +287,14 @@ def test_a_long_product_of_one_row_does_not_let_its_ctas_clump(n, k):
     assert plan.smem_bytes > TARGETS["h100"].smem_bytes / 2 or plan.grid > plan.max_workers / 2
 
 
+@pytest.mark.parametrize("n, k, shares", [(4608, 3584, False), (3584, 18944, True)])
+def test_int4_tiles_are_shared_only_over_a_long_k(n, k, shares):
+    x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (320, n))
+    weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128)))
+    plan = tw.plan(tw.linear, x, weight, target="h100")
+    assert isinstance(plan.schedule, tw.StreamK) == shares
+
+
 def fp8(rows, k, block, scale_stride=None):
     data = torch.empty(rows, k, dtype=torch.float8_e4m3fn, device="meta")
     shape = (-(-rows // block[0]), k // block[1])

@@ -5,6 +5,7 @@ import numpy as np
 from tilewright.ops.gemm.plan.hopper import candidates as tables
 from tilewright.ops.gemm.plan.hopper.cost import (
     among_others_us,
+    dequant_fixup_us,
     estimate,
     job_of,
     smem_scales_gain_us,
@@ -109,7 +110,7 @@ def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = Fals
             us = static_weights_us(job, times)
         else:
             us = (refined(job, times) if ranked else times.total) + among_others_us(job)
-        tilings = table.tilings
+        us, tilings = us + dequant_fixup_us(job), table.tilings
         if isinstance(tried, DataParallel) and tables.suits_smem_scales(problem):
             twins = tables.with_smem_scales(table)
             tilings += tuple(twins.values())

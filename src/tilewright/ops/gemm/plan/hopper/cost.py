@@ -268,6 +268,11 @@ def among_others_us(job: Job) -> Array:
     return (rows <= 16) * (1 - t.promotes) * lost
 
 
+def dequant_fixup_us(job: Job) -> Array:
+    """What the fitted formula misses where tiles that dequantize to 16 bits are shared."""
+    return 1.5 * (job.tilings.code_bits > 0) * (1 - job.tilings.promotes) * (job.waves.sharers > 0)
+
+
 def smem_scales_gain_us(times: Times) -> Array:
     """Over the same tiling without them, which is the one that the model knows."""
     return 0.1 * times.tensor
