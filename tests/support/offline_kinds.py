@@ -42,6 +42,7 @@ PORTABLE = {
     "smoothing": (offline.compile_smoothing, "a100"),
     "norm": (offline_norm.compile_norm, "a100", (1, -1)),
     "decode": (offline_kvcache.compile_call, ATTEND, Shape(everything=True), "h100"),
+    "decode on AMD": (offline_kvcache.compile_call, ATTEND, Shape(), "mi300x"),
     "prefill": (offline_kvcache.compile_call, ATTEND, Shape(2, 1024), "a100"),
     "merge": (offline_kvcache.compile_merge, "a100"),
     "backward": (offline_backward.compile_backward, offline_backward.Shape(), "a100"),

@@ -46,10 +46,12 @@ def _work(
     worker, lane, number, kv_head = lane_of(call, split)
     partials = workspace[0] + (2 * lane * split.workers).to(tl.int64) * split.partial_floats
     counters = workspace[1] + lane * split.workers
-    # The wait is inside the loop, so that all that the compiler lifts out of that precedes it.
-    quota, step, last_step, index, start = lane * 0, lane * 0 - 1, lane * 0, lane * 0, lane * 0
+    if DEPENDENT:  # The wait is in the loop, so that all that is lifted out of that precedes it.
+        quota, step, last_step, index, start = lane * 0, lane * 0 - 1, lane * 0, lane * 0, lane * 0
+    else:  # For AMD's cards, Triton before 3.9 cannot compile the other form.
+        quota, step, last_step, index, start = awaited(at, length, call, split, worker, False)
     while step < last_step:
-        if step < 0:
+        if DEPENDENT and step < 0:
             quota, step, last_step, index, start = awaited(
                 at, length, call, split, worker, DEPENDENT
             )
