@@ -36,7 +36,7 @@ class Layer:
         )
         self.format = FORMATS[key.input_dtype] if key.input_dtype else None
         pairs = zip(key.quants, key.static, strict=True)
-        self.blocks = [quant and quant.input_block(static) for quant, static in pairs]
+        self.blocks = [quant.input_block(static) if quant else None for quant, static in pairs]
         if key.of_x:
             self.blocks[FIRST] = None
         (tokens, top_k), (experts, hidden, inner) = layouts.topk_ids.shape, layouts.down.shape

@@ -17,7 +17,8 @@ def my_share(work: Work, groups: Groups, shape: Shape, CFG: gl.constexpr) -> tup
     if not CFG.settled:
         ptx.wait_for_previous_kernel()
     if CFG.grouped != "":
-        work = Work(*counted(work, groups), None)
+        grid, parts = counted(work, groups)
+        work = Work(grid, parts, None)
     share = share_of(work, ring.worker_of(shape), CFG.sharing)
     if CFG.grouped != "":
         share = Share(share.worker, share.wholes, share.begin, share.end, ptx.uniform(share.items))

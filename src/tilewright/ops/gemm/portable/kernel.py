@@ -67,7 +67,8 @@ def tilewright_portable_gemm(
     """`groups` are `Groups`, or None."""
     await_inputs(DEPENDENT)
     if groups is not None:
-        work = Work(*counted(work, groups), None)
+        grid, parts = counted(work, groups)
+        work = Work(grid, parts, None)
     SHARING: tl.constexpr = workspace[0] is not None
     output = Output(out, aux, numbers, result)
     rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
