@@ -46,12 +46,15 @@ def _work(
     worker, lane, number, kv_head = lane_of(call, split)
     partials = workspace[0] + (2 * lane * split.workers).to(tl.int64) * split.partial_floats
     counters = workspace[1] + lane * split.workers
-    if DEPENDENT:  # The wait is in the loop, so that all that is lifted out of that precedes it.
+    # With the wait in the loop, all that the compiler lifts out of that precedes it. But a large
+    # batch then spills, and Triton before 3.9 cannot compile that form for AMD's cards.
+    LATE: tl.constexpr = DEPENDENT and not split.scans_again
+    if LATE:
         quota, step, last_step, index, start = lane * 0, lane * 0 - 1, lane * 0, lane * 0, lane * 0
-    else:  # For AMD's cards, Triton before 3.9 cannot compile the other form.
-        quota, step, last_step, index, start = awaited(at, length, call, split, worker, False)
+    else:
+        quota, step, last_step, index, start = awaited(at, length, call, split, worker, DEPENDENT)
     while step < last_step:
-        if DEPENDENT and step < 0:
+        if LATE and step < 0:
             quota, step, last_step, index, start = awaited(
                 at, length, call, split, worker, DEPENDENT
             )
