@@ -15,7 +15,8 @@ from tilewright.ops.moe import training
 def test_the_loss_follows_the_stock_one(reference_only, monkeypatch, capsys, tmp_path, case):
     arguments = {"int4": ["--weights", "int4", "--learning-rate", 0.01]}.get(case, [])
     if case == "saved":
-        arguments = saved(tiny("mixtral"), tmp_path)[:2]
+        (text := tmp_path / "text").write_text("w1 w2 w3 w4 w5 " * 200)  # words that it knows
+        arguments = [*saved(tiny("mixtral"), tmp_path)[:2], "--text", text]
     passes, backward = [], training.backward
     monkeypatch.setattr(training, "backward", lambda *given: passes.append(1) or backward(*given))
     monkeypatch.setattr(sys, "argv", ["finetune_moe.py", "--steps", "5", *map(str, arguments)])

@@ -20,12 +20,12 @@ HARD_SHAPES = [
 
 
 def last_loop(code):
-    """Of those with products."""
+    """Of those with products. A barrier's retries lie past the exit, and jump back too."""
     lines = [(int(x, 16), text) for x, text in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", code)]
     jumps = [(x, re.search(r"BRA.*0x(\w+)", text)) for x, text in lines]
     spans = [(int(to[1], 16), end) for end, to in jumps if to]
     loops = ["\n".join(text for x, text in lines if start <= x <= end) for start, end in spans]
-    return [loop for loop in loops if "HGMMA" in loop][-1]
+    return [loop for loop in loops if "HGMMA" in loop and "EXIT" not in loop][-1]
 
 
 @needs_gluon  # The counts are those of that version of Triton.
