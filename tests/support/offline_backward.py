@@ -43,11 +43,19 @@ def backward_of(shape, target):
 
 
 def compile_backward(shape, target):
-    """For each kernel its tiling, its shared memory and its machine code."""
+    """For each portable kernel its tiling, its shared memory and its machine code."""
     op = backward_of(shape, target)
+    op.on_hopper = False
     op.compile()
     compiled = [(kernel.tiling, kernel.program.compiled) for kernel in op.kernels]
     return [
         (tiling, one.metadata.shared, one.asm.get("amdgcn") or dump_of(one, "-res-usage", "-sass"))
         for tiling, one in compiled
     ]
+
+
+def compile_hopper(shape):
+    """The machine code for dQ, and that for dK and dV."""
+    op = backward_of(shape, "h100")
+    op.compile()
+    return [dump_of(one.compiled, "-res-usage", "-sass") for one in op.kernels[0].sums]

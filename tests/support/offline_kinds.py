@@ -68,7 +68,7 @@ HOPPER = {
     "gemvs": (offline.compile_experts, "h100", 1, "fp8", True),
     "attention": (offline_kvcache.compile_family, Shape(4, 64, 8192)),
     "fp8 cache": (offline_kvcache.compile_hopper, Shape(2, 1024, cache_dtype=torch.float8_e4m3fn)),
-    "backward": (offline_backward.compile_backward, offline_backward.Shape(sizes=(64, 64)), "h100"),
+    "backward": (offline_backward.compile_hopper, offline_backward.Shape(sizes=(64, 64))),
     "latent": (offline_kvcache.compile_hopper, Shape(heads=(16, 1), size=576, value_size=512)),
 }
 

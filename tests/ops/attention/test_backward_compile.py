@@ -6,9 +6,9 @@ import pytest
 import torch
 from compiling import ARCHITECTURES, needs_gluon
 from conftest import needs_triton, seldom
-from offline_backward import Shape, backward_of, compile_backward
+from offline_backward import Shape, backward_of, compile_backward, compile_hopper
 
-from tilewright.ops.attention.backward import plan
+from tilewright.ops.attention.backward.plan import tilings
 from tilewright.planning.targets import TARGETS
 
 SMALL_HEADS = Shape(heads=(64, 8), sizes=(64, 64))
@@ -29,16 +29,26 @@ def last_loop(code):
 
 
 @needs_gluon  # The counts are those of that version of Triton.
-@pytest.mark.parametrize("shape", [Shape(), seldom(SMALL_HEADS)], ids=str)
+@pytest.mark.parametrize("shape", [seldom(Shape()), seldom(SMALL_HEADS)], ids=str)
 def test_a_step_spills_nothing_and_waits_only_for_its_scores(elsewhere, shape):
     compiled = elsewhere(compile_backward, shape, "h100")
-    planned = plan.tilings_of(backward_of(shape, "h100").problem, TARGETS["h100"])
+    planned = tilings.tilings_of(backward_of(shape, "h100").problem, TARGETS["h100"])
     for (tiling, smem_bytes, code), wanted in zip(compiled, planned, strict=True):
         assert tiling == wanted and tiling.per_sm * smem_bytes <= TARGETS["h100"].smem_bytes
         loop = last_loop(code)
-        assert ("UTMALDG" if tiling.by_tma else "LDGSTS.E.BYPASS.128") in loop
+        assert "LDGSTS.E.BYPASS.128" in loop
         assert not re.search("LDL|STL|STS[M. ](?!E)", loop)
         assert loop.count("WARPGROUP.DEPBAR") == 2  # With more, ptxas has serialized the products.
+
+
+@needs_gluon
+@pytest.mark.parametrize(
+    "shape", [Shape(), seldom(SMALL_HEADS), seldom(Shape(1, 512, (7, 1), (96, 128)))], ids=str
+)
+def test_the_hopper_kernel_spills_nothing_and_keeps_its_products_in_flight(elsewhere, shape):
+    for code in elsewhere(compile_hopper, shape):
+        assert "STACK:0" in code and "UTMALDG" in code
+        assert code.count("WARPGROUP.DEPBAR") <= 6  # Two in the first step, three, and one to end.
 
 
 @needs_triton

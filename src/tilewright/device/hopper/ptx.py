@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from tilewright.runtime.triton.v3_8 import inline_asm
 
 EVICT_NORMAL, EVICT_FIRST = gl.constexpr(0x1000), gl.constexpr(0x12F0)  # a policy's top 16 bits
+MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
 _COPY = "cp.async.bulk.tensor.RANK.shared::cluster.global.mbarrier::complete_tx::bytes"
 LOAD = gl.constexpr(f""".reg .pred alone, many; .reg .b16 ctas; cvt.u16.u32 ctas, $4;
     setp.eq.and.s32 alone, $4, 0, one; setp.gt.and.s32 many, $4, 0, one;
@@ -166,6 +167,17 @@ def tma_store(tensor_map: gl.tensor, at: gl.tuple, source: gl.tensor) -> None:
     COPY: gl.constexpr = "@one cp.async.bulk.tensor.RANK.global.shared::cta.bulk_group BOX, [$1];"
     TEXT: gl.constexpr = _boxed(COPY + "cp.async.bulk.commit_group;", len(at), 2)
     inline_asm(TEXT, "l,r" + ",r" * len(at), (tensor_map, source) + at)
+
+
+@gluon.jit
+def map_at(KERNEL: gl.constexpr, NUMBER: gl.constexpr) -> gl.tensor:
+    """Where one of the TMA descriptors lies, which are the first parameters of the `KERNEL`.
+
+    Gluon would hold its box to a type, with sides that are powers of two. Through its address, the
+    box is whatever the host has put there.
+    """
+    TEXT: gl.constexpr = "cvta.param.u64 $0, " + KERNEL + "_param_0;"
+    return inline_asm(TEXT, "=l", [], gl.int64, is_pure=True) + NUMBER * MAP_BYTES
 
 
 @gluon.jit

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-import torch
 from triton import knobs
 from triton.backends.nvidia.driver import annotate_arguments, make_kernel_signature
 from triton.compiler.compiler import LazyDict
 
-from tilewright.runtime.memory import empty_on_gpu
-from tilewright.runtime.triton.driver import NO_HOOKS, hooked, utils
+from tilewright.runtime.triton.driver import NO_HOOKS, hooked, load, utils
+from tilewright.runtime.triton.tensor_maps import MAP_TYPES
 
 Direct = Callable[[tuple[Any, ...], int], None]  # It takes a call's arguments and a stream.
 
@@ -39,7 +38,6 @@ def direct(
     grid: int,
     size: tuple[int, int, int],
     dependent: bool,
-    scratch_bytes: int = 0,
 ) -> Direct:
     """Launches a loaded `function` with each call's arguments, and then those that are `kept`.
 
@@ -48,7 +46,6 @@ def direct(
     Args:
         size: The warps, the CTAs of a cluster, and the bytes of shared memory.
         dependent: Whether it may start before the kernel ahead of it ends.
-        scratch_bytes: Of each program, for the TMA descriptors that it makes.
     """
     first_kept, run = len(types) - len(kept), utils().launch
     annotations, signature = _reading(types[:first_kept], types[first_kept:])
@@ -59,11 +56,24 @@ def direct(
         if hooked():
             told = LazyDict({"name": name, "function": function, "stream": stream})
             hooks = (told, knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook)
-        room = empty_on_gpu((grid * scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
         run(
             grid, 1, 1, stream, function, cooperative, dependent, size,
-            *hooks, None if room is None else room.data_ptr(), None,
+            *hooks, None, None,
             annotations, signature, fresh + flat,
         )  # fmt: skip
 
     return launch
+
+
+def direct_with_maps(
+    compiled: Any,
+    kept: tuple[Any, ...],
+    grid: int,
+    size: tuple[int, int, int],
+    most_smem_bytes: int,
+    gpu: int | None,
+) -> Direct:
+    """Loads a Hopper kernel, whose first argument is its TMA descriptors."""
+    maps, *rest = compiled.src.signature.values()
+    function, types = load(compiled, most_smem_bytes, gpu), ((MAP_TYPES,) * len(maps), *rest)
+    return direct(compiled.name, function, types, kept, grid, size, dependent=True)

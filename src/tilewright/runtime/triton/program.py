@@ -48,7 +48,7 @@ class Program:
 
     def __call__(self, fresh: tuple[Any, ...], stream: int) -> None:
         """Of a tensor Triton would ask the driver where it lies, which fails for a graph's own."""
-        self.launch(_addresses(fresh) if self.compiled else fresh, stream)
+        self.launch(addresses(fresh) if self.compiled else fresh, stream)
 
     @cached_property
     def _loaded(self) -> Callable[[tuple[Any, ...], int], None]:
@@ -56,12 +56,11 @@ class Program:
         compiled, kept, grid = self.compiled, self.kept, self.grid
         compiled[grid]  # This loads it onto the current device.
         function, size, facts = compiled.function, compiled.packed_metadata, compiled.metadata
-        if self.beside_hopper and not facts.profile_scratch_size:
+        if self.beside_hopper and not (facts.global_scratch_size or facts.profile_scratch_size):
             from tilewright.runtime.triton.direct import direct
 
             types = tuple(compiled.src.signature.values())
-            rest = (size, facts.launch_pdl, facts.global_scratch_size)
-            return direct(compiled.name, function, types, kept, grid[0], *rest)
+            return direct(compiled.name, function, types, kept, grid[0], size, facts.launch_pdl)
         run, how = compiled.run, (function, size, *NO_HOOKS)
 
         def launch(fresh: tuple[Any, ...], stream: int) -> None:
@@ -81,7 +80,7 @@ class Program:
             self._loaded(fresh, stream)
 
 
-def _addresses(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+def addresses(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     found = list(arguments)
     for place, value in enumerate(found):
         if value is None:
@@ -89,7 +88,7 @@ def _addresses(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         if isinstance(value, Tensor):
             found[place] = value.data_ptr()
         elif isinstance(value, tuple):
-            found[place] = _addresses(value)
+            found[place] = addresses(value)
     return tuple(found)
 
 

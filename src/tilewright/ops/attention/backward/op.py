@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tilewright.core.layouts import Key, Layout
 from tilewright.core.op import Op
-from tilewright.ops.attention.backward import plan, reference
-from tilewright.ops.attention.backward.plan import Gradients
+from tilewright.ops.attention.backward import reference
+from tilewright.ops.attention.backward.plan import hopper, tilings
+from tilewright.ops.attention.backward.plan.tilings import Gradients
 from tilewright.ops.attention.op import Attention
 from tilewright.ops.attention.plan.problem import Options, Tensors
 
@@ -34,6 +35,7 @@ class Backward(Op):
             for x in (given.q, given.k_cache, given.v_cache)
         )
         self.layouts = Gradients(q, k, v, Layout.of(dout), Layout.of(dlse), given.lse, given.lse)
+        self.read = (given.q, self.layouts.out, given.out, given.k_cache, given.v_cache)
 
     def _zeros(self, t: Tensors, dlse: Tensor | None) -> Gradients:
         dq, dk, dv = (x.empty().zero_() for x in self.layouts[:3])
@@ -45,10 +47,14 @@ class Backward(Op):
         return grads
 
     @cached_property
+    def on_hopper(self) -> bool:
+        return hopper.can_run(self.problem, self.read, self.target)
+
+    @cached_property
     def splits(self) -> int:
-        return plan.splits_of(
-            self.problem, plan.tilings_of(self.problem, self.target)[1], self.target
-        )
+        problem, target = self.problem, self.target
+        tiling = hopper.TILING if self.on_hopper else tilings.tilings_of(problem, target)[1]
+        return tilings.splits_of(problem, tiling, target)
 
     def _partials(self, whole: Layout) -> Layout:
         """Where programs share a KV head, each has a head of its own, in float32."""
@@ -68,7 +74,8 @@ class Backward(Op):
         if not (all(layouts.q.shape) and all(layouts.k.shape)):
             return lambda t, dout, dlse, stream: self._zeros(t, dlse)
         layouts = layouts._replace(k=self._partials(layouts.k), v=self._partials(layouts.v))
-        self.kernels = kernels_of(problem, layouts, self.target, self.gpu)
+        for_hopper = self.read if self.on_hopper else None
+        self.kernels = kernels_of(problem, for_hopper, layouts, self.target, self.gpu)
         # The sinks need the deltas of padding too, which no tile has.
         presets = problem.packed and problem.views.sinks is not None
 

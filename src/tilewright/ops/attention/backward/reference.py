@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tilewright.ops.attention.backward.plan import Gradients
+from tilewright.ops.attention.backward.plan.tilings import Gradients
 from tilewright.ops.attention.plan.problem import Problem, Tensors
 from tilewright.ops.attention.reference import QUERIES_AT_ONCE, Sequence, logits_of, sequences_of
 

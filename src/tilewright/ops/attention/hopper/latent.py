@@ -54,7 +54,7 @@ def _weigh(
     """Adds a block's channels from `FIRST` on, and releases it."""
     acc, probs = wgmma.pinned(softmax.rescaled(acc, factors)), wgmma.pinned(probs)
     values = rings.operand_at(CFG.k.ring, step) + FIRST // 64 * (1024 // 16)
-    acc = wgmma.drain(wgmma.start_weighing(acc, gl.to_tensor(1), probs, values, CFG), 0)
+    acc = wgmma.drain(wgmma.start_weighing(acc, gl.to_tensor(1), probs, values, CFG.weighing), 0)
     rings.release(CFG.k.ring, step, True)
     return acc
 
@@ -68,11 +68,11 @@ def lead(at: Tensors, lists: Lists, facts: Facts, CFG: gl.constexpr) -> None:
         scene = softmax.scene_of(at, facts, item, turn, row, CFG)
         acc, tally = wgmma.zeros(CFG.width), softmax.fresh(lists, item)
         rings.await_full(CFG.q_ring, turn)
-        held = wgmma.hold(rings.stage_at(CFG.q_ring, turn), CFG)
+        held = wgmma.hold(rings.stage_at(CFG.q_ring, turn), CFG.scoring)
         for i in range(item.blocks):
             rings.await_full(CFG.k.ring, step + i)
             q, keys = rings.operand_at(CFG.q_ring, turn), rings.operand_at(CFG.k.ring, step + i)
-            scores = wgmma.drain(wgmma.start_scoring(q, held, keys, CFG), 0)
+            scores = wgmma.drain(wgmma.start_scoring(q, held, keys, CFG.scoring), 0)
             rings.release(CFG.q_ring, turn, i == item.blocks - 1)
             probs, tally, factors = softmax.absorb(
                 at, facts, scene, tally, scores, item.block + i, CFG

@@ -48,51 +48,35 @@ def _transposed(words: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
+def store_rounded(
+    head: gl.tensor,
+    row: gl.tuple,
+    live: gl.tensor,
+    FIRST: gl.constexpr,
+    SIZE: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> None:
+    """A thread's numbers of a `row`, which are channels from `FIRST` on of a `head` of `SIZE`."""
+    words, own = warp.packed(row, DTYPE), (warp.lane() & 3) * 8
+    for channel in gl.static_range(FIRST, min(FIRST + 4 * len(row), SIZE), 32):
+        vector = _transposed(words[(channel - FIRST) // 8 : (channel - FIRST) // 8 + 4])
+        warp.store_global(head + own + channel, vector, live & (own < SIZE - channel))
+
+
+@gluon.jit
+def store_floats(
+    head: gl.tensor, row: gl.tuple, live: gl.tensor, FIRST: gl.constexpr, SIZE: gl.constexpr
+) -> None:
+    start = head + (warp.lane() & 3) * 2
+    for channel in gl.static_range(FIRST, min(FIRST + 4 * len(row), SIZE), 8):
+        pair = row[(channel - FIRST) // 4 : (channel - FIRST) // 4 + 2]
+        warp.store_global(start + channel, pair, live)
+
+
+@gluon.jit
 def _offset_of(strides: gl.tuple, item: Item, row: Row) -> gl.tensor:
     token, head = (item.row + row.token).to(gl.int64), row.head.to(gl.int64)
     return item.sequence.to(gl.int64) * strides[0] + token * strides[1] + head * strides[2]
-
-
-@gluon.jit
-def _store_row(
-    at: Tensors,
-    facts: Facts,
-    item: Item,
-    row: Row,
-    means: gl.tuple,
-    lse: gl.tensor,
-    FIRST: gl.constexpr,
-    CFG: gl.constexpr,
-) -> None:
-    END: gl.constexpr = min(FIRST + CFG.width, CFG.value_size)
-    words, own = warp.packed(means, CFG.dtype), (warp.lane() & 3) * 8
-    start = at.out + _offset_of(facts.strides.out, item, row) + own
-    for channel in gl.static_range(FIRST, END, 32):
-        vector = _transposed(words[(channel - FIRST) // 8 : (channel - FIRST) // 8 + 4])
-        warp.store_global(start + channel, vector, row.live & (own < CFG.value_size - channel))
-    if at.lse is not None and FIRST == 0:
-        start = at.lse + _offset_of(facts.strides.lse, item, row)
-        warp.store_global(start, (lse * (1 / LOG2_E),), row.live & (own == 0))
-
-
-@gluon.jit
-def _store_partial(
-    slot: gl.tensor,
-    row: gl.tensor,
-    live: gl.tensor,
-    means: gl.tuple,
-    lse: gl.tensor,
-    FIRST: gl.constexpr,
-    CFG: gl.constexpr,
-) -> None:
-    END: gl.constexpr = min(FIRST + CFG.width, CFG.partial_width)
-    own = (warp.lane() & 3) * 2
-    start = slot + row * CFG.partial_width + own
-    for channel in gl.static_range(FIRST, END, 8):
-        pair = means[(channel - FIRST) // 4 : (channel - FIRST) // 4 + 2]
-        warp.store_global(start + channel, pair, live)
-    if FIRST == 0:
-        warp.store_global(slot + CFG.rows * CFG.partial_width + row, (lse,), live & (own == 0))
 
 
 @gluon.jit
@@ -114,9 +98,18 @@ def finish(
         row = row_of(item, upper + 8 * i, CFG)
         factor, lse = _normalizer(at, facts, item, row, tally.maxes[i], tally.sums[i])
         means = [total * factor for total in acc[i]]
+        tells = row.live & (warp.lane() & 3 == 0)
         if slot < 0:
-            _store_row(at, facts, item, row, means, lse, FIRST, CFG)
+            head = at.out + _offset_of(facts.strides.out, item, row)
+            store_rounded(head, means, row.live, FIRST, CFG.value_size, CFG.dtype)
+            if at.lse is not None and FIRST == 0:
+                place = at.lse + _offset_of(facts.strides.lse, item, row)
+                warp.store_global(place, (lse * (1 / LOG2_E),), tells)
         else:
-            start = lists.partials + slot * CFG.partial_floats
-            _store_partial(start, upper + 8 * i, row.live, means, lse, FIRST, CFG)
+            start, line = lists.partials + slot * CFG.partial_floats, upper + 8 * i
+            store_floats(
+                start + line * CFG.partial_width, means, row.live, FIRST, CFG.partial_width
+            )
+            if FIRST == 0:
+                warp.store_global(start + CFG.rows * CFG.partial_width + line, (lse,), tells)
     rings.release_item(turn, CFG)

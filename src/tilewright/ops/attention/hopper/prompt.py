@@ -63,8 +63,8 @@ def _step(
     keys, values = rings.operand_at(CFG.k.ring, step), rings.operand_at(CFG.v.ring, step - 1)
     if ALTERNATES:
         warp.meet(TURNS, q.group)
-    scores = wgmma.start_scoring(q.operand, q.held, keys, CFG)
-    acc = wgmma.start_weighing(acc, sums.begun, probs, values, CFG)
+    scores = wgmma.start_scoring(q.operand, q.held, keys, CFG.scoring)
+    acc = wgmma.start_weighing(acc, sums.begun, probs, values, CFG.weighing)
     if ALTERNATES:
         warp.come_by(TURNS, gl.where(q.group == CFG.warpgroups - 1, 0, q.group + 1))
     scores = wgmma.drain(scores, 1)
@@ -98,7 +98,7 @@ def attend(at: Tensors, lists: Lists, facts: Facts, GROUP: gl.constexpr, CFG: gl
         ended, sums = sums.tally, Sums(*sums[:3], softmax.fresh(lists, item))
         if going:
             rings.await_full(CFG.q_ring, turn)
-        held = wgmma.hold(rings.stage_at(CFG.q_ring, turn) + group * 64 * 128, CFG)
+        held = wgmma.hold(rings.stage_at(CFG.q_ring, turn) + group * 64 * 128, CFG.scoring)
         q = Queries(group, rings.operand_at(CFG.q_ring, turn) + group * 64 * 8, held)
         frees = going if CFG.holds_all else item.blocks == 1
         sums = _step(at, facts, scene, q, sums, step, item.block, (going, turn > 0), frees, CFG)[0]

@@ -86,14 +86,19 @@ def release(RING: gl.constexpr, turn: gl.tensor, really: gl.tensor) -> None:
 
 
 @gluon.jit
-def item_at(turn: gl.tensor, CFG: gl.constexpr) -> Item:
-    """It stays in its stage until it is released, so that it need not stay in registers."""
-    BYTES: gl.constexpr = CFG.item_ring.stage_bytes
-    address = stage_at(CFG.item_ring, turn)
+def words_at(RING: gl.constexpr, turn: gl.tensor) -> gl.tuple:
+    """An item stays in its stage until it is released, so that it need not stay in registers."""
+    BYTES: gl.constexpr = RING.stage_bytes
+    address = stage_at(RING, turn)
     fields: gl.tuple = ()
     for i in gl.static_range(0, BYTES, 16):
         fields += warp.load_words(address + i, 4)
-    return Item(*fields)
+    return fields
+
+
+@gluon.jit
+def item_at(turn: gl.tensor, CFG: gl.constexpr) -> Item:
+    return Item(*words_at(CFG.item_ring, turn))
 
 
 @gluon.jit

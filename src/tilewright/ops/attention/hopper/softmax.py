@@ -114,6 +114,20 @@ def _columns_before(end: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def columns_within(begin: gl.tensor, stop: gl.tensor) -> gl.tensor:
+    return _columns_before(stop) & ~_columns_before(begin)
+
+
+@gluon.jit
+def only_where(seen: gl.tensor, row: gl.tuple, OTHER: gl.constexpr) -> gl.tuple:
+    """`seen` has a bit for each of the row's numbers."""
+    kept: gl.tuple = ()
+    for i in gl.static_range(len(row)):
+        kept += (gl.where(seen >> i & 1 != 0, row[i], OTHER),)
+    return kept
+
+
+@gluon.jit
 def _masked(
     at: Tensors,
     facts: Facts,
@@ -126,7 +140,7 @@ def _masked(
     position = item.position + row.token
     begin = gl.maximum(position - facts.left, item.begin)
     stop = gl.minimum(position + facts.right + 1, item.stop)
-    seen = _columns_before(stop - key) & ~_columns_before(begin - key)
+    seen = columns_within(begin - key, stop - key)
     if at.mask is not None:
         flags = at.mask + item.sequence.to(gl.int64) * facts.strides.mask[0]
         flags += (item.token + row.token).to(gl.int64) * facts.strides.mask[1]
@@ -136,10 +150,7 @@ def _masked(
             listed = row.live & (draft >= 0) & (seen >> column & 1 != 0)
             allowed = gl.load(flags + draft.to(gl.int64) * facts.strides.mask[2], listed, 1)
             seen = gl.where(allowed, seen, seen & ~(1 << column))
-    masked: gl.tuple = ()
-    for i in gl.static_range(len(logits)):
-        masked += (gl.where(seen >> i & 1 != 0, logits[i], float("-inf")),)
-    return masked
+    return only_where(seen, logits, float("-inf"))
 
 
 @gluon.jit

@@ -8,8 +8,6 @@ from triton.experimental.gluon import language as gl
 from tilewright.device.hopper import ptx
 from tilewright.runtime.triton.v3_8 import inline_asm
 
-MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
-
 
 @gluon.constexpr_function
 def listed(operands: Iterable[int]) -> str:
@@ -33,8 +31,7 @@ def filled(text: str, *values: object) -> str:
 @gluon.jit
 def tensor_map_at(NUMBER: gl.constexpr) -> gl.tensor:
     """The TMA descriptors of q and of the two caches are the kernel's first parameters."""
-    TEXT: gl.constexpr = "cvta.param.u64 $0, tilewright_hopper_attention_param_0;"
-    return inline_asm(TEXT, "=l", [], gl.int64, is_pure=True) + NUMBER * MAP_BYTES
+    return ptx.map_at("tilewright_hopper_attention", NUMBER)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from tilewright.device.hopper import ptx
 from tilewright.ops.attention.hopper import warp
 from tilewright.ops.attention.hopper.warp import filled, listed
-from tilewright.ops.attention.plan.hopper.configs import Config
+from tilewright.ops.attention.plan.hopper.configs import Product
 from tilewright.runtime.triton.v3_8 import inline_asm
 
 Matrix: TypeAlias = gl.tuple  # a thread's upper row and its lower
@@ -46,30 +46,32 @@ def _batch(lines: list[str]) -> str:
 
 
 @gluon.constexpr_function
-def _scoring(cfg: Config) -> str:
-    """After the scores, the operands are the queries, the keys, and the queries' held words."""
-    first, lines = cfg.keys // 2, []
-    for k in range(0, cfg.depth, 16):
+def _scoring(how: Product) -> str:
+    """After the scores, the operands are the tile, the block, and the tile's held words."""
+    first, lines = how.block // 2, []
+    for k in range(0, how.channels, 16):
         slab, within, keeps = k // 64, k % 64 * 2, int(k > 0)
-        lines.append(_descriptor("b", first + 1, slab * 1024 + within, 16, cfg.k.slabs * 1024))
-        if k < cfg.held:
+        offset = slab * how.slab_bytes + within
+        lines.append(_descriptor("b", first + 1, offset, 16, how.eight_bytes))
+        if k < how.held:
             a = listed(range(first + 2 + k // 4, first + 6 + k // 4))
-            lines.append(_product(cfg.keys, cfg.dtype, f"{a}, b, {keeps}, 1, 1, 0"))
+            lines.append(_product(how.block, how.dtype, f"{a}, b, {keeps}, 1, 1, 0"))
         else:
-            lines.append(_descriptor("a", first, slab * cfg.rows * 128 + within, 16, 1024))
-            lines.append(_product(cfg.keys, cfg.dtype, f"a, b, {keeps}, 1, 1, 0, 0"))
+            lines.append(_descriptor("a", first, slab * how.rows * 128 + within, 16, 1024))
+            lines.append(_product(how.block, how.dtype, f"a, b, {keeps}, 1, 1, 0, 0"))
     return _batch(lines)
 
 
 @gluon.constexpr_function
-def _weighing(cfg: Config) -> str:
-    """After the sums twice, the operands are the values, `adds`, and the probabilities' words."""
-    values, each = cfg.width, cfg.keys // 8
-    lines = [f".reg .pred adds; setp.ne.b32 adds, ${values + 1}, 0;"]
+def _weighing(how: Product) -> str:
+    """After the sums twice, the operands are the block, `adds`, and the weights' words."""
+    block, each, steps = how.channels, how.block // 8, (how.slab_bytes, how.eight_bytes)
+    lines = [f".reg .pred adds; setp.ne.b32 adds, ${block + 1}, 0;"]
     for eight in range(0, each, 2):
-        a = listed(values + 2 + eight + j + row * each for j in (0, 1) for row in (0, 1))
-        lines.append(_descriptor("b", values, eight * cfg.v.slabs * 1024, 1024, cfg.v.slabs * 1024))
-        lines.append(_product(cfg.width, cfg.v.dtype, f"{a}, b, {1 if eight else 'adds'}, 1, 1, 1"))
+        a = listed(block + 2 + eight + j + row * each for j in (0, 1) for row in (0, 1))
+        lines.append(_descriptor("b", block, eight * how.eight_bytes, *steps))
+        keeps = 1 if eight else "adds"
+        lines.append(_product(how.channels, how.dtype, f"{a}, b, {keeps}, 1, 1, 1"))
     return _batch(lines)
 
 
@@ -79,33 +81,33 @@ def _rows_of(numbers: gl.tuple) -> Matrix:
 
 
 @gluon.jit
-def hold(queries: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
-    """The words of the first channels of the 64 queries at this address in shared memory."""
-    HELD: gl.constexpr = CFG.held
+def hold(tile: gl.tensor, HOW: gl.constexpr) -> gl.tuple:
+    """The words of the first channels of the 64 rows at this address. They alternate by row."""
+    HELD: gl.constexpr = HOW.held
     lane, words = warp.lane(), ()
-    line = queries + ((ptx.thread_in_group() >> 5) * 16 + (lane & 15)) * 128
+    line = tile + ((ptx.thread_in_group() >> 5) * 16 + (lane & 15)) * 128
     for k in gl.static_range(0, HELD, 16):
-        at = line + k // 64 * CFG.rows * 128 + (((lane >> 4) + k % 64 // 8 ^ lane & 7) << 4)
+        at = line + k // 64 * HOW.rows * 128 + (((lane >> 4) + k % 64 // 8 ^ lane & 7) << 4)
         words += warp.load_matrices(at)
     return words
 
 
 @gluon.jit
-def start_scoring(queries: gl.tensor, held: gl.tuple, keys: gl.tensor, CFG: gl.constexpr) -> Matrix:
-    KINDS: gl.constexpr = "=f," * (CFG.keys // 2) + "r," * len(held) + "r,r"
-    like = (gl.to_tensor(0.0),) * (CFG.keys // 2)
-    return _rows_of(inline_asm(_scoring(CFG), KINDS, (queries, keys) + held, like.type.types))
+def start_scoring(tile: gl.tensor, held: gl.tuple, block: gl.tensor, HOW: gl.constexpr) -> Matrix:
+    KINDS: gl.constexpr = "=f," * (HOW.block // 2) + "r," * len(held) + "r,r"
+    like = (gl.to_tensor(0.0),) * (HOW.block // 2)
+    return _rows_of(inline_asm(_scoring(HOW), KINDS, (tile, block) + held, like.type.types))
 
 
 @gluon.jit
 def start_weighing(
-    acc: Matrix, adds: gl.tensor, probs: Matrix, values: gl.tensor, CFG: gl.constexpr
+    acc: Matrix, adds: gl.tensor, weights: Matrix, block: gl.tensor, HOW: gl.constexpr
 ) -> Matrix:
-    """`probs @ values`, added to `acc` unless `adds` is 0."""
-    KINDS: gl.constexpr = _tied(CFG.width // 2, "f", ",r" * (2 + CFG.keys // 4))
+    """`weights @ block`, added to `acc` unless `adds` is 0."""
+    KINDS: gl.constexpr = _tied(HOW.channels // 2, "f", ",r" * (2 + HOW.block // 4))
     sums = acc[0] + acc[1]
-    operands = sums + (values, adds) + probs[0] + probs[1]
-    return _rows_of(inline_asm(_weighing(CFG), KINDS, operands, sums.type.types))
+    operands = sums + (block, adds) + weights[0] + weights[1]
+    return _rows_of(inline_asm(_weighing(HOW), KINDS, operands, sums.type.types))
 
 
 @gluon.jit

@@ -1,5 +1,7 @@
 """Launches the kernels of a call. This is where Triton is first imported."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tilewright.ops.attention.launch.portable import Kernel
@@ -10,18 +12,25 @@ from tilewright.planning.targets import Target
 from tilewright.runtime.devices import HopperVetoError, veto_hopper
 
 
+@contextmanager
+def hopper_or_veto() -> Iterator[None]:
+    """Around the import and the compiling of that family's kernels."""
+    try:
+        yield
+    except Exception as error:
+        veto_hopper(f"its attention did not compile ({type(error).__name__}); please report that")
+        raise HopperVetoError from error
+
+
 def kernels_of(problem: Problem, target: Target, gpu: int | None) -> list[Any]:
     """Each takes the call's tensors, its length and a stream."""
     *before, last = launches_of(problem, target)
     if not isinstance(last, Persistent):
         return [Kernel(problem, one, target, gpu) for one in (*before, last) if one]
-    try:
+    with hopper_or_veto():
         from tilewright.ops.attention.launch.hopper import HopperKernels
 
         hopper = HopperKernels(problem, last, target, gpu)
-    except Exception as error:
-        veto_hopper(f"its attention did not compile ({type(error).__name__}); please report that")
-        raise HopperVetoError from error
     append, decode = before
     kernels: list[Any] = [Kernel(problem, decode, target, gpu)] if decode else []
     if append and problem.pairs:

@@ -20,11 +20,10 @@ from tilewright.ops.attention.portable.schedule import Deal, tilewright_schedule
 from tilewright.planning.matrix import LINE_BYTES, cdiv
 from tilewright.planning.targets import Target
 from tilewright.runtime.memory import scratch
-from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import TensorMap, compile_kernel
-from tilewright.runtime.triton.direct import Direct, direct
+from tilewright.runtime.triton.direct import Direct, direct_with_maps
 from tilewright.runtime.triton.program import Program
-from tilewright.runtime.triton.tensor_maps import MAP_TYPES, Geometry, tensor_maps
+from tilewright.runtime.triton.tensor_maps import Geometry, tensor_maps
 
 LISTS = Lists(FLOATS, INTEGERS, INTEGERS, FLOATS)
 SCHEDULE_WARPS = 8
@@ -102,14 +101,11 @@ class Attending:
         if self.compiled.metadata.shared > BARRIERS_AT:
             raise RuntimeError(f"the compiler took shared memory that the rings need in {cfg}")
         self.grid, self.size = launch.workers, (4 * cfg.warpgroups + 4, 1, cfg.smem_bytes)
-        self.smem_bytes, self.gpu = target.smem_bytes, gpu
+        self.place, self.gpu = (target.smem_bytes, gpu), gpu
 
     @cached_property
     def loaded(self) -> Direct:
-        maps, *rest = self.compiled.src.signature.values()
-        function = driver.load(self.compiled, self.smem_bytes, self.gpu)
-        types, name = ((MAP_TYPES,) * len(maps), *rest), self.compiled.name
-        return direct(name, function, types, self.kept, self.grid, self.size, dependent=True)
+        return direct_with_maps(self.compiled, self.kept, self.grid, self.size, *self.place)
 
     def __call__(self, tensors: list[Any], lists: Lists, stream: int) -> None:
         maps = [tensor_maps(tensors[i].data_ptr(), geometry)[0] for i, geometry in self.geometries]

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import ring, wgmma
-from tilewright.ops.gemm.hopper.regions import MAP_BYTES, Corner
+from tilewright.ops.gemm.hopper.regions import Corner
 from tilewright.ops.gemm.hopper.ring import Cursor, Shape
 from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.v3_8 import inline_asm
@@ -56,7 +56,7 @@ def feed_of(
     elif CFG.along_k(SIDE):
         lines = rows.count >> rows.bits
         line = lines * rows.coord
-        tensor_map = gl.where(line + lines <= present, tensor_map, tensor_map + MAP_BYTES)
+        tensor_map = gl.where(line + lines <= present, tensor_map, tensor_map + ptx.MAP_BYTES)
         row, slab_lines = rows.first + line, rows.count
         slabs, ctas = 0, gl.where(line < present, ctas, -1)
     else:

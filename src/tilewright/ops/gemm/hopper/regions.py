@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from tilewright.device.epilogue import Block
 from tilewright.device.groups import Span
+from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import wgmma
-from tilewright.runtime.triton.v3_8 import inline_asm
 
 
 class Corner(NamedTuple):
@@ -97,15 +97,6 @@ def box_of(region: Region, CHUNK: gl.constexpr, CFG: gl.constexpr) -> gl.tuple:
         return mma_m, place, end, batch
 
 
-MAP_BYTES = gl.constexpr(192)  # among the parameters: 128, a size and a stride, aligned to 64
-
-
 @gluon.jit
 def tensor_map_at(NUMBER: gl.constexpr) -> gl.tensor:
-    """Where one of the TMA descriptors lies, which are the kernel's first parameters.
-
-    Gluon would hold its box to a type, with sides that are powers of two. Through its address, the
-    box is whatever the host has put there.
-    """
-    TEXT: gl.constexpr = "cvta.param.u64 $0, tilewright_hopper_gemm_param_0;"
-    return inline_asm(TEXT, "=l", [], gl.int64, is_pure=True) + NUMBER * MAP_BYTES
+    return ptx.map_at("tilewright_hopper_gemm", NUMBER)

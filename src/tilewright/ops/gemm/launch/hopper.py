@@ -30,8 +30,8 @@ from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, cdiv, round_up
 from tilewright.runtime.triton import driver
 from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel, hinted
-from tilewright.runtime.triton.direct import Direct, direct
-from tilewright.runtime.triton.tensor_maps import MAP_TYPES, tensor_maps
+from tilewright.runtime.triton.direct import Direct, direct_with_maps
+from tilewright.runtime.triton.tensor_maps import tensor_maps
 
 ATOM_BYTES = 1024  # of the swizzle, at which each stage starts
 PIPELINES = {"dense": dense, "mixed": mixed, "fp8": fp8, "int8": int8, "groupwise": groupwise}
@@ -140,10 +140,7 @@ class HopperKernel:
     @cached_property
     def loaded(self) -> Direct:
         """Apart from compiling: a GPU that is out of memory is no fault of this family."""
-        maps, *rest = self.compiled.src.signature.values()
-        function, types = driver.load(self.compiled, *self.place), ((MAP_TYPES,) * len(maps), *rest)
-        name = self.compiled.name
-        return direct(name, function, types, self.kept, self.grid, self.size, dependent=True)
+        return direct_with_maps(self.compiled, self.kept, self.grid, self.size, *self.place)
 
     @property
     def refusal(self) -> str:

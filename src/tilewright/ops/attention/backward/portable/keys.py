@@ -11,11 +11,9 @@ import triton.language as tl
 
 from tilewright.device.partition import divide
 from tilewright.device.pdl import await_inputs
-from tilewright.ops.attention.backward.plan import Gradients, Order
+from tilewright.ops.attention.backward.plan.tilings import Gradients, Order
 from tilewright.ops.attention.backward.portable.places import (
-    described,
-    fill_padding,
-    load_described,
+    fill_key_padding,
     load_parts,
     place_of,
     rows_from,
@@ -80,17 +78,11 @@ def _sum_blocks(
     ROWS: tl.constexpr,
     MEMBERS: tl.constexpr,
     EDGE: tl.constexpr,
-    BY_TMA: tl.constexpr,
 ) -> Pair:
     """A step takes one block of queries of one head."""
     sequence, dk, dv = tile.sequence, sums.k, sums.v
     band = _band_of(call, sequence, tile.first_key + tl.arange(0, held.k[0].shape[0]))
     out_strides = call.strides.out  # Inside the loop, Triton 3.6 would lose their constants.
-    if BY_TMA:
-        corner = (sequence.number, sequence.first, tile.head * MEMBERS)
-        sizes = (sequence.queries, MEMBERS)
-        of_q = described(at.q, call.strides.q, corner, sizes, call.key_parts, ROWS)
-        of_out = described(grads.out, out_strides, corner, sizes, (call.value,), ROWS)
     for step in range(bound((blocks.edges if EDGE else blocks.clears) * MEMBERS)):
         index, member = divide(tl.full([], step, tl.int32), tl.full([], MEMBERS, tl.int32))
         first = block_at(blocks, index, EDGE) * ROWS
@@ -98,14 +90,11 @@ def _sum_blocks(
         live = tl.full([ROWS], 1, tl.int1)
         if EDGE:
             live = tl.arange(0, ROWS) < sequence.queries - first
-        if BY_TMA:
-            q, dout = load_described(of_q, first, member), load_described(of_out, first, member)
-        else:
-            start = at.q + offset_of(call.strides.q, sequence.number, token, head)
-            starts = rows_from(start, call.strides.q[1], ROWS)
-            q = load_parts(starts, call.strides.q[3], live, call.key_parts)
-            start = grads.out + offset_of(out_strides, sequence.number, token, head)
-            dout = load_parts(rows_from(start, out_strides[1], ROWS), 1, live, (call.value,))
+        start = at.q + offset_of(call.strides.q, sequence.number, token, head)
+        starts = rows_from(start, call.strides.q[1], ROWS)
+        q = load_parts(starts, call.strides.q[3], live, call.key_parts)
+        start = grads.out + offset_of(out_strides, sequence.number, token, head)
+        dout = load_parts(rows_from(start, out_strides[1], ROWS), 1, live, (call.value,))
         place = offset_of(call.strides.lse, sequence.number, token, head)
         shifts = tl.load(grads.shifts + place + tl.arange(0, ROWS), live, 0.0)[None, :]
         slope = None if at.slopes is None else slopes_of(at, call, sequence.number, head)
@@ -131,7 +120,6 @@ def _run_tile(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     MEMBERS: tl.constexpr,
-    BY_TMA: tl.constexpr,
 ) -> None:
     sequence, key = tile.sequence, tile.first_key + tl.arange(0, KEYS)
     kv_head, live = tile.head * MEMBERS // call.group, key < sequence.stop
@@ -146,8 +134,8 @@ def _run_tile(
     top, bottom = _band_of(call, sequence, tile.first_key), _band_of(call, sequence, last_key)
     blocks = blocks_of(top, bottom, ROWS)
     sums = Pair(zeros_of(call.key_parts, KEYS), zeros_of((call.value,), KEYS))
-    sums = _sum_blocks(at, grads, call, tile, held, blocks, sums, ROWS, MEMBERS, True, False)
-    sums = _sum_blocks(at, grads, call, tile, held, blocks, sums, ROWS, MEMBERS, False, BY_TMA)
+    sums = _sum_blocks(at, grads, call, tile, held, blocks, sums, ROWS, MEMBERS, True)
+    sums = _sum_blocks(at, grads, call, tile, held, blocks, sums, ROWS, MEMBERS, False)
     if grads.k is not None:
         starts = grads.k + offset_of(strides.k, sequence.page, key, tile.head)
         store_parts(starts, live, call.key_parts, sums.k, call.scoring.scale)
@@ -178,32 +166,24 @@ def tilewright_attention_dkv(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
     MEMBERS: tl.constexpr,
-    BY_TMA: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A sequence's first tile goes first, since under a causal mask it has the most queries.
 
     One of `grads.k` and `grads.v` may be None, and is then left to another launch.
     """
-    lane, number = place_of(order)
+    lane, number = place_of(order, tl.program_id(0))
     heads = call.kv_heads * (call.group // MEMBERS)
     await_inputs(DEPENDENT)
     if at.starts is None:
         index, head = divide(lane, heads)
         tile = Tile(sequence_of(at, 0, call, index), head, number * KEYS)
-        _run_tile(at, grads, call, strides, tile, KEYS, ROWS, MEMBERS, BY_TMA)
+        _run_tile(at, grads, call, strides, tile, KEYS, ROWS, MEMBERS)
     else:
-        sound, starts, tokens = starts_are_sound(at, call), at.key_starts, call.cache.pages
-        if grads.k is not None:
-            fill_padding(
-                call, starts, call.strides.key_starts, sound, grads.k, tokens, heads, call.key
-            )
-        if grads.v is not None:
-            fill_padding(
-                call, starts, call.strides.key_starts, sound, grads.v, tokens, heads, call.value
-            )
+        sound = starts_are_sound(at, call)
+        fill_key_padding(at, grads, call, sound, heads)
         sequence = sequence_of(at, 0, call, _owner_of(at, call, number, KEYS))
         first_key = (number - first_tile(sequence.page, sequence.number, 1, KEYS)) * KEYS
         if sound & (first_key >= 0) & (first_key < sequence.stop):
             tile = Tile(sequence, lane, first_key)
-            _run_tile(at, grads, call, strides, tile, KEYS, ROWS, MEMBERS, BY_TMA)
+            _run_tile(at, grads, call, strides, tile, KEYS, ROWS, MEMBERS)

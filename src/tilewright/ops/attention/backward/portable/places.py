@@ -4,18 +4,18 @@ import triton
 import triton.language as tl
 
 from tilewright.device.partition import divide
-from tilewright.ops.attention.backward.plan import Order
+from tilewright.ops.attention.backward.plan.tilings import Gradients, Order
 from tilewright.ops.attention.plan.problem import Tensors
 from tilewright.ops.attention.portable.arguments import Call, Head
-from tilewright.ops.attention.portable.heads import load_heads, offset_of, store_heads
+from tilewright.ops.attention.portable.heads import load_heads, store_heads
 from tilewright.ops.attention.portable.sequences import TOO_LONG, entry
 from tilewright.runtime.triton.interpreter import bound, narrow, widen
 
 
 @triton.jit
-def place_of(order: Order) -> tuple[tl.tensor, tl.tensor]:
-    """This program's lane, and how many of that lane's tiles go before its own."""
-    section, turn = divide(tl.program_id(0), order.section * order.tiles)
+def place_of(order: Order, ticket: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The lane of the tile that goes after so many, and how many of that lane's go before it."""
+    section, turn = divide(ticket, order.section * order.tiles)
     first_lane = section * order.section
     rank, lane = divide(turn, tl.minimum(order.section, order.lanes - first_lane))
     return first_lane + lane, rank
@@ -33,34 +33,6 @@ def rows_from(start: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr) -> tl.ten
 @triton.jit
 def load_parts(starts: tl.tensor, stride: tl.tensor, live: tl.tensor, parts: tl.tuple) -> tl.tuple:
     return [load_heads(starts, stride, live, part) for part in parts]
-
-
-@triton.jit
-def described(
-    tensor: tl.tensor,
-    strides: tl.tuple,
-    corner: tl.tuple,
-    sizes: tl.tuple,
-    parts: tl.tuple,
-    ROWS: tl.constexpr,
-) -> tl.tuple:
-    """For each part, a TMA descriptor of so many rows and heads from the `corner` on."""
-    start, rows = tensor + offset_of(strides, *corner), tl.maximum(sizes[0], 1)
-    return [
-        tl.make_tensor_descriptor(
-            start + part.first,
-            [rows, sizes[1], part.size],
-            [strides[1], strides[2], 1],
-            [ROWS, 1, part.width],
-        )
-        for part in parts
-    ]
-
-
-@triton.jit
-def load_described(descriptors: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tuple:
-    blocks = [one.load([row, head, 0]) for one in descriptors]
-    return [block.reshape(block.shape[0], block.shape[2]) for block in blocks]
 
 
 @triton.jit
@@ -83,7 +55,7 @@ def slopes_of(at: Tensors, call: Call, sequence: tl.tensor, head: tl.tensor) -> 
 
 
 @triton.jit
-def fill_padding(
+def _fill_padding(
     call: Call,
     starts: tl.tensor,
     strides: tl.tuple,
@@ -108,3 +80,24 @@ def fill_padding(
         row = tl.arange(0, ROWS) + tl.full([], ROWS, tl.int64) * chunk
         places = gradient + tl.where(row < before, row, row + owned) * head.size
         store_heads(places, 1, row < spare, head, narrow(filler, gradient.dtype.element_ty))
+
+
+@triton.jit
+def fill_query_padding(at: Tensors, grads: Gradients, call: Call, sound: tl.tensor) -> None:
+    heads = call.kv_heads * call.group
+    _fill_padding(call, at.starts, call.strides.starts, sound, grads.q, call.rows, heads, call.key)
+
+
+@triton.jit
+def fill_key_padding(
+    at: Tensors, grads: Gradients, call: Call, sound: tl.tensor, heads: tl.tensor
+) -> None:
+    starts, tokens = at.key_starts, call.cache.pages
+    if grads.k is not None:
+        _fill_padding(
+            call, starts, call.strides.key_starts, sound, grads.k, tokens, heads, call.key
+        )
+    if grads.v is not None:
+        _fill_padding(
+            call, starts, call.strides.key_starts, sound, grads.v, tokens, heads, call.value
+        )

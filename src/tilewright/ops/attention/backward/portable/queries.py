@@ -8,9 +8,9 @@ import triton.language as tl
 from tilewright.device.partition import divide
 from tilewright.device.pdl import await_inputs
 from tilewright.device.softmax import LOG2_E
-from tilewright.ops.attention.backward.plan import Gradients, Order
+from tilewright.ops.attention.backward.plan.tilings import Gradients, Order
 from tilewright.ops.attention.backward.portable.places import (
-    fill_padding,
+    fill_query_padding,
     load_parts,
     place_of,
     rows_from,
@@ -141,7 +141,7 @@ def tilewright_attention_dq(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """A sequence's last tile goes first, since under a causal mask it has the most keys."""
-    lane, rank = place_of(order)
+    lane, rank = place_of(order, tl.program_id(0))
     number = order.tiles - 1 - rank
     await_inputs(DEPENDENT)
     if at.starts is None:
@@ -149,10 +149,8 @@ def tilewright_attention_dq(
         tile = Tile(sequence_of(at, 0, call, index), kv_head, number * ROWS)
         _run_tile(at, grads, call, strides, tile, ROWS, KEYS)
     else:
-        sound, heads = starts_are_sound(at, call), call.kv_heads * call.group
-        fill_padding(
-            call, at.starts, call.strides.starts, sound, grads.q, call.rows, heads, call.key
-        )
+        sound = starts_are_sound(at, call)
+        fill_query_padding(at, grads, call, sound)
         sequence = sequence_of(at, 0, call, owner_of(at, call, number, call.group, ROWS))
         first_row = (number - first_tile(sequence.first, sequence.number, call.group, ROWS)) * ROWS
         if sound & (first_row >= 0) & (first_row < sequence.queries * call.group):

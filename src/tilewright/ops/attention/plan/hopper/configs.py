@@ -15,6 +15,7 @@ BARRIERS_AT, ITEMS_AT, TILES_AT = 1024, 1536, 2048
 ITEM_BYTES = 64
 MAX_STAGES = 4
 SLAB = 64  # channels in a line
+EIGHT_LINES = 8 * LINE_BYTES
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,19 @@ class Ring:
     @property
     def empty(self) -> int:
         return self.full + 8 * MAX_STAGES
+
+
+@dataclass(frozen=True)
+class Product:
+    """A group's, with a block in shared memory. Scores sum its channels, and weighing its rows."""
+
+    dtype: str
+    block: int  # rows
+    channels: int
+    slab_bytes: int  # from one slab of a row to the next
+    eight_bytes: int  # from eight rows to the next eight
+    rows: int = 0  # of the whole tile that is scored, which lies slab after slab
+    held: int = 0  # channels of that tile that come from registers
 
 
 @dataclass(frozen=True)
@@ -172,6 +186,15 @@ class Config:
             return self.k
         dtype = "f16" if self.codes else self.dtype
         return self._side(3, self.k.raw_end, self.value_size, dtype, self.v_stages)
+
+    @property
+    def scoring(self) -> Product:
+        steps = (EIGHT_LINES, self.k.slabs * EIGHT_LINES)
+        return Product(self.dtype, self.keys, self.depth, *steps, self.rows, self.held)
+
+    @property
+    def weighing(self) -> Product:
+        return Product(self.v.dtype, self.keys, self.width, EIGHT_LINES, self.v.slabs * EIGHT_LINES)
 
     @property
     def rings(self) -> tuple[Ring, ...]:

@@ -1,4 +1,4 @@
-"""The backward kernels' arguments."""
+"""Launches the portable kernels of the backward pass."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -7,8 +7,8 @@ from typing import Any
 import triton.language as tl
 
 from tilewright.core.layouts import Layout
-from tilewright.ops.attention.backward import plan
-from tilewright.ops.attention.backward.plan import Gradients, Order, Tiling
+from tilewright.ops.attention.backward.plan import tilings as plan
+from tilewright.ops.attention.backward.plan.tilings import Gradients, Order, Tiling
 from tilewright.ops.attention.backward.portable.keys import tilewright_attention_dkv
 from tilewright.ops.attention.backward.portable.queries import tilewright_attention_dq
 from tilewright.ops.attention.launch.portable import call_of, pointers_of
@@ -55,6 +55,10 @@ def _pointer(name: str, layout: Layout) -> Pointer:
     return Pointer(layout.dtype, wide and layout.offset_bytes % VECTOR_BYTES == 0)
 
 
+def stand_ins_of(layouts: Gradients) -> Gradients:
+    return Gradients(*(x and _pointer(name, x) for name, x in layouts._asdict().items()))
+
+
 class Kernel:
     """One launch. It leaves alone the gradients whose `layouts` are None."""
 
@@ -62,11 +66,11 @@ class Kernel:
         self, problem: Problem, layouts: Gradients, tiling: Tiling, target: Target, gpu: int | None
     ) -> None:
         self.layouts, named = layouts, layouts._asdict().items()
-        stand_ins = pointers_of(problem.views), Gradients(*(x and _pointer(n, x) for n, x in named))
+        stand_ins = pointers_of(problem.views), stand_ins_of(layouts)
         strides = Gradients(*(x and _strides(x, n != "q") for n, x in list(named)[:3]))
-        kernel, order_of, own = _kernel_of(problem, layouts, tiling.by_tma, target)
+        kernel, order_of, own = _kernel_of(problem, layouts, target)
         for self.tiling in plan.shrinking(tiling):
-            held, block, warps, stages, _, registers, _ = self.tiling
+            held, block, warps, stages, _, registers = self.tiling
             order = order_of(self.tiling)
             kept = (_call(problem, target), strides, order, *map(tl.constexpr, (held, block, *own)))
             options = {"num_warps": warps, "num_stages": stages}
@@ -87,7 +91,7 @@ class Kernel:
 
 
 def _kernel_of(
-    problem: Problem, layouts: Gradients, by_tma: bool, target: Target
+    problem: Problem, layouts: Gradients, target: Target
 ) -> tuple[Any, Callable[[Tiling], Order], tuple[int, ...]]:
     """With its order under a tiling, and the constants that are its own."""
     if layouts.q:
@@ -97,18 +101,16 @@ def _kernel_of(
     return (
         tilewright_attention_dkv,
         lambda x: plan.key_order(problem, splits, x, target),
-        (members, by_tma),
+        (members,),
     )
 
 
-def kernels_of(
+def portable_kernels(
     problem: Problem, layouts: Gradients, target: Target, gpu: int | None
 ) -> list[Kernel]:
     """They run in this order, since the first stores what the others need of each query."""
     of_queries, of_keys = plan.tilings_of(problem, target)
     kernels = [Kernel(problem, layouts._replace(k=None, v=None), of_queries, target, gpu)]
-    if layouts.out.offset_bytes % VECTOR_BYTES:
-        of_keys = of_keys._replace(by_tma=False)
     rest = layouts._replace(q=None, lse=None)
     parts = [rest._replace(v=None), rest._replace(k=None)] if plan.sums_apart(problem) else [rest]
     return kernels + [Kernel(problem, part, of_keys, target, gpu) for part in parts]

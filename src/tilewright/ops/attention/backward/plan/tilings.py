@@ -1,4 +1,4 @@
-"""What the backward pass launches: tiles, grids, and the order of the programs."""
+"""The portable kernels' tiles, and the order in which either family runs its own."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -32,7 +32,6 @@ class Tiling(NamedTuple):
     stages: int
     per_sm: int = 1  # programs
     registers: int = 0  # the most for a thread, if the compiler is to be held to that
-    by_tma: bool = False  # whether dK and dV get their unmasked blocks that way
 
 
 class Order(NamedTuple):
@@ -49,7 +48,7 @@ class Order(NamedTuple):
 
 # For 16 bits on sm_90, by the widest head that each serves: the tilings of dQ, and of dK and dV.
 SM90_TILINGS = {
-    64: (Tiling(128, 64, 8, 3, 2, 128), Tiling(64, 64, 4, 3, 2, by_tma=True)),
+    64: (Tiling(128, 64, 8, 3, 2, 128), Tiling(64, 64, 4, 3, 2)),
     128: (Tiling(64, 64, 4, 2, 2), Tiling(64, 64, 4, 2, 2)),
     192: (Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
     256: (Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3)),
@@ -71,13 +70,6 @@ def sums_apart(problem: Problem) -> bool:
     return sum(_widths(problem)) > SUMS_WIDTH
 
 
-def _suits_tma(problem: Problem, target: Target) -> bool:
-    return target.runs_hopper and all(
-        x.aligned and x.strides[-1] == 1 and not any(stride % 8 for stride in x.strides[:-1])
-        for x in (problem.views.q, problem.views.out)
-    )
-
-
 def tilings_of(problem: Problem, target: Target) -> tuple[Tiling, Tiling]:
     """Those of dQ, and of dK and dV."""
     width = max(_widths(problem))
@@ -85,8 +77,6 @@ def tilings_of(problem: Problem, target: Target) -> tuple[Tiling, Tiling]:
         tiling = Tiling(32, 32, 4, 2) if width <= 64 else Tiling(16, 16, 4, 2)
     elif target.arch == 90:
         found = next(pair for widest, pair in SM90_TILINGS.items() if width <= widest)
-        if not _suits_tma(problem, target):
-            found = found[0], found[1]._replace(by_tma=False)
         if problem.options.softcap or problem.views.slopes:  # Their logits take more registers.
             return found[0]._replace(registers=0), found[1]._replace(block=32, registers=0)
         return found
@@ -110,7 +100,7 @@ def shrinking(tiling: Tiling) -> Iterator[Tiling]:
         yield from shrinking(tiling._replace(held=tiling.held // 2, warps=4))
 
 
-def _order(problem: Problem, rows: int, heads: int, tiling: Tiling, target: Target) -> Order:
+def order_of(problem: Problem, rows: int, heads: int, tiling: Tiling, target: Target) -> Order:
     """`rows` are those of a lane. Each packed sequence has one tile to spare."""
     tiles, lanes = cdiv(rows, tiling.held), problem.batch * heads
     if problem.packed:
@@ -121,12 +111,12 @@ def _order(problem: Problem, rows: int, heads: int, tiling: Tiling, target: Targ
 
 def query_order(problem: Problem, tiling: Tiling, target: Target) -> Order:
     rows = (problem.rows if problem.packed else problem.queries) * problem.group
-    return _order(problem, rows, problem.kv_heads, tiling, target)
+    return order_of(problem, rows, problem.kv_heads, tiling, target)
 
 
 def key_order(problem: Problem, splits: int, tiling: Tiling, target: Target) -> Order:
     rows = problem.pages if problem.packed else problem.new
-    return _order(problem, rows, problem.kv_heads * splits, tiling, target)
+    return order_of(problem, rows, problem.kv_heads * splits, tiling, target)
 
 
 def splits_of(problem: Problem, tiling: Tiling, target: Target) -> int:
