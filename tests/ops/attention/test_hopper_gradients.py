@@ -101,7 +101,8 @@ def test_workers_may_share_a_kv_head(card, monkeypatch, splits):
 def drawn(seed):
     rng = random.Random(seed)
     counts = [[rng.choice((0, 1, 63, 64, 65, 128, 200, 300)) for _ in range(5)] for _ in "qk"]
-    queries, keys = counts if rng.random() < 0.5 else (one[0] + 1 for one in counts)
+    # With one key in all, a gradient is a single difference, which the result's rounding swamps.
+    queries, keys = counts if rng.random() < 0.5 else (max(one[0], 7) for one in counts)
     window = tuple(rng.choice((-1, -1, 0, 7, 64, 150)) for _ in "lr")
     options = {"causal": rng.random() < 0.5, "window_size": window}
     extras = rng.choice([(), ("sinks", "lse")])

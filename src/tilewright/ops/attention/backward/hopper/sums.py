@@ -19,7 +19,7 @@ from tilewright.ops.attention.hopper import output, rings, softmax, warp, wgmma
 from tilewright.ops.attention.hopper.wgmma import Matrix
 from tilewright.runtime.triton.v3_8 import inline_asm
 
-TURNS = gl.constexpr(8)
+TURNS = gl.constexpr(8)  # named barriers, one for each group: the other has started its step
 
 
 class Scene(NamedTuple):
@@ -164,7 +164,9 @@ def _weights(
 
 @gluon.jit
 def _drained(sums: gl.tuple, PENDING: gl.constexpr) -> gl.tuple:
-    return (wgmma.drain(sums[0], PENDING),) + [wgmma.pinned(other) for other in sums[1:]]
+    first = wgmma.drain(sums[0], PENDING)
+    others: gl.tuple = [wgmma.pinned(other) for other in sums[1:]]
+    return (first,) + others
 
 
 @gluon.jit

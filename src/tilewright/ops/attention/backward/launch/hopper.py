@@ -60,7 +60,7 @@ class Summing:
         gradient, reach = layouts.k if cfg.of_keys else layouts.q, problem.options.reach
         sizes = (items, *gradient.shape[-3:-1], *layouts.q.shape[-3:-1])
         scale, self.read = float(problem.softmax_scale), READ[cfg.of_keys]
-        facts = Facts(*sizes, scale, *(reach[::-1] if cfg.of_keys else reach))
+        facts = Facts._make((*sizes, scale, *(reach[::-1] if cfg.of_keys else reach)))
         self.kept, lse = (facts, tl.constexpr(cfg)), Pointer(torch.float32, aligned=False)
         self.compiled = compile_kernel(
             tilewright_hopper_attention_backward,

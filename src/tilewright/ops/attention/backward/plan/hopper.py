@@ -53,7 +53,11 @@ class Config:
     group: int
     of_keys: bool
     members: int = 1  # query heads that one head of the gradient sums over
-    pingpong: bool = False
+
+    @property
+    def pingpong(self) -> bool:
+        """Whether the groups take turns to start their products. Only there does it pay."""
+        return not self.of_keys and max(self.sizes) > SLAB
 
     @property
     def holds(self) -> bool:

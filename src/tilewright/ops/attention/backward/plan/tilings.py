@@ -8,7 +8,7 @@ from tilewright.planning.matrix import cdiv
 from tilewright.planning.targets import Target
 
 SUMS_WIDTH = 320  # the most channels of dK and dV together that a program's registers hold
-SECTION_WAVES = 2
+SECTION_WAVES = 4
 
 
 class Gradients(NamedTuple):
