@@ -39,6 +39,7 @@ def as_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.one_in(5)
 def test_each_config(kernels, monkeypatch, place, a, b, gated):
+    monkeypatch.setattr(tilings, "by_warpgroups", lambda target: True)
     monkeypatch.setattr(choice, "configs_for", lambda *x: [tilings.configs_for(*x)[place]])
     x, weight = coded(kernels, (70, 416), a), tw.prepack(coded(kernels, (264, 416), b))
     expected, options = exact(values_of(x), values_of(weight)), {"schedule": tw.DataParallel()}
@@ -88,3 +89,25 @@ def test_a_tile_within_a_block_has_one_scale(kernels, rows, gate, scales):
     expected = exact(values_of(x), values_of(weight))
     expected = gate(*expected.chunk(2, -1)) if gate else expected
     assert torch.equal(kernels.linear(x, weight, **options), expected.to(HALF))
+
+
+@pytest.mark.parametrize("a, b", [(HALF, HALF), (HALF, ("int4", (1, 64)))], ids=str)
+@pytest.mark.one_in(2)
+def test_rows_that_the_tile_before_lends_reach_no_result(kernels, a, b):
+    x, weight = coded(kernels, (70, 128), a), coded(kernels, (2 * 72, 128), b)
+    expected = torch.sub(*exact(x, values_of(weight)).chunk(2, -1)).to(HALF)
+    x[6:64] = expected[6:64] = torch.nan
+    got = kernels.linear(x, weight, gate=torch.sub, tile=(64, 64, 64))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float16], ids=str)
+@pytest.mark.one_in(2)
+def test_the_largest_tile_rounds_each_scaled_code_once(kernels, dtype):
+    x = torch.eye(128, dtype=dtype, device=kernels.device)
+    weight = tw.quantize(kernels.normal(64, 128, dtype=dtype), "int4", block=(1, 64))
+    options = {"tile": (256, 64, 64), "out_dtype": torch.float32}
+    assert (
+        ways_of(tw.plan(tw.linear, x, weight, pipeline="portable", **options))[1].scales == "value"
+    )
+    assert torch.equal(kernels.linear(x, weight, **options), values_of(weight).T.to(dtype).float())

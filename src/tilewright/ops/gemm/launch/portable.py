@@ -32,11 +32,18 @@ def _precision(problem: GemmProblem, target: Target) -> str:
     return "bf16x6" if problem.dtype.itemsize == 4 and target.backend == "cuda" else "ieee"
 
 
+def _wraps(problem: GemmProblem, tiling: Tiling) -> tuple[bool, bool]:
+    """For `dense.unmasked`. Columns would lose their vectors, and thin tiles have few loads."""
+    sizes = (0 if problem.grouping else problem.m, problem.n)
+    sides = zip((problem.a, problem.b), tiling.shape, sizes, strict=False)
+    a, b = (x.row_major and 32 < side <= size for x, side, size in sides)
+    return a, b
+
+
 def _dense_operands(problem: GemmProblem, tiling: Tiling, target: Target) -> dense.Operands:
     k = arguments.size_of(problem.k, [x for x in (problem.a, problem.b) if x.row_major])
-    constants = map(
-        tl.constexpr, (_precision(problem, target), problem.interleaved, tiling.swap_ab)
-    )
+    ways = (_precision(problem, target), problem.interleaved, tiling.swap_ab)
+    constants = map(tl.constexpr, (*ways, *_wraps(problem, tiling)))
     return dense.Operands(k, strides_of(problem.a), strides_of(problem.b), *constants)
 
 
@@ -54,7 +61,8 @@ def _quantized_operands(problem: GemmProblem, tiling: Tiling, target: Target) ->
     integer = problem.dtype == torch.int8
     dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[problem.dtype]
     numbers = (dtype, _precision(problem, target), integer or sums_in_int32(problem, hows), integer)
-    constants = map(tl.constexpr, (*numbers, problem.interleaved, tiling.swap_ab, tiling.stages))
+    ways = (problem.interleaved, tiling.swap_ab, tiling.stages, *_wraps(problem, tiling))
+    constants = map(tl.constexpr, (*numbers, *ways))
     return quantized.Operands(hinted(problem.k, 32), operands[0], operands[1], *constants)
 
 

@@ -20,6 +20,8 @@ class Operands(NamedTuple):
     precision: tl.constexpr
     interleaved: tl.constexpr
     swap_ab: tl.constexpr
+    wraps_a: tl.constexpr
+    wraps_b: tl.constexpr
 
 
 @triton.jit
@@ -49,6 +51,18 @@ def gate_rows(cols: tl.tensor, n: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tu
 
 
 @triton.jit
+def unmasked(rows: tl.tensor, live: tl.tensor, WRAPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """If it `WRAPS`, the tile before lends the rows past the edge, and loads need only K's mask.
+
+    A mask for each row would hold up every step. One row for them all would jam its slice of L2.
+    """
+    if WRAPS:
+        return tl.where(live, rows, rows - rows.shape[0]), tl.full(live.shape, 1, tl.int1)
+    else:
+        return rows, live
+
+
+@triton.jit
 def multiply(
     pointers: tl.tuple,
     operands: Operands,
@@ -62,23 +76,23 @@ def multiply(
     SWAP_AB: tl.constexpr = operands.swap_ab
     a, b = operands.a, operands.b
     batch, ks = block.batch.to(tl.int64), tl.arange(0, TILE_K)[None, :]
-    first_ks = (item.k_begin * TILE_K + ks).to(tl.int64)
     cols = block.col + tl.arange(0, block.cols.shape[1])[:, None]
+    a_rows, in_rows = unmasked(a_rows, block.row + block.rows < block.row_end, operands.wraps_a)
+    cols, in_cols = unmasked(cols, cols < block.col_end, operands.wraps_b)
     b_rows, to_up = gate_rows(cols, block.col_end, operands.interleaved)
-    a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + first_ks * a.col
-    b_at = pointers[1] + batch * b.batch + b_rows.to(tl.int64) * b.row + first_ks * b.col
-    in_rows, in_cols = block.row + block.rows < block.row_end, cols < block.col_end
+    a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + ks.to(tl.int64) * a.col
+    b_at = pointers[1] + batch * b.batch + b_rows.to(tl.int64) * b.row + ks.to(tl.int64) * b.col
     first = zero_sums(block, tl.float32, SWAP_AB)
     second = first
+    # The pointers stay, since a load holds on to its address and would keep their update waiting.
     for step in range(bound(item.k_begin), bound(item.k_end)):
-        in_k = ks < operands.k - step * TILE_K
-        a_tile = tl.load(a_at, in_rows & in_k, 0.0)
-        left, right = facing(a_tile, tl.load(b_at, in_cols & in_k, 0.0), SWAP_AB)
+        k = tl.cast(step * TILE_K, tl.int32)
+        in_k, of_b = ks < operands.k - k, k.to(tl.int64) * b.col
+        a_tile = tl.load(a_at + k.to(tl.int64) * a.col, in_rows & in_k, 0.0)
+        left, right = facing(a_tile, tl.load(b_at + of_b, in_cols & in_k, 0.0), SWAP_AB)
         first = dot(left, right, first, operands.precision)
         if NUM_ACCS == 2:
-            up = tl.load(b_at + tl.cast(to_up, tl.int64) * b.row, in_cols & in_k, 0.0)
+            up = tl.load(b_at + (of_b + tl.cast(to_up, tl.int64) * b.row), in_cols & in_k, 0.0)
             left, right = facing(a_tile, up, SWAP_AB)
             second = dot(left, right, second, operands.precision)
-        a_at += tl.cast(a.col, tl.int64) * TILE_K
-        b_at += tl.cast(b.col, tl.int64) * TILE_K
     return ((first.T, second.T) if SWAP_AB else (first, second))[:NUM_ACCS]

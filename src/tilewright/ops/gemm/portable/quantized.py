@@ -1,7 +1,7 @@
 """The portable pipeline for quantized operands. Codes are decoded in registers.
 
 Where a K step lies within one block, the codes go to the tensor cores as they are, and the step's
-sum is scaled in float32. Otherwise each element is scaled first.
+sum is scaled in float32. Otherwise, and in the largest tiles, each element is scaled first.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import triton.language as tl
 from tilewright.device.arguments import Strides
 from tilewright.device.codes import decode, decode_words, halved_fnuz, widen_scale
 from tilewright.device.epilogue import Block
-from tilewright.ops.gemm.portable.dense import facing, gate_rows, zero_sums
+from tilewright.ops.gemm.portable.dense import facing, gate_rows, unmasked, zero_sums
 from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
 
@@ -39,6 +39,8 @@ class Operands(NamedTuple):
     interleaved: tl.constexpr
     swap_ab: tl.constexpr
     stages: tl.constexpr
+    wraps_a: tl.constexpr
+    wraps_b: tl.constexpr
 
 
 @triton.constexpr_function
@@ -166,6 +168,9 @@ def load_step(
                 pointers[2], x.zero, batch, lines, k // x.block_k, live, x.how.zero_words
             )
         values = decode_words(words, zero, FORMAT, operands.dtype, x.how.shuffled)
+        if x.how.scales == "value":
+            scale = load_scale(pointers[1], x, batch, lines, k // x.block_k, live)
+            values = narrow(widen(values) * scale, operands.dtype)
     else:
         values = load_codes(data, x, batch, rows, live, k, end, TILE_K)
         if x.how.eight_bit != "" and FORMAT.bits == 8:
@@ -278,7 +283,8 @@ def multiply(
     """`pointers` holds the data, the scales and the zero points of each operand."""
     batch = block.batch.to(tl.int64)
     cols = block.col + tl.arange(0, block.cols.shape[1])[:, None]
-    in_rows, in_cols = block.row + block.rows < block.row_end, cols < block.col_end
+    rows, in_rows = unmasked(rows, block.row + block.rows < block.row_end, operands.wraps_a)
+    cols, in_cols = unmasked(cols, cols < block.col_end, operands.wraps_b)
     cols, to_up = gate_rows(cols, block.col_end, operands.interleaved)
     top, ups = gate_rows(block.col, block.col_end, operands.interleaved)[0], cols + to_up
     first = zero_sums(block, tl.int32 if operands.int32_sums else tl.float32, operands.swap_ab)

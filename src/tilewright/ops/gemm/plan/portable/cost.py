@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ops.gemm.plan.portable.tilings import MMA_ROWS, Tiling, loads_of
+from tilewright.ops.gemm.plan.portable.dequant import SCALED_ROWS
+from tilewright.ops.gemm.plan.portable.tilings import MMA_ROWS, Tiling, by_warpgroups, loads_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array, waves
 from tilewright.planning.matrix import VECTOR_BYTES, Matrix
@@ -18,24 +19,24 @@ BYTEWISE = 16  # likewise to decode, if it is not done in words
 class Constants(NamedTuple):
     """`tools/fit_portable.py` rewrites them. Times are in microseconds."""
 
-    start: float = 1.27
-    tile: float = 2.12  # to fill the stages, and to store
-    fixup: float = 0.488
-    sharer: float = 0.443
-    partial: float = 1.47  # for 8,192 sums of each sharer
-    narrow: float = 7.14  # more of the tensor cores' time, with fewer than `MMA_ROWS`
-    fragments: float = 0.00587  # for 1,024 bytes that warps read from shared memory
-    issue: float = 0.00392  # for each warp's step
-    promote: float = 0.0512  # for 8,192 sums
-    decode: float = 0.0156  # for 8,192 elements
-    drain: float = 0.131  # that a lone worker waits for each step's sums, where it scales them
-    latency: float = 1.1  # of a load
-    l2: float = 0.228  # the time for a byte from there, over one from memory
-    apart: float = 0.147  # more of that where workers share tiles, and so read different steps
-    memory: float = 1.1
-    short_reads: float = 0.0196  # more of that, where a step reads 128 bytes of each row
-    softness: float = 3.81  # the power of the norm that stands for the larger of two times
-    hardness: float = 8  # likewise, of the limits on a step
+    start: float = 1.52
+    tile: float = 0.784  # to fill the stages, and to store
+    fixup: float = 0.765
+    sharer: float = 0.347
+    partial: float = 1.15  # for 8,192 sums of each sharer
+    narrow: float = 7.33  # more of the tensor cores' time, with fewer than `MMA_ROWS`
+    fragments: float = 0.00352  # for 1,024 bytes that warps read from shared memory
+    issue: float = 0.00826  # for each warp's step
+    promote: float = 0.0354  # for 8,192 sums
+    decode: float = 0.0662  # for 8,192 elements
+    drain: float = 0.121  # that a lone worker waits for each step's sums, where it scales them
+    latency: float = 0.933  # of a load
+    l2: float = 0.242  # the time for a byte from there, over one from memory
+    apart: float = 0.138  # more of that where workers share tiles, and so read different steps
+    memory: float = 1.05
+    short_reads: float = 0.00204  # more of that, where a step reads 128 bytes of each row
+    softness: float = 3.49  # the power of the norm that stands for the larger of two times
+    hardness: float = 6.87  # likewise, of the limits on a step
 
 
 FITTED = Constants()
@@ -73,8 +74,8 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
     tiles = np.maximum(batch * np.ceil(m / rows) * np.ceil(n / cols), 1)
     steps = np.maximum(np.ceil(k / depth), 1)
     rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
-    by_warpgroups = (target.arch == 90 or target.has_tensor_memory) and problem.dtype.itemsize < 4
-    narrow = by_warpgroups & (swapped * cols + (1 - swapped) * rows < MMA_ROWS)
+    whole_groups = by_warpgroups(target) and problem.dtype.itemsize < 4
+    narrow = whole_groups & (swapped * cols + (1 - swapped) * rows < MMA_ROWS)
     n, cols = (x * problem.epilogue.num_accs for x in (n, cols))
     sums, loads = rows * cols / 8192, loads_of(problem, tilings[0].shape, target)
     itemsize = 1 if "direct" in loads else problem.dtype.itemsize
@@ -102,8 +103,8 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
         crowd=np.ceil(busy / target.sms),
         sharers=sharers,
         sums=sums,
-        promoted=sums * any(quants),
-        decoded=(rows * a_work + cols * b_work) * depth / 8192,
+        promoted=sums * any(quants) * (rows < SCALED_ROWS),
+        decoded=(rows * a_work + cols * b_work) * depth / 8192 * (1 + (rows >= SCALED_ROWS)),
         warps=warps,
         stages=stages,
         narrow=narrow,

@@ -10,6 +10,7 @@ from tilewright.planning.targets import Target
 
 PROMOTE_EVERY = 128  # terms, at most, before Hopper's short fp8 sums move to float32
 SHORTEST_STEP = 32
+SCALED_ROWS = 256  # of a tile that has no registers for a step's sums beside its own
 AMD_FP8 = ("gfx942", "gfx950")
 
 
@@ -17,7 +18,8 @@ AMD_FP8 = ("gfx942", "gfx950")
 class Dequant:
     """`scales` says what is scaled: each "element", each "step"'s sum, or the whole "sum".
 
-    "tile" is "step" where all of a tile's rows have one scale.
+    "tile" is "step" where all of a tile's rows have one scale, and "value" is "element" where all
+    of a row's step has.
     """
 
     format: Format | None = None
@@ -135,6 +137,8 @@ def dequants(problem: GemmProblem, tile: Tile, target: Target) -> tuple[Dequant,
     if quant and b.scales == "step":
         scale, zero = (_side_in_words(problem, quant, x) for x in (quant.scale, quant.zero_points))
         b = replace(b, scale_words=scale, zero_words=zero)
+        if b.load == "words" and tile.m >= SCALED_ROWS:
+            b = replace(b, scales="value")
     return a, b
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from tilewright.ops.gemm.plan.portable.dequant import Dequant, dequants, step_for
+from tilewright.ops.gemm.plan.portable.dequant import SCALED_ROWS, Dequant, dequants, step_for
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Tile
 from tilewright.planning.targets import Target
@@ -71,6 +71,7 @@ NIBBLE_CONFIGS = (
     Config(Tile(64, 128, 128), warps=8, swap_ab=True),
     Config(Tile(128, 64, 128), stages=3, swap_ab=True),
     Config(Tile(128, 128, 128), swap_ab=True),
+    Config(Tile(SCALED_ROWS, 128, 64), swap_ab=True),
 )
 
 
@@ -115,6 +116,11 @@ def loads_of(problem: GemmProblem, tile: Tile, target: Target) -> tuple[str, str
     return a.load, b.load
 
 
+def by_warpgroups(target: Target) -> bool:
+    """Whether its tensor cores read shared memory themselves, which spares registers."""
+    return target.arch == 90 or target.has_tensor_memory
+
+
 def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> list[Config]:
     num_accs, itemsize = problem.epilogue.num_accs, _itemsize(problem)
     step = 0 if problem.dense else step_for(problem, 256 // itemsize)
@@ -128,9 +134,11 @@ def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> li
 
     def fitted(tile: Tile, swap_ab: bool) -> Tile:
         n = max(tile.n // num_accs, problem.out_block, MMA_ROWS if swap_ab else 32)
-        return Tile(tile.m, n, step or tile.k * 2 // itemsize)
+        longest = tile.k * 2 // itemsize
+        return Tile(tile.m, n, min(step, longest) if tile.m == SCALED_ROWS else step or longest)
 
-    return [config._replace(tile=fitted(config.tile, config.swap_ab)) for config in configs]
+    kept = (one for one in configs if one.tile.m < SCALED_ROWS or by_warpgroups(target))
+    return [config._replace(tile=fitted(config.tile, config.swap_ab)) for config in kept]
 
 
 def invariant_config(problem: GemmProblem, target: Target) -> Config:
@@ -156,13 +164,13 @@ def tiling_of(config: Config, problem: GemmProblem, target: Target) -> Tiling | 
     if buffers < 2 or (problem.dtype == torch.int8 and tile.k < 32):
         return None
     stages = buffers = 2 if target.backend == "hip" else buffers
-    if target.backend == "cuda" and target.arch != 90 and not target.has_tensor_memory:
+    if target.backend == "cuda" and not by_warpgroups(target):
         stages = max(stages, 3)  # `mma.sync` reads one of them from registers.
     warps = config.warps or (8 if floats >= 128 * 128 else 4)
     threads = warps * target.warp_size
     # So may the sums in the epilogue, a part at a time.
     smem_bytes = max(buffers * stage_bytes + 2 * decoded, min(4 * floats, target.smem_bytes, 65536))
-    held = floats * (1 + any(problem.quants)) + decoded // 2
+    held = floats * (1 + (any(problem.quants) and tile.m < SCALED_ROWS)) + decoded // 2
     registers = threads * min(held // threads * 3 // 2 + 56, 255)
     resident = max(min(target.room_for(smem_bytes), REGISTERS // registers), 1)
     return Tiling(tile, num_accs, warps, stages, threads, smem_bytes, resident, config.swap_ab)
