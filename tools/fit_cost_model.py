@@ -2,7 +2,7 @@
 
 python tools/fit_cost_model.py results.jsonl
 python tools/fit_cost_model.py fresh.jsonl --no-fit    # only report the model's loss
-python tools/fit_cost_model.py fp8.jsonl --only promotion    # only constants with such names
+python tools/fit_cost_model.py fp8.jsonl --only promotion,late    # names that start so
 """
 
 import json
@@ -35,19 +35,13 @@ def records_of(files: list[Path]) -> list[dict[str, Any]]:
     return [json.loads(line) for file in files for line in file.read_text().splitlines()]
 
 
-def load(files: list[Path], smem_scales: bool = False) -> tuple[Job, np.ndarray, np.ndarray]:
-    """All the timed tilings as one job, their times, and the number of each one's shape.
-
-    Neither the formula nor the network knows those with `smem_scales`.
-    """
+def load(files: list[Path]) -> tuple[Job, np.ndarray, np.ndarray]:
+    """All the timed tilings as one job, their times, and the number of each one's shape."""
     jobs, times, owners = [], [], []
     for number, record in enumerate(records_of(files)):
         problem = Shape(*record["shape"]).problem()
-        known = [
-            row for row in record["rows"] if smem_scales or not decode(row[0]).config.smem_scales
-        ]
         for shares, schedule in ((False, DataParallel()), (True, StreamK())):
-            rows = [row for row in known if row[1] == shares]
+            rows = [row for row in record["rows"] if row[1] == shares]
             columns = tabulate(decode(row[0]) for row in rows).columns
             jobs.append(job_of(problem, columns, schedule, H100))
             times.append([row[2] for row in rows])
@@ -62,7 +56,7 @@ def fitted(
     best = np.array([us[owners == shape].min() for shape in range(owners.max() + 1)])
     weight, start = (best[owners] / us) ** 2.5, np.log(old)
 
-    free = np.array([name.startswith(only) for name in old._fields])
+    free = np.array([name.startswith(tuple(only.split(","))) for name in old._fields])
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         error = np.log(guess(old._make(np.exp(np.where(free, logs, start)))) / us)
@@ -106,7 +100,7 @@ def main(results: list[Path], fit: bool = True, only: str = "") -> None:
     job, *timed = load(results)
     report("the formula's", estimate(job).total, *timed)
     if not fit:
-        report("the planner's", planned(results), *load(results, smem_scales=True)[1:])
+        report("the planner's", planned(results), *timed)
     else:
         values = fitted(lambda tried: estimate(job, tried).total, FITTED, *timed, only)
         report("the new formula's", estimate(job, values).total, *timed)

@@ -21,7 +21,7 @@ from tilewright.ops.gemm.plan.hopper.cost import estimate
 from tilewright.ops.gemm.plan.hopper.ranking import DOUBT, WEIGHTS, features
 
 HIDDEN = (32, 32)
-STEPS, SHAPES_A_STEP, RATE = 6000, 64, 5e-3
+STEPS, SHAPES_A_STEP, RATE = 15000, 64, 5e-3
 
 
 def trained(inputs: Tensor, misses: Tensor, weights: Tensor) -> list[nn.Linear]:

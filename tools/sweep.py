@@ -13,15 +13,17 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import astuple
+from functools import cache, lru_cache, partial
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 import typer
 
-from tilewright.cli.timing import Run, copies_for, race
+from tilewright.cli.timing import Run
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.launch.launcher import Launcher, kernel_for
 from tilewright.ops.gemm.plan.choice import options
@@ -29,16 +31,18 @@ from tilewright.ops.gemm.plan.hopper.tilings import Cluster, TileConfig, Tiling
 from tilewright.ops.gemm.plan.launches import Launch, Pins, launch_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.tuning import shortlist
-from tilewright.planning.matrix import Matrix, QuantLayout, cdiv
+from tilewright.planning.matrix import LINE_BYTES, Matrix, QuantLayout, cdiv, round_up
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
 from tilewright.runtime import counters
-from tilewright.runtime.streams import on_stream
 
 H100 = TARGETS["h100"]
 BEST = 24
 DTYPE = torch.bfloat16
+POOL_BYTES = 640 * 2**20
+WALKED_BYTES = 120 * 2**20  # of weights, so that they do not stay in L2
+HEAD_START = 10_000  # cycles for each graph, in which the host queues them
 # The input's and the weight's format, and their blocks' rows and length, of which 0 is all of K.
 PAIRINGS = {
     "int4": (None, ("int4", 1, 128)),
@@ -129,43 +133,73 @@ def compile_ahead(launch: Launch) -> None:
     kernel_for(launch, None)
 
 
-def codes_like(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+@cache
+def pool(dtype: torch.dtype, role: str) -> torch.Tensor:
+    """Random elements, of which all operands in that role are cut."""
+    t = torch.empty(POOL_BYTES // dtype.itemsize, dtype=DTYPE, device="cuda")
     if dtype == torch.uint8:
         return torch.randint_like(t, 256, dtype=dtype)
-    return (t.normal_() * (1 if dtype.is_floating_point else 30)).to(dtype)
+    return t.normal_(std=1 if dtype.is_floating_point else 30).to(dtype)
+
+
+def raced(runs: dict[Launch, Run], calls: int, rounds: int) -> dict[Launch, float]:
+    """Microseconds for each call. Every other one follows a tiny kernel, whose time is left out."""
+    tick, graphs = torch.zeros(1, device="cuda").add_(1), {}
+    counters._slices.clear()  # Each capture takes one, and those before are gone.
+    for name, run in {None: lambda i: None, **runs}.items():
+        run(0)
+        graphs[name] = torch.cuda.CUDAGraph()
+        graphs[name].capture_begin()
+        for i in range(calls):
+            if i % 2 == 0:
+                tick.add_(1)
+            run(i)
+        graphs[name].capture_end()
+    events: dict[Launch | None, list] = {name: [] for name in graphs}
+    for _ in range(rounds + 1):  # The first uploads the graphs.
+        torch.cuda._sleep(HEAD_START * len(graphs))
+        for name in random.sample(list(graphs), len(graphs)):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graphs[name].replay()
+            end.record()
+            events[name].append((start, end))
+    torch.cuda.synchronize()
+    ms = {name: median(a.elapsed_time(b) for a, b in pairs[1:]) for name, pairs in events.items()}
+    return {name: 1e3 * (ms[name] - ms[None]) / calls for name in runs}
+
+
+@cache
+def own_stream() -> int:
+    """The default one cannot be captured."""
+    torch.cuda.set_stream(stream := torch.cuda.Stream())
+    return stream.cuda_stream
+
+
+launcher_of = lru_cache(maxsize=2**16)(partial(Launcher, gpu=0))
 
 
 def timings(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[Launch, float]:
     """Of all that are `listed`, and of the `others` that are quickest in a brief trial."""
-    device, problem = torch.device("cuda", 0), shape.problem()
-    calls = copies_for(problem.b.dtype.itemsize * shape.n * problem.b.row_stride, device)
-    sizes = [(shape.m, shape.k), (calls, shape.n, problem.b.row_stride), (shape.m, problem.n)]
-    sizes += [(shape.n,), (shape.m, shape.n)][: len(problem.aux)]
-    x, stacked, out, *aux = (torch.randn(size, dtype=DTYPE, device=device) for size in sizes)
-    weights = stacked.mul_(shape.k**-0.5).unbind()
-    scales = torch.rand(calls, max(shape.m, shape.n), cdiv(shape.k, 32), device=device)
-    if problem.quants[1]:
-        weights = codes_like(stacked, problem.b.dtype).unbind()
-    x = codes_like(x, problem.a.dtype) if problem.quants[0] else x
-    extras = [aux if problem.dense else (scales[0], None, one, None) for one in scales]
+    problem, stream = shape.problem(), own_stream()
+    nbytes = round_up(problem.b.dtype.itemsize * shape.n * problem.b.row_stride, LINE_BYTES)
+    calls = min(round_up(cdiv(WALKED_BYTES, nbytes), 2), 32)
+    kinds = (problem.a.dtype, problem.b.dtype, DTYPE, DTYPE, torch.float32, torch.float32)
+    roles = ("x", "weights", "out", "aux", "scales", "workspace")
+    x, weights, out, aux, scales, room = (t.data_ptr() for t in map(pool, kinds, roles))
+    extras = [aux] * len(problem.aux) if problem.dense else [scales, None, scales, None]
+    counters.counters_for(1, 0, stream)  # No capture can make their arena.
 
-    def run_of(launch: Launch) -> Run:
-        launcher = Launcher(launch, device.index)
-        return lambda i: on_stream(
-            device.index, launcher, [x, weights[i], out, *extras[i]], (), None
-        )
+    def timed(tried: list[Launch], calls: int, rounds: int) -> dict[Launch, float]:
+        def run(launcher: Launcher, i: int) -> None:
+            launcher((x, weights + i * nbytes, out, *extras), (), room, stream)
 
-    def timed(tried: list[Launch], calls: int, rounds: int, round_ms: float) -> dict[Launch, float]:
-        counters._slices.clear()  # Each capture takes one, and those before are gone.
-        order = random.Random(0).sample(tried, len(tried))
-        return race({one: run_of(one) for one in order}, calls, device, rounds, round_ms)
+        return raced({one: partial(run, launcher_of(one)) for one in tried}, calls, rounds)
 
     brief: dict[Launch, float] = {}
     for first in range(0, len(others), 256):
-        brief |= timed(others[first : first + 256], min(calls, 8), 1, 0)
-    finalists = list(dict.fromkeys(listed + sorted(brief, key=brief.get)[:BEST]))
-    torch.cuda.empty_cache()  # A capture cannot free the pools of earlier graphs.
-    return timed(finalists, calls, 3, 0.2)
+        brief |= timed(others[first : first + 256], min(calls, 8), 1)
+    return timed(list(dict.fromkeys(listed + sorted(brief, key=brief.get)[:BEST])), calls, 3)
 
 
 def measure(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[str, object]:

@@ -11,7 +11,7 @@ import offline
 import pytest
 import torch
 from compiling import ARCHITECTURES, needs_gluon
-from conftest import crossed, needs_triton, some
+from conftest import crossed, needs_triton, seldom, some
 
 from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.plan.hopper import candidates
@@ -78,10 +78,13 @@ def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
 
 
 @needs_gluon
-@pytest.mark.parametrize("config", [candidates.FP8_WIDEST, candidates.FP8_TALL])
+@pytest.mark.parametrize(
+    "config", [seldom(candidates.FP8_WIDE), candidates.FP8_WIDEST, candidates.FP8_TALL]
+)
 def test_smem_scales_leave_one_loop_and_no_spills(elsewhere, config):
     compiled = elsewhere(offline.compile_hopper, (config, False), "fp8 blocks", False, True)
-    assert compiled.code.count("WARPGROUP.DEPBAR") == config.warpgroups * config.blocks
+    loops = config.warpgroups * (1 + (config is candidates.FP8_WIDE))  # Its widest has its own.
+    assert compiled.code.count("WARPGROUP.DEPBAR") == loops * config.blocks
     assert "QGMMA" in compiled.code and not compiled.spilled_bytes
 
 

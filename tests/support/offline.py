@@ -17,7 +17,7 @@ from tilewright.formats.numbers import FORMATS
 from tilewright.ops.gemm.launch.launcher import kernel_for
 from tilewright.ops.gemm.plan.choice import choose
 from tilewright.ops.gemm.plan.hopper import gemv_choice
-from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates, with_smem_scales
+from tilewright.ops.gemm.plan.hopper.candidates import Layouts, candidates
 from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
 from tilewright.ops.gemm.plan.portable.tilings import Config, tiling_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
@@ -112,7 +112,7 @@ def compile_launch(launch, sass=False):
 def compile_hopper(kernel, kind, shares, smem_scales=False):
     problem = product_of(kind)
     table = candidates((kernel,), Layouts.of(problem), "whole", None)
-    tiling = with_smem_scales(table).popitem()[1] if smem_scales else table.tilings[-1]
+    tiling = [x for x in table.tilings if x.config.smem_scales == smem_scales][-1]
     schedule = SplitK(2) if shares else DataParallel()
     return compile_launch(launch_of(Option(0, problem, tiling, schedule), TARGETS["h100"]))
 

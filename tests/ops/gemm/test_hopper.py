@@ -123,7 +123,9 @@ SMEM_SCALES = {  # both operands' blocks, their scales' dtype, and whether A's l
 
 
 @pytest.mark.parametrize("scales", SMEM_SCALES)
-@pytest.mark.parametrize("config", [candidates.FP8_WIDEST, candidates.FP8_TALL])
+@pytest.mark.parametrize(
+    "config", [candidates.FP8_WIDE, candidates.FP8_WIDEST, candidates.FP8_TALL]
+)
 @pytest.mark.parametrize("smem_scales", [False, True])
 def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
     """Workers take several tiles, whose steps fill no whole number of sheets."""
@@ -135,8 +137,9 @@ def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
             for x in every(product, target, pins, True)
             if x.tiling.config.smem_scales == smem_scales
         ]
-        sides = (config.rows, config.widths[-1])
-        return [rng.choice([x for x in found if (x.tiling.config.rows, x.tiling.width) == sides])]
+        sides = [(x.tiling.config.rows, x.tiling.config.widths[-1]) for x in found]
+        wanted = (config.rows, config.widths[-1])
+        return [rng.choice([x for x, own in zip(found, sides, strict=True) if own == wanted])]
 
     monkeypatch.setattr(choice, "options", one_option)
     plan_anew(monkeypatch)

@@ -90,15 +90,16 @@ def fill(sources: gl.tuple, work: Work, shape: Shape, group: gl.tensor, CFG: gl.
         for first in range(item.k_begin, item.k_end, STEPS):
             ptx.barrier_wait(_barrier(ring.READ, count, group, CFG), ~count >> 1 & 1)
             into = _at(count, group, CFG) + (lane & 7) * STEP_BYTES + (lane >> 3) * 16
-            _write(sources, corner, first + (lane & 7), into, CFG)
+            step = (first + (lane & 7) << shape.k_bits) + ring.cluster_coord(shape).k
+            _write(sources, corner, step, into, CFG)
             inline_asm("bar.warp.sync -1;")
             ptx.barrier_arrive(_barrier(ring.WRITTEN, count, group, CFG), lane == 0)
             count += 1
 
 
 @gluon.jit
-def _factors_at(place: gl.tensor, late_border: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
-    """Those of each block's rows. A single block has three chunks, in two of MMA-N's blocks."""
+def _factors_at(place: gl.tensor, border: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
+    """Those of each chunk's rows. A single block has MMA-N's next scale from the `border` on."""
     LAYOUT: gl.constexpr = gl.SliceLayout(1, wgmma.zeros(CFG)[0].type.layout)
     ROWS: gl.constexpr = gl.zeros([64], gl.float32, LAYOUT).type
     TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
@@ -106,7 +107,11 @@ def _factors_at(place: gl.tensor, late_border: gl.tensor, CFG: gl.constexpr) -> 
     if CFG.tile.blocks == 2:
         return first, first, last, last
     else:
-        return first, gl.where(late_border, first, last), last
+        CHUNK: gl.constexpr = CFG.tile.chunk
+        factors: gl.tuple = (first,)
+        for start in gl.static_range(CHUNK, CHUNK * CFG.tile.chunks, CHUNK):
+            factors += (gl.where(start < border, first, last) if start < 128 else last,)
+        return factors
 
 
 @gluon.jit
@@ -114,7 +119,7 @@ def _step(
     acc: wgmma.Acc,
     parts: wgmma.Acc,
     place: gl.tensor,
-    late_border: gl.tensor,
+    border: gl.tensor,
     shape: Shape,
     now: Step,
     top: gl.tensor,
@@ -124,7 +129,7 @@ def _step(
     BLOCKS: gl.constexpr = CFG.tile.blocks
     CHUNKS: gl.constexpr = CFG.tile.chunks
     await_stage(now, CFG)
-    factors = _factors_at(place, late_border, CFG)
+    factors = _factors_at(place, border, CFG)
     following = ring.advance(now.cursor, shape)
     added: gl.tuple = ()
     for block in gl.static_range(BLOCKS):
@@ -152,7 +157,7 @@ def multiply(
     acc, top = wgmma.zeros(CFG), group * CFG.tile.group_rows
     now = Step(cursor, ring.operands_at(shape, cursor.stage, CFG), gl.to_tensor(False))
     parts, steps = acc[: CFG.tile.chunks], item.k_end - item.k_begin
-    late_border = corner.mma_n & 64 == 0
+    border = 128 - (corner.mma_n & 127)
     gl.assume(steps > 0)
     for first in range(0, steps, STEPS):
         ptx.barrier_wait(_barrier(ring.WRITTEN, count, group, CFG), count >> 1 & 1)
@@ -160,7 +165,7 @@ def multiply(
         many = gl.minimum(steps - first, STEPS)
         gl.assume(many > 0)
         for _ in range(many):
-            acc, parts, now = _step(acc, parts, place, late_border, shape, now, top, CFG)
+            acc, parts, now = _step(acc, parts, place, border, shape, now, top, CFG)
             place += STEP_BYTES
         ptx.barrier_arrive(_barrier(ring.READ, count, group, CFG), ptx.special("%laneid") == 0)
         count += 1

@@ -29,6 +29,8 @@ SHORT_READS = 0.3  # more memory time, over the stages, where a step reads 128 b
 TILE_US = 0.17  # of an SM, for each thin fp8 tile that a second block of weights spares
 HALVED = 0.03  # of all the time, that such a block also spares
 COARSE = 0.06  # more time for the thinnest quantized tiles with two blocks, which end unevenly
+NARROW = 0.025  # less time for such tiles if they hold only 8 rows
+TURNED = 0.1  # more time for groups in turn, where the weights are read across their rows
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
 DOUBLED = 0.01  # more time for the first GEMM with two CTAs to an SM, which end unevenly
 PINGPONG = 0.04  # likewise for groups in turn, whose smaller tiles gather more
@@ -118,10 +120,10 @@ def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> lis
         times = estimate(job._replace(memory_us=once.memory_us * scattering)).total
         halved = t.promotes * t.swap_ab * (t.blocks - 1)
         times -= halved * TILE_US * (2 * experts / average.batch - 1) * job.tiles / job.max_workers
-        coarse = (
-            (t.code_bits > 0) * (1 - t.promotes) * (t.widest <= 16) * (t.blocks - 1) * (not single)
-        )
-        times *= 1 + PAIRED * (t.along_n > 1) - HALVED * halved + COARSE * coarse
+        thin = (t.code_bits > 0) * (1 - t.promotes) * (t.widest <= 16) * (not single)
+        times *= 1 + thin * (COARSE * (t.blocks - 1) - NARROW * (t.widest == 8))
+        times *= 1 + PAIRED * (t.along_n > 1) - HALVED * halved
+        times *= 1 + TURNED * t.pingpong * (not problem.b.row_major)
         if problem.grouping and problem.grouping.gathers:
             times = _as_first_us(job, times)
         found += [

@@ -61,8 +61,9 @@ FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_CONFIGS = 
     TileConfig(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
+FP8_NARROW = replace(FP8_SMALL, widths=_up_to(64))  # A step adds up the sums of the widest tile.
 FP8_KERNELS: tuple[Kernel, ...] = (
-    *combinations((FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
+    *combinations((FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
     (FP8_WIDEST, False),
 )
 # The others would spill registers, or are never the best.
@@ -86,7 +87,10 @@ MIXED_CONFIGS = (
     TileConfig(2, 2, range(128, 129, 8), k=128, chunk=64, slots=1),
 )
 MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:7]
-MIXED_GROUPED_CONFIGS = (TileConfig(1, 2, range(16, 65, 16), k=128, chunk=32, slots=2, resident=2),)
+MIXED_GROUPED_CONFIGS = (
+    replace(MIXED_CONFIGS[0], widths=_up_to(8)),
+    TileConfig(1, 2, range(16, 65, 16), k=128, chunk=32, slots=2, resident=2),
+)
 
 
 def _by_16(width: int, least: int = 16) -> range:
@@ -175,21 +179,9 @@ def suits_smem_scales(problem: GemmProblem) -> bool:
     a, b = problem.quants
     if not (a and b) or problem.epilogue.gate or scale_use(problem, b) != "chunk":
         return False
-    if pipeline_of(problem) != "fp8" or problem.rounding:
+    if pipeline_of(problem) != "fp8" or problem.rounding or problem.grouping:
         return False
     return a.block_rows == 1 and b.block_rows % 128 == 0 and problem.m * a.scale.row_stride < 2**31
-
-
-def with_smem_scales(table: "Table") -> dict[int, Tiling]:
-    """The twins of its largest fp8 tilings, by their numbers. They trade a stage for more slots."""
-    t, twins = table.columns, {}
-    for i in np.flatnonzero(
-        (t.warpgroups == 2) & (t.blocks * t.width >= 192) & (t.swap_ab == 0)
-    ).tolist():
-        config = table.tilings[i].config
-        config = replace(config, slots=len(config.all_chunks), smem_scales=True)
-        twins[i] = replace(table.tilings[i], config=config)
-    return twins
 
 
 def invariant_kernel(problem: GemmProblem) -> Kernel:
@@ -224,6 +216,7 @@ class Layouts(NamedTuple):
     scales: tuple[str, ...]
     codes: bool  # whether the result is quantized
     out_block: int
+    smem_scales: bool  # whether they may be used
 
     @staticmethod
     def of(problem: GemmProblem) -> "Layouts":
@@ -231,7 +224,9 @@ class Layouts(NamedTuple):
         scales = tuple(scale_use(problem, quant) for quant in problem.quants if quant)
         majors = (problem.a.row_major, problem.b.row_major)
         result = (problem.rounding is not None, problem.out_block)
-        return Layouts(*majors, problem.epilogue.num_accs, staged, scales, *result)
+        return Layouts(
+            *majors, problem.epilogue.num_accs, staged, scales, *result, suits_smem_scales(problem)
+        )
 
 
 class Columns(NamedTuple):
@@ -247,6 +242,7 @@ class Columns(NamedTuple):
     chunk: Array
     direct: Array
     promotes: Array  # whether each step is added outside the tensor cores
+    smem_scales: Array
     code_bits: Array
     passes: Array
     widest: Array
@@ -278,6 +274,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
         launch = (*tiling.cluster, tiling.resident, tiling.per_sm, tiling.stages)
         pipeline = (
             config.promotes,
+            config.smem_scales,
             config.code_bits,
             config.passes,
             config.widths[-1],
@@ -314,6 +311,15 @@ def _encodes(tiling: Tiling, layouts: Layouts) -> bool:
     )
 
 
+def _with_smem_scales(tiling: Tiling) -> Iterator[Tiling]:
+    """The twin of a large fp8 tiling. It trades a stage for more slots."""
+    config = tiling.config
+    if config.warpgroups == 2 and tiling.width >= 96 and not tiling.swap_ab:
+        config = replace(config, slots=len(config.all_chunks), smem_scales=True)
+        if (twin := replace(tiling, config=config)).stages >= 3:
+            yield twin
+
+
 def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
     for plain, swap_ab in kernels:
         config = _with_room_for_aux(plain) if layouts.stages_aux else plain
@@ -336,6 +342,8 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
             tiling = Tiling(config, swap_ab, *launch)
             if fits(tiling, n_along_k, gated) and (not layouts.codes or _encodes(tiling, layouts)):
                 yield tiling
+                if layouts.smem_scales:
+                    yield from _with_smem_scales(tiling)
 
 
 @lru_cache(maxsize=256)
@@ -352,7 +360,8 @@ def candidates(kernels: tuple[Kernel, ...], layouts: Layouts, use: str, tile: Ti
     return tabulate(
         tiling
         for tiling in _tilings(kernels, layouts)
-        if not (use == "shared" and (tiling.config.pingpong or layouts.out_block))
+        if not (use == "shared" and (tiling.config.pingpong or tiling.config.smem_scales))
+        and not (use == "shared" and layouts.out_block)
         and (use == "any" or tiling.cluster.k == 1)
         and tile in (None, tiling.tile(layouts.num_accs))
     )

@@ -5,10 +5,8 @@ import numpy as np
 from tilewright.ops.gemm.plan.hopper import candidates as tables
 from tilewright.ops.gemm.plan.hopper.cost import (
     among_others_us,
-    dequant_fixup_us,
     estimate,
     job_of,
-    smem_scales_gain_us,
     static_weights_us,
 )
 from tilewright.ops.gemm.plan.hopper.pipelines import PTX_TYPES, addressable, quantized_veto
@@ -110,14 +108,9 @@ def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = Fals
             us = static_weights_us(job, times)
         else:
             us = (refined(job, times) if ranked else times.total) + among_others_us(job)
-        us, tilings = us + dequant_fixup_us(job), table.tilings
-        if isinstance(tried, DataParallel) and tables.suits_smem_scales(problem):
-            twins = tables.with_smem_scales(table)
-            tilings += tuple(twins.values())
-            us = np.append(us, (us - smem_scales_gain_us(times))[list(twins)])
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
-        return [Option(float(us[i]), problem, tilings[i], tried) for i in kept]
+        return [Option(float(us[i]), problem, table.tilings[i], tried) for i in kept]
 
     found = [option for search in open_to for option in rated(*search)]
     if pins.pick and not problem.dense and all(x.identity != pins.pick for x in found):

@@ -148,14 +148,14 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     tensor = tensor * (1 + c.shallow / t.stages)
     groupwise = _groupwise_us(job, tensor, c)
     # With fp8, a group's MMAs and additions take turns. Only another group fills the gaps.
-    in_turn = c.promotion_step + c.promotion_column * t.width
-    in_turn = (
-        t.promotes * t.blocks * (in_turn + c.promotion_scales * job.step_scales) / (1 + job.doubled)
-    )
-    gaps = c.promotion_tensor + c.promotion_tensor_scales * job.step_scales
-    gaps = gaps + c.promotion_one_block * (t.blocks == 1)
+    scales = job.step_scales * np.where(t.smem_scales, c.promotion_smem_scales, 1)
+    in_turn = c.promotion_step + c.promotion_column * t.width + c.promotion_scales * scales
+    in_turn = in_turn + c.promotion_sums * t.widest + c.promotion_jump * t.jumps
+    in_turn = t.promotes * t.blocks * in_turn / (1 + job.doubled)
+    gaps = c.promotion_tensor + c.promotion_tensor_scales * scales
+    gaps = gaps + c.promotion_one_block * (t.blocks == 1) + c.promotion_tensor_jump * t.jumps
     gaps = gaps + c.promotion_shared * (t.warpgroups - 1) * 64 / t.width
-    tensor = tensor * (1 + t.promotes * (gaps + c.promotion_tensor_jump * t.jumps))
+    tensor = tensor * (1 + t.promotes * gaps)
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
     each = c.dequant + c.dequant_scales * job.scales_values + c.dequant_column * t.width
@@ -266,16 +266,6 @@ def among_others_us(job: Job) -> Array:
     narrow = job.mma_n.is_b & (t.width < 64) & (job.waves.rounds == 1)
     lost = clumps + short_steps + narrow * np.minimum(0.1 * job.memory_us, 0.8)
     return (rows <= 16) * (1 - t.promotes) * lost
-
-
-def dequant_fixup_us(job: Job) -> Array:
-    """What the fitted formula misses where tiles that dequantize to 16 bits are shared."""
-    return 1.5 * (job.tilings.code_bits > 0) * (1 - job.tilings.promotes) * (job.waves.sharers > 0)
-
-
-def smem_scales_gain_us(times: Times) -> Array:
-    """Over the same tiling without them, which is the one that the model knows."""
-    return 0.1 * times.tensor
 
 
 def static_weights_us(job: Job, times: Times) -> Array:

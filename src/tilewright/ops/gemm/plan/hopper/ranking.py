@@ -34,7 +34,8 @@ def _favourites(job: Job, us: Array) -> Array:
     """The best few, and the best of each kernel and of each cluster."""
     near = np.flatnonzero(us < DOUBT * us.min(initial=np.inf))
     order, t = near[np.argsort(us[near], kind="stable")], job.tilings
-    kernel = (t.swap_ab, t.warpgroups, t.blocks, t.pingpong, t.k, t.widest, t.resident, t.per_sm)
+    config = (t.warpgroups, t.blocks, t.pingpong, t.k, t.widest, t.smem_scales)
+    kernel = (*config, t.swap_ab, t.resident, t.per_sm)
     chosen = [order[:FAVOURITES]]
     for kind in (kernel, (t.along_m, t.along_n, t.along_k)):
         digits = [column[order].astype(int) for column in kind]
@@ -58,7 +59,7 @@ def features(job: Job, times: Times) -> Array:
     t, mma_m, mma_n, waves = job.tilings, job.mma_m, job.mma_n, job.waves
     cluster = (t.along_m, t.along_n, t.along_k, t.along_m * t.along_n * t.along_k)
     sizes = (
-        *(times.total, t.rows, t.width, t.k, *cluster, t.stages, waves.rounds),
+        *(times.total, t.rows, t.width, t.widest, t.k, *cluster, t.stages, waves.rounds),
         *(mma_m.tiles, mma_n.tiles, mma_m.size, mma_n.size, job.k, 1 + job.instructions),
     )
     fractions = (
@@ -80,6 +81,7 @@ def features(job: Job, times: Times) -> Array:
             t.promotes,
             t.code_bits > 0,
             t.jumps,
+            t.smem_scales,
         ),
         *(
             t.resident,

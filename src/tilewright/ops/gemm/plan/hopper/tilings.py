@@ -96,7 +96,8 @@ class TileConfig:
         `ptxas` would serialize two loops that keep decoded values in flight, as one group's do.
         """
         exposed = self.promotes or (self.code_bits > 0 and self.k == 128 and self.warpgroups > 1)
-        return exposed and len(self.widths) > 1 and self.widths[-1] >= 128
+        least = 32 if self.promotes and not self.code_bits else 128
+        return exposed and len(self.widths) > 1 and self.widths[-1] >= least
 
     @property
     def pairs_up(self) -> bool:
