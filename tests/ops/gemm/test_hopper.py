@@ -273,7 +273,9 @@ EXPERTS = {
 
 @pytest.mark.parametrize("weights", EXPERTS)
 @pytest.mark.parametrize("tokens", [1, 450])
-@pytest.mark.parametrize("turn", range(len(candidates.MIXED_CONFIGS)))
+@pytest.mark.parametrize(
+    "turn", range(len(candidates.MIXED_CONFIGS + candidates.MIXED_GROUPED_CONFIGS))
+)
 def test_experts(hopper, monkeypatch, weights, tokens, turn):
     """Each turn takes another of the kernels, with all its clusters."""
     mixture, options, picks = Mixture.on(hopper, monkeypatch), grouped.hopper_options, []

@@ -93,11 +93,9 @@ class HopperKernels:
         gpu: int | None,
     ) -> None:
         """`read` are as in `READ`."""
-        key_heads, views = layouts.k.shape[-2], problem.views
-        splits, views = (
-            key_heads // problem.kv_heads,
-            Tensors(starts=views.starts, key_starts=views.key_starts),
-        )
+        views = Tensors(starts=problem.views.starts, key_starts=problem.views.key_starts)
+        key_heads = layouts.k.shape[-2]
+        splits = key_heads // problem.kv_heads
         orders = plan.orders_of(problem, splits, target)
         counts = [order.tiles * order.lanes for order in orders]
         self.sums = [

@@ -48,20 +48,16 @@ GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
 )
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(TILE_CONFIGS, (False, True)))
 
-# With fp8, each block's sums take their registers twice.
-FP8_TINY, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_CONFIGS = (
-    TileConfig(
-        1, 1, _up_to(32), k=64, chunk=16, slots=0, resident=2, cluster_split_k=True, itemsize=1
-    ),
-    TileConfig(
-        1, 1, _up_to(128), k=64, chunk=32, slots=2, resident=2, cluster_split_k=True, itemsize=1
-    ),
+# With fp8, each block's sums take their registers twice, and a step adds all of the widest tile's.
+FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_CONFIGS = (
+    replace(THIN, k=64, itemsize=1),
+    replace(SMALL, widths=_up_to(64), itemsize=1),
+    replace(SMALL, itemsize=1),
     TileConfig(2, 1, _up_to(160), k=64, chunk=32, slots=4, cluster_split_k=True, itemsize=1),
     TileConfig(2, 1, range(192, 193, 8), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
-FP8_NARROW = replace(FP8_SMALL, widths=_up_to(64))  # A step adds up the sums of the widest tile.
 FP8_KERNELS: tuple[Kernel, ...] = (
     *combinations((FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
     (FP8_WIDEST, False),
@@ -224,9 +220,8 @@ class Layouts(NamedTuple):
         scales = tuple(scale_use(problem, quant) for quant in problem.quants if quant)
         majors = (problem.a.row_major, problem.b.row_major)
         result = (problem.rounding is not None, problem.out_block)
-        return Layouts(
-            *majors, problem.epilogue.num_accs, staged, scales, *result, suits_smem_scales(problem)
-        )
+        num_accs, twins = problem.epilogue.num_accs, suits_smem_scales(problem)
+        return Layouts(*majors, num_accs, staged, scales, *result, twins)
 
 
 class Columns(NamedTuple):
