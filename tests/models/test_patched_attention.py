@@ -270,7 +270,7 @@ def test_checkpointing_changes_no_bit(calls, reentrant):
 
 @needs_triton
 def test_training_runs_the_kernels(monkeypatch):
-    from tilewright.ops.attention.backward.launch import Kernel
+    from tilewright.ops.attention.backward.launch.portable import Kernel
 
     launches, launch = [], Kernel.__call__
     monkeypatch.setattr(Kernel, "__call__", lambda *a: launches.append(launch(*a)))
