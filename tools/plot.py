@@ -38,13 +38,12 @@ def main(picture: Path) -> None:
     figure = Figure(figsize=(8.4, 6.4), layout="constrained")
     axes, labels = figure.subplots(), []
     for line, (suite, cases) in enumerate(suites()):
-        race, remark = ("Apart", "") if suite["Apart"] else ("Speed", ", back to back")
-        speeds = speeds_of(cases, race)
+        speeds = speeds_of(cases, "Apart")
         colors = ["tab:blue" if speed >= 1 else "tab:red" for speed in speeds]
         axes.scatter(speeds, [line] * len(speeds), s=26, c=colors, alpha=0.5, linewidths=0)
         axes.scatter(statistics.geometric_mean(speeds), line, s=260, c="black", marker="|")
-        axes.text(3.32, line, suite[race], va="center", weight="bold")
-        labels.append(f"{suite['Work']}{remark}\nbeside {suite['Beside'].replace('`', '')}")
+        axes.text(3.32, line, suite["Apart"], va="center", weight="bold")
+        labels.append(f"{suite['Work']}\nbeside {suite['Beside'].replace('`', '')}")
     axes.axvline(1, color="gray", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(labels)), labels, fontsize=8.5)
     caption = "Speed on an H100, with another kernel between calls:\neach case, and their mean"

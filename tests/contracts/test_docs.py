@@ -113,10 +113,10 @@ def test_the_summary_and_the_plot_are_of_the_measured_cases():
     for suite, cases in plot["suites"]():
         speeds = plot["speeds_of"](cases, "Speed")
         assert (suite["Worst"], suite["Best"]) == (f"{min(speeds):.2f}x", f"{max(speeds):.2f}x")
-        for race in ["Speed", "Apart"][: 1 + ("Apart" in cases[0])]:
+        for race in ["Speed", "Apart"]:
             mean = statistics.geometric_mean(plot["speeds_of"](cases, race))
             assert float(suite[race][:-1]) == pytest.approx(mean, abs=0.01)
-        assert f">{suite[race]}<" in picture
+        assert f">{suite['Apart']}<" in picture
 
 
 def test_each_link_leads_somewhere():
