@@ -112,7 +112,7 @@ def test_the_kernels_run_what_is_loaded(portable, monkeypatch, tmp_path, config)
         if portable.name != "reference" and portable.device == "cpu":
             monkeypatch.setenv("TRITON_INTERPRET", "1")
         y = tw.load(tmp_path, device=portable.device).model.layers[0].mlp(x)
-    assert portable.ran and ("reference" in portable.ran) == (portable.name == "reference")
+    assert set(portable.ran) - {"hopper"} == {portable.name}  # On an H100, some products take that.
     # Hopper's short fp8 sums may move a hidden value to the next fp8 code.
     assert (y.cpu() - expected).norm() < (2**-5 if config is BLOCKS else 1e-5) * expected.norm()
 
