@@ -240,13 +240,13 @@ def test_no_tokens_give_zeros(portable):
     assert all(got[name].shape == arguments[name].shape and not got[name].any() for name in TRAINED)
 
 
-def test_only_the_pre_activations_are_kept_beside_the_arguments(portable):
+def test_only_the_pre_activations_and_the_order_are_kept_beside_the_arguments(portable):
     arguments, kept = arguments_of(portable, 9, 3, 2, 24, 16), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         gradients(tw.fused_moe, arguments, portable.normal(9, 24))
     given = {t.data_ptr() for t in arguments.values()}
     sizes = [t.untyped_storage().nbytes() for t in kept if t.data_ptr() not in given]
-    assert sizes == [9 * 2 * 32 * 2]
+    assert sizes == [9 * 2 * 32 * 2, *[9 * 2 * 4] * 3, 3 * 4]
 
 
 def routed_layer(x, logits, **experts):

@@ -39,7 +39,7 @@ def run(
     return _custom(*t[:-1], *[custom.as_tensor(x, t.x) for x in scales], list(numbers), text)[0]
 
 
-def _forward(t: Tensors, how: Recipe, numbers: Any, scales: Scales) -> tuple[Tensor, Tensor]:
+def _forward(t: Tensors, how: Recipe, numbers: Any, scales: Scales) -> tuple[Tensor, ...]:
     fields: Any = (*tensor_keys(t), (False, False), False, True, *how)
     key = MoeKey(*fields)
     check(Tensors._make(map(Layout.of, key.tensors)), key)
@@ -54,24 +54,29 @@ def _gradients(needs: Sequence[bool], find: Callable[[list[str]], list[Tensor]])
     return [found.get(name) for name in INPUTS]
 
 
+def _parted(saved: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+    """The `INPUTS`, and what the forward pass has made for the backward."""
+    return list(saved[: len(INPUTS)]), list(saved[len(INPUTS) :])
+
+
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, how: Recipe, numbers: Any, scales: Scales, remakers: Remakers, *tensors: Any
     ) -> Tensor:
-        y, sums = _forward(Tensors(*tensors), how, numbers, scales)
-        ctx.how, ctx.numbers, ctx.remakers, kept = how, numbers, remakers, list(tensors)
-        kept[STACKS] = [None if f else t for f, t in zip(remakers, kept[STACKS], strict=True)]
-        ctx.save_for_backward(sums, *kept)
+        y, *kept = _forward(Tensors(*tensors), how, numbers, scales)
+        ctx.how, ctx.numbers, ctx.remakers, inputs = how, numbers, remakers, list(tensors)
+        inputs[STACKS] = [None if f else t for f, t in zip(remakers, inputs[STACKS], strict=True)]
+        ctx.save_for_backward(*inputs, *kept)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         def find(wanted: list[str]) -> list[Tensor]:
-            sums, *tensors = ctx.saved_tensors
+            tensors, kept = _parted(ctx.saved_tensors)
             pairs = zip(ctx.remakers, tensors[STACKS], strict=True)
-            tensors[STACKS] = [f().to(sums.dtype) if f else t for f, t in pairs]
-            return training.backward(Tensors(*tensors), sums, grad, ctx.how, ctx.numbers, wanted)
+            tensors[STACKS] = [f().to(kept[0].dtype) if f else t for f, t in pairs]
+            return training.backward(Tensors(*tensors), kept, grad, ctx.how, ctx.numbers, wanted)
 
         return None, None, None, None, *_gradients(ctx.needs_input_grad[4:], find)
 
@@ -81,35 +86,36 @@ def _recipe_from(text: str) -> Recipe:
     return Recipe(custom.epilogue_from(epilogue), *rest)
 
 
-def _real(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _real(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, input_scale, hidden_scale, numbers, text = arguments
     return _forward(Tensors(*tensors), _recipe_from(text), numbers, (input_scale, hidden_scale))
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _fake(*arguments: Any) -> tuple[Tensor, ...]:
     return training.results_like(Tensors(*arguments[: len(INPUTS)]))
 
 
 def _real_backward(*arguments: Any) -> list[Tensor]:
-    *tensors, sums, grad, numbers, text, wanted = arguments
+    *tensors, kept, grad, numbers, text, wanted = arguments
     how = (_recipe_from(text), tuple(numbers), wanted.split())
-    return training.backward(Tensors(*tensors), sums, grad, *how)
+    return training.backward(Tensors(*tensors), kept, grad, *how)
 
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     return training.gradients_like(Tensors(*arguments[: len(INPUTS)]), arguments[-1].split())
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.how = inputs[len(INPUTS) + 2 : len(INPUTS) + 4]
-    ctx.save_for_backward(*inputs[: len(INPUTS)], output[1])
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*inputs[: len(INPUTS)], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # It would fill a gradient of the sums with zeros.
 
 
-def _backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Any, ...]:
+def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
     def find(wanted: list[str]) -> list[Tensor]:
-        return _custom_backward(*ctx.saved_tensors, grad, *ctx.how, " ".join(wanted))
+        tensors, kept = _parted(ctx.saved_tensors)
+        return _custom_backward(*tensors, kept, grad, *ctx.how, " ".join(wanted))
 
     needs = ctx.needs_input_grad
     found = [] if grad is None else _gradients(needs, find)
@@ -119,14 +125,14 @@ def _backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Any, ...]:
 _custom = custom.define(
     "fused_moe_forward",
     f"{INPUTS_SCHEMA}, Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str options",
-    "(Tensor, Tensor)",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _real,
     _fake,
     (_save, _backward),
 )
 _custom_backward = custom.define(
     "fused_moe_backward",
-    f"{INPUTS_SCHEMA}, Tensor sums, Tensor grad, float[] numbers, str options, str wanted",
+    f"{INPUTS_SCHEMA}, Tensor[] kept, Tensor grad, float[] numbers, str options, str wanted",
     "Tensor[]",
     _real_backward,
     _fake_backward,

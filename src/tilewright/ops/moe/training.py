@@ -1,7 +1,4 @@
-"""Experts that train: a forward pass that keeps the pre-activations, and the backward pass.
-
-The sort is stable, so the backward pass sorts again and finds the same rows.
-"""
+"""Experts that train: a forward pass that keeps the pre-activations, and the backward pass."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -58,12 +55,12 @@ def _combined(rows: Tensor, order: Order, top_k: int) -> Tensor:
 class Routed:
     """A call's pairs, sorted. If it `spreads`, each has an input of its own, with its factors."""
 
-    def __init__(self, t: Tensors, how: Recipe) -> None:
+    def __init__(self, t: Tensors, how: Recipe, order: Order | None = None) -> None:
         self.t, self.x, self.top_k = t, _values(t.x), t.topk_ids.shape[1]
         self.spreads = how.weight_on_input or t.input_smooth is not None
         routing = (t.topk_ids, t.expert_map, t.topk_weights)
         sizes = (len(t.down), 1 if self.spreads else self.top_k)
-        self.order: Order = Sort.of(mode.now, *_keys(routing), *sizes).run(*routing)
+        self.order: Order = order or Sort.of(mode.now, *_keys(routing), *sizes).run(*routing)
         self.before = t.topk_weights[..., None].float() if how.weight_on_input else None
         self.after = None if how.weight_on_input else self.order.weights
 
@@ -103,16 +100,18 @@ def _operands(
     return Rows(Quantized.of(codes.parts, dtype), rows.tokens), weight
 
 
-def results_like(t: Tensors) -> tuple[Tensor, Tensor]:
-    """The result, and the pre-activations."""
-    shapes = (t.x.shape, (t.topk_ids.numel(), t.gate_up.shape[1]))
-    y, sums = (torch.empty(shape, dtype=t.x.dtype, device=t.x.device) for shape in shapes)
-    return y, sums
+def results_like(t: Tensors) -> tuple[Tensor, ...]:
+    """The result, and what is kept for `backward`: the pre-activations and the `Order`."""
+    empty, pairs = partial(torch.empty, device=t.x.device), t.topk_ids.numel()
+    y, sums = (empty(shape, dtype=t.x.dtype) for shape in (t.x.shape, (pairs, t.gate_up.shape[1])))
+    sizes = (pairs, pairs, t.down.shape[0])
+    places, tokens, ends = (empty(size, dtype=torch.int32) for size in sizes)
+    return y, sums, *Order(places, tokens, empty(pairs, dtype=torch.float32), ends)
 
 
 def forward(
     t: Tensors, how: Recipe, numbers: tuple[float, ...], scales: Scales
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """For checked arguments. Each step's input is freed before the next."""
     if not len(t.x):
         return results_like(t)
@@ -127,7 +126,7 @@ def forward(
     second = Options(Epilogue(t.down_bias is not None, None, TIMES if aux else None), clears=False)
     results = products.product(second, rows, weight, order.ends, t.down_bias, aux)
     del rows
-    return _combined(results, order, routed.top_k), hidden.sums
+    return _combined(results, order, routed.top_k), hidden.sums, *order
 
 
 def _through(grad: Rows, weight: Tensor, order: Order) -> Tensor:
@@ -160,7 +159,7 @@ def gradients_like(t: Tensors, wanted: Sequence[str]) -> list[Tensor]:
 @within(invariant=False, static_weights=False)
 def backward(
     t: Tensors,
-    sums: Tensor,
+    kept: Sequence[Tensor],
     grad: Tensor,
     how: Recipe,
     numbers: tuple[float, ...],
@@ -169,8 +168,8 @@ def backward(
     """The gradients for the `wanted` of `TRAINED`. Quantizing an input counts as the identity."""
     if not len(t.x):
         return [one.zero_() for one in gradients_like(t, wanted)]
-    routed, grad, found = Routed(t, how), grad.contiguous(), {}
-    order, ends = routed.order, routed.order.ends
+    sums, order = kept[0], Order(*kept[1:])
+    routed, grad, ends, found = Routed(t, how, order), grad.contiguous(), order.ends, {}
     # A spread input has a row for each pair, but the result has one for each token.
     upstream = Rows(grad, order.tokens // routed.top_k if routed.spreads else order.tokens)
     biased = t.down_bias is not None and routed.after is not None and "topk_weights" in wanted

@@ -77,8 +77,9 @@ def tilewright_combine(
             rows += (row_of(places, pairs, pair, real, SORTED),)
         await_inputs(DEPENDENT, "before")
         for slot in tl.static_range(SLOTS):
-            end = tl.where(rows[slot] >= 0, width, 0)
-            total += widen(tl.load(y + rows[slot] * width + cols, cols < end, 0.0))
+            row, end = y + rows[slot] * width, tl.where(rows[slot] >= 0, width, 0)
+            # Rows from memory should not displace those that L2 still has from the product.
+            total += widen(tl.load(row + cols, cols < end, 0.0, eviction_policy="evict_first"))
     at = out + token.to(tl.int64) * strides.row + cols.to(tl.int64) * strides.col
     tl.store(at, narrow(total, out.dtype.element_ty), cols < width)
     if DISCARDS:
