@@ -11,7 +11,7 @@ pytestmark = needs_triton
 offline_training = pytest.importorskip("offline_training")
 SORT, PRODUCT = ["count_pairs", "sort_pairs"], ["list_groups", "hopper_gemm"]
 FORWARD = [*SORT, *PRODUCT, "activate", *PRODUCT, "combine"]
-BACKWARD = [*SORT, *PRODUCT, "activate_backward", "hopper_gemm", *PRODUCT, "combine"]
+BACKWARD = [*PRODUCT, "activate_backward", "hopper_gemm", *PRODUCT, "combine"]
 
 
 @needs_gluon

@@ -1,6 +1,5 @@
 """Launches the Hopper kernel, between the schedule that it follows and the sums of its partials."""
 
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -11,8 +10,9 @@ from tilewright.device.arguments import FLOATS, INTEGERS
 from tilewright.ops.attention.hopper.arguments import Facts, Source
 from tilewright.ops.attention.hopper.kernel import tilewright_hopper_attention
 from tilewright.ops.attention.launch.portable import call_of, picked, pointers_of, strides_of
+from tilewright.ops.attention.launch.ringed import RingedKernel
 from tilewright.ops.attention.plan.hopper import work
-from tilewright.ops.attention.plan.hopper.configs import BARRIERS_AT, SLAB, Config, Side
+from tilewright.ops.attention.plan.hopper.configs import SLAB, Config, Side
 from tilewright.ops.attention.plan.hopper.work import Lists, Persistent
 from tilewright.ops.attention.plan.problem import Problem, Tensors, View
 from tilewright.ops.attention.portable.combine import Partials, tilewright_combine
@@ -20,8 +20,7 @@ from tilewright.ops.attention.portable.schedule import Deal, tilewright_schedule
 from tilewright.planning.matrix import LINE_BYTES, cdiv
 from tilewright.planning.targets import Target
 from tilewright.runtime.memory import scratch
-from tilewright.runtime.triton.compiler import TensorMap, compile_kernel
-from tilewright.runtime.triton.direct import Direct, direct_with_maps
+from tilewright.runtime.triton.compiler import TensorMap
 from tilewright.runtime.triton.program import Program
 from tilewright.runtime.triton.tensor_maps import Geometry, tensor_maps
 
@@ -76,8 +75,8 @@ def _facts(problem: Problem, views: Tensors, cfg: Config) -> Facts:
     )
 
 
-class Attending:
-    """The Hopper kernel itself. As for the GEMM, its shared memory belongs to the launch."""
+class Attending(RingedKernel):
+    """The Hopper kernel itself."""
 
     def __init__(
         self, problem: Problem, launch: Persistent, target: Target, gpu: int | None
@@ -89,23 +88,17 @@ class Attending:
             (place, _cache_geometry(cache, side)) if side and side.box_rows else queries
             for place, cache, side in sides
         ]
-        self.kept = (_facts(problem, views, cfg), tl.constexpr(cfg))
-        self.compiled = compile_kernel(
+        super().__init__(
             tilewright_hopper_attention,
-            ((TensorMap(),) * 3, pointers_of(views), LISTS, *self.kept),
+            ((TensorMap(),) * 3, pointers_of(views), LISTS),
+            (_facts(problem, views, cfg), tl.constexpr(cfg)),
+            launch.workers,
+            (4 * cfg.warpgroups + 4, 1, cfg.smem_bytes),
             target,
             gpu,
             num_warps=4 if cfg.latent else 4 * min(cfg.warpgroups, 2),
             maxnreg=cfg.registers,
         )
-        if self.compiled.metadata.shared > BARRIERS_AT:
-            raise RuntimeError(f"the compiler took shared memory that the rings need in {cfg}")
-        self.grid, self.size = launch.workers, (4 * cfg.warpgroups + 4, 1, cfg.smem_bytes)
-        self.place, self.gpu = (target.smem_bytes, gpu), gpu
-
-    @cached_property
-    def loaded(self) -> Direct:
-        return direct_with_maps(self.compiled, self.kept, self.grid, self.size, *self.place)
 
     def __call__(self, tensors: list[Any], lists: Lists, stream: int) -> None:
         maps = [tensor_maps(tensors[i].data_ptr(), geometry)[0] for i, geometry in self.geometries]

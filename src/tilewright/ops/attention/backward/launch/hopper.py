@@ -1,6 +1,5 @@
 """Launches the list of items, and the Hopper kernel for dQ and then for dK and dV."""
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,13 +19,13 @@ from tilewright.ops.attention.backward.portable.items import (
     tilewright_attention_items,
 )
 from tilewright.ops.attention.launch.portable import call_of, pointers_of
-from tilewright.ops.attention.plan.hopper.configs import BARRIERS_AT, SLAB
+from tilewright.ops.attention.launch.ringed import RingedKernel
+from tilewright.ops.attention.plan.hopper.configs import SLAB
 from tilewright.ops.attention.plan.problem import Problem, Tensors
 from tilewright.planning.matrix import cdiv
 from tilewright.planning.targets import Target
 from tilewright.runtime.memory import scratch
-from tilewright.runtime.triton.compiler import Pointer, TensorMap, compile_kernel
-from tilewright.runtime.triton.direct import Direct, direct_with_maps
+from tilewright.runtime.triton.compiler import Pointer, TensorMap
 from tilewright.runtime.triton.program import Program, addresses
 from tilewright.runtime.triton.tensor_maps import Geometry, tensor_maps
 
@@ -45,7 +44,7 @@ def _geometry(x: Layout) -> Geometry:
     return Geometry(sizes, (of_batch, of_head, of_token, of_token, 1), (box,))
 
 
-class Summing:
+class Summing(RingedKernel):
     """One launch of the Hopper kernel."""
 
     def __init__(
@@ -61,23 +60,18 @@ class Summing:
         sizes = (items, *gradient.shape[-3:-1], *layouts.q.shape[-3:-1])
         scale, self.read = float(problem.softmax_scale), READ[cfg.of_keys]
         facts = Facts._make((*sizes, scale, *(reach[::-1] if cfg.of_keys else reach)))
-        self.kept, lse = (facts, tl.constexpr(cfg)), Pointer(torch.float32, aligned=False)
-        self.compiled = compile_kernel(
+        lse = Pointer(torch.float32, aligned=False)
+        super().__init__(
             tilewright_hopper_attention_backward,
-            ((TensorMap(),) * len(self.read), lse, stand_ins_of(layouts), QUEUE, *self.kept),
+            ((TensorMap(),) * len(self.read), lse, stand_ins_of(layouts), QUEUE),
+            (facts, tl.constexpr(cfg)),
+            min(items, target.sms),
+            (TILING.warps + 4, 1, cfg.number_ring.end),
             target,
             gpu,
             num_warps=TILING.warps,
             maxnreg=REGISTERS,
         )
-        if self.compiled.metadata.shared > BARRIERS_AT:
-            raise RuntimeError(f"the compiler took shared memory that the rings need in {cfg}")
-        self.grid, self.size = min(items, target.sms), (TILING.warps + 4, 1, cfg.number_ring.end)
-        self.place = (target.smem_bytes, gpu)
-
-    @cached_property
-    def loaded(self) -> Direct:
-        return direct_with_maps(self.compiled, self.kept, self.grid, self.size, *self.place)
 
     def __call__(self, maps: list[Any], arguments: tuple[Any, ...], stream: int) -> None:
         self.loaded((tuple([maps[i] for i in self.read]), *arguments), stream)

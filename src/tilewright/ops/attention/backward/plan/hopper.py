@@ -29,9 +29,7 @@ class Item(NamedTuple):
     Tiles and blocks are counted from the end, so it is the first of them that may be cut.
     """
 
-    rows: (
-        Any  # the tile's last so many exist. With none it is skipped, or says that no work is left.
-    )
+    rows: Any  # The tile's last so many exist. With none it is skipped, or ends the work.
     first: Any  # token of the whole tile
     batch: Any  # 0 if the tokens are packed
     head: Any  # of the gradient
@@ -151,10 +149,6 @@ def configs_of(problem: Problem, splits: int) -> tuple[Config, Config]:
 
 
 def orders_of(problem: Problem, splits: int, target: Target) -> tuple[Order, Order]:
-    rows, heads = (
-        problem.rows if problem.packed else problem.queries,
-        problem.kv_heads * problem.group,
-    )
-    return order_of(problem, rows, heads, TILING, target), key_order(
-        problem, splits, TILING, target
-    )
+    rows = problem.rows if problem.packed else problem.queries
+    of_queries = order_of(problem, rows, problem.kv_heads * problem.group, TILING, target)
+    return of_queries, key_order(problem, splits, TILING, target)
