@@ -163,8 +163,8 @@ def test_gemvs_read_vectors_and_only_the_second_before_its_wait(elsewhere, forma
 def test_rows_are_read_in_vectors_and_a_tokens_all_at_once(elsewhere):
     codes = elsewhere(offline.compile_movers)
     for name, code in codes.items():
-        assert "LDG.E.128" in code and "LDG.E.U16" not in code, name
-    assert codes["combine"].split("FADD")[0].count("LDG.E.128") == 8
+        assert re.search(r"LDG\S*\.128", code) and not re.search(r"LDG\S*U16", code), name
+    assert codes["combine"].split("FADD")[0].count("LDG.E.EF.128") == 8
 
 
 @pytest.mark.parametrize("target", some([[x] for x in ARCHITECTURES if TARGETS[x].arch != 90], 3))

@@ -10,23 +10,8 @@ from tilewright.device.partition import Work, item_of, locate, share_of
 from tilewright.device.pdl import await_inputs
 from tilewright.device.rounding import codes_of, finite_sizes
 from tilewright.device.scales import choose_scales
+from tilewright.ops.gemm.portable import partials
 from tilewright.runtime.triton.interpreter import bound
-
-
-@triton.jit
-def save_partial(acc: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> None:
-    for i in tl.static_range(len(acc)):
-        tl.store(slot + i * offsets.numel + offsets, acc[i].to(tl.float32, bitcast=True))
-
-
-@triton.jit
-def add_partial(acc: tl.tuple, slot: tl.tensor, offsets: tl.tensor) -> tuple[tl.tensor, ...]:
-    added: tl.tuple = ()
-    for i in tl.static_range(len(acc)):
-        # Another SM wrote this, so the load must bypass L1.
-        saved = tl.load(slot + i * offsets.numel + offsets, cache_modifier=".cg")
-        added += (acc[i] + saved.to(acc[i].dtype, bitcast=True),)
-    return added
 
 
 @triton.jit
@@ -42,6 +27,25 @@ def in_blocks(values: tl.tensor, output: Output, block: Block, ROUNDING: tl.cons
     pointers, inside = addresses(output.aux[-1], output.result.aux_strides[-1], where)
     tl.store(pointers, scales, inside)
     return codes_of(values.reshape(SHAPE), scales[:, :, None], ROUNDING).reshape(values.shape)
+
+
+@triton.jit
+def write_results(
+    acc: tl.tuple, output: Output, block: Block, EPILOGUE: tl.constexpr, ROUNDING: tl.constexpr
+) -> None:
+    tensors: tl.tuple = ()
+    for i in tl.static_range(len(output.aux) - (ROUNDING is not None and not ROUNDING.static)):
+        tensors += (load_aux(output, i, block),)
+    sums = [total.to(tl.float32) for total in acc]
+    if output.pointer.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
+        values = acc[0]
+    elif ROUNDING is None:
+        values = finish(sums, tensors, output, EPILOGUE)
+    elif ROUNDING.static:
+        values = codes_of(EPILOGUE(sums, tensors, output.numbers), tensors[-1], ROUNDING)
+    else:
+        values = in_blocks(EPILOGUE(sums, tensors, output.numbers), output, block, ROUNDING)
+    store(output, block, values)
 
 
 @triton.jit
@@ -64,14 +68,15 @@ def tilewright_portable_gemm(
     ROUNDING: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`groups` are `Groups`, or None."""
+    """`groups` are `Groups`, or None. A `TILE_N` that is no power of two is two blocks."""
     await_inputs(DEPENDENT)
     if groups is not None:
         grid, parts = counted(work, groups)
         work = Work(grid, parts, None)
     SHARING: tl.constexpr = workspace[0] is not None
     output = Output(out, aux, numbers, result)
-    rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
+    WIDTH: tl.constexpr = TILE_N if TILE_N % 3 else TILE_N // 3 * 2
+    rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, WIDTH)[None, :]
     share = share_of(work, tl.program_id(0), SHARING)
     for index in range(bound(share.items)):
         item = item_of(work, share, index, SHARING)
@@ -83,25 +88,20 @@ def tilewright_portable_gemm(
             span, col = tile_of(groups, work.grid, item.tile)
             block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
             a_rows = sources(groups.tokens, span, block.row + rows)
-        acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS)
+        if WIDTH < TILE_N:
+            rest = tl.arange(0, TILE_N - WIDTH)[None, :]
+            corner = (block.batch, block.row, block.col + WIDTH)
+            beside = Block(*corner, rows, rest, block.row_end, result.n)
+            acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS, beside)
+        else:
+            acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS)
         complete = True
         if SHARING:
             fixup = Fixup(workspace[0], workspace[1], 0, 1, NUM_ACCS * TILE_M * TILE_N)
-            offsets = rows * TILE_N + cols
             acc, complete = fix_up(
-                acc, fixup, work, share, item, offsets, save_partial, add_partial
+                acc, fixup, work, share, item, layouts, partials.save, partials.add_saved
             )
         if complete:
-            tensors: tl.tuple = ()
-            for i in tl.static_range(len(aux) - (ROUNDING is not None and not ROUNDING.static)):
-                tensors += (load_aux(output, i, block),)
-            sums = [total.to(tl.float32) for total in acc]
-            if out.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
-                values = acc[0]
-            elif ROUNDING is None:
-                values = finish(sums, tensors, output, EPILOGUE)
-            elif ROUNDING.static:
-                values = codes_of(EPILOGUE(sums, tensors, numbers), tensors[-1], ROUNDING)
-            else:
-                values = in_blocks(EPILOGUE(sums, tensors, numbers), output, block, ROUNDING)
-            store(output, block, values)
+            write_results(acc[:NUM_ACCS], output, block, EPILOGUE, ROUNDING)
+            if WIDTH < TILE_N:
+                write_results(acc[1:], output, beside, EPILOGUE, ROUNDING)
