@@ -54,7 +54,6 @@ DENSE_CONFIGS = (
     Config(Tile(64, 128, 64), stages=8),
     Config(Tile(128, 128, 64), stages=6),
     Config(Tile(128, 128, 64), warps=4, stages=3),
-    Config(Tile(128, 128, 128), stages=3),
     Config(Tile(128, 192, 64), stages=5),
     Config(Tile(128, 256, 64)),
 )
