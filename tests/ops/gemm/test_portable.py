@@ -40,7 +40,7 @@ def as_on_a_gpu(monkeypatch):
 @pytest.mark.one_in(5)
 def test_each_config(kernels, monkeypatch, place, a, b, gated):
     monkeypatch.setattr(tilings, "by_warpgroups", lambda target: True)
-    monkeypatch.setattr(choice, "configs_for", lambda *x: tilings.configs_for(*x)[: place + 1][-1:])
+    monkeypatch.setattr(choice, "configs_for", lambda *x: [tilings.configs_for(*x)[place]])
     x, weight = coded(kernels, (70, 416), a), tw.prepack(coded(kernels, (264, 416), b))
     expected, options = exact(values_of(x), values_of(weight)), {"schedule": tw.DataParallel()}
     if gated:
@@ -49,21 +49,6 @@ def test_each_config(kernels, monkeypatch, place, a, b, gated):
     if target_of(x.device).smem_bytes < 200_000:
         pytest.skip("some of them are too large for this card")
     assert torch.equal(kernels.linear(x, weight, **options), expected.to(HALF))
-
-
-@pytest.mark.parametrize("tile", [(64, 96, 64), (128, 192, 64)], ids=str)
-@pytest.mark.parametrize("schedule", [tw.DataParallel(), tw.StreamK(5)], ids=str)
-@pytest.mark.parametrize("n", [40, 200, 330])
-@pytest.mark.one_in(2)
-def test_tiles_of_two_blocks(kernels, tile, schedule, n):
-    """The result ends in a first block or in a second, and NaN lies on both sides of the weight."""
-    x, bias, room = kernels.integers(70, 200), kernels.integers(n), kernels.integers(72, n + 16)
-    weights = torch.full((3, n, 200), torch.nan, dtype=HALF, device=kernels.device)
-    weights[1], expected = kernels.integers(n, 200), room.double()
-    expected[1:-1, 8:-8] += exact(x, weights[1]) + bias
-    options = {"tile": tile, "schedule": schedule, "accumulate": True}
-    kernels.linear(x, weights[1], bias, out=room[1:-1, 8:-8], **options)
-    assert torch.equal(room, expected.to(HALF))
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -51,18 +51,13 @@ def gate_rows(cols: tl.tensor, n: tl.tensor, INTERLEAVED: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def unmasked(
-    rows: tl.tensor, live: tl.tensor, WRAPS: tl.constexpr, BEFORE: tl.constexpr = 0
-) -> tuple[tl.tensor, tl.tensor]:
+def unmasked(rows: tl.tensor, live: tl.tensor, WRAPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """If it `WRAPS`, the tile before lends the rows past the edge, and loads need only K's mask.
 
     A mask for each row would hold up every step. One row for them all would jam its slice of L2.
-    `BEFORE` counts the tile's rows before these.
     """
     if WRAPS:
-        return tl.where(live, rows, rows - (BEFORE + rows.shape[0])), tl.full(
-            live.shape, 1, tl.int1
-        )
+        return tl.where(live, rows, rows - rows.shape[0]), tl.full(live.shape, 1, tl.int1)
     else:
         return rows, live
 
@@ -76,9 +71,8 @@ def multiply(
     item: WorkItem,
     TILE_K: tl.constexpr,
     NUM_ACCS: tl.constexpr,
-    beside: Block | None = None,
 ) -> tuple[tl.tensor, ...]:
-    """The work item's sums over the block. Any second ones are a gate's up, or those `beside`."""
+    """The work item's sums over the block: one, or with a gate those of `b`'s two halves."""
     SWAP_AB: tl.constexpr = operands.swap_ab
     a, b = operands.a, operands.b
     batch, ks = block.batch.to(tl.int64), tl.arange(0, TILE_K)[None, :]
@@ -89,11 +83,7 @@ def multiply(
     a_at = pointers[0] + batch * a.batch + a_rows.to(tl.int64) * a.row + ks.to(tl.int64) * a.col
     b_at = pointers[1] + batch * b.batch + b_rows.to(tl.int64) * b.row + ks.to(tl.int64) * b.col
     first = zero_sums(block, tl.float32, SWAP_AB)
-    second = zero_sums(block if beside is None else beside, tl.float32, SWAP_AB)
-    if beside is not None:
-        more = beside.col + tl.arange(0, beside.cols.shape[1])[:, None]
-        more, in_more = unmasked(more, more < block.col_end, operands.wraps_b, cols.shape[0])
-        at = pointers[1] + batch * b.batch + more.to(tl.int64) * b.row + ks.to(tl.int64) * b.col
+    second = first
     # The pointers stay, since a load holds on to its address and would keep their update waiting.
     for step in range(bound(item.k_begin), bound(item.k_end)):
         k = tl.cast(step * TILE_K, tl.int32)
@@ -105,8 +95,4 @@ def multiply(
             up = tl.load(b_at + (of_b + tl.cast(to_up, tl.int64) * b.row), in_cols & in_k, 0.0)
             left, right = facing(a_tile, up, SWAP_AB)
             second = dot(left, right, second, operands.precision)
-        elif beside is not None:
-            left, right = facing(a_tile, tl.load(at + of_b, in_more & in_k, 0.0), SWAP_AB)
-            second = dot(left, right, second, operands.precision)
-    both = (first.T, second.T) if SWAP_AB else (first, second)
-    return both[: NUM_ACCS if beside is None else 2]
+    return ((first.T, second.T) if SWAP_AB else (first, second))[:NUM_ACCS]

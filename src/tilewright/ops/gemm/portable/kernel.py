@@ -30,25 +30,6 @@ def in_blocks(values: tl.tensor, output: Output, block: Block, ROUNDING: tl.cons
 
 
 @triton.jit
-def write_results(
-    acc: tl.tuple, output: Output, block: Block, EPILOGUE: tl.constexpr, ROUNDING: tl.constexpr
-) -> None:
-    tensors: tl.tuple = ()
-    for i in tl.static_range(len(output.aux) - (ROUNDING is not None and not ROUNDING.static)):
-        tensors += (load_aux(output, i, block),)
-    sums = [total.to(tl.float32) for total in acc]
-    if output.pointer.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
-        values = acc[0]
-    elif ROUNDING is None:
-        values = finish(sums, tensors, output, EPILOGUE)
-    elif ROUNDING.static:
-        values = codes_of(EPILOGUE(sums, tensors, output.numbers), tensors[-1], ROUNDING)
-    else:
-        values = in_blocks(EPILOGUE(sums, tensors, output.numbers), output, block, ROUNDING)
-    store(output, block, values)
-
-
-@triton.jit
 def tilewright_portable_gemm(
     operands: tl.tuple,
     out: tl.tensor,
@@ -68,15 +49,14 @@ def tilewright_portable_gemm(
     ROUNDING: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`groups` are `Groups`, or None. A `TILE_N` that is no power of two is two blocks."""
+    """`groups` are `Groups`, or None."""
     await_inputs(DEPENDENT)
     if groups is not None:
         grid, parts = counted(work, groups)
         work = Work(grid, parts, None)
     SHARING: tl.constexpr = workspace[0] is not None
     output = Output(out, aux, numbers, result)
-    WIDTH: tl.constexpr = TILE_N if TILE_N % 3 else TILE_N // 3 * 2
-    rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, WIDTH)[None, :]
+    rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
     share = share_of(work, tl.program_id(0), SHARING)
     for index in range(bound(share.items)):
         item = item_of(work, share, index, SHARING)
@@ -88,13 +68,7 @@ def tilewright_portable_gemm(
             span, col = tile_of(groups, work.grid, item.tile)
             block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
             a_rows = sources(groups.tokens, span, block.row + rows)
-        if WIDTH < TILE_N:
-            rest = tl.arange(0, TILE_N - WIDTH)[None, :]
-            corner = (block.batch, block.row, block.col + WIDTH)
-            beside = Block(*corner, rows, rest, block.row_end, result.n)
-            acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS, beside)
-        else:
-            acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS)
+        acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS)
         complete = True
         if SHARING:
             fixup = Fixup(workspace[0], workspace[1], 0, 1, NUM_ACCS * TILE_M * TILE_N)
@@ -102,6 +76,16 @@ def tilewright_portable_gemm(
                 acc, fixup, work, share, item, layouts, partials.save, partials.add_saved
             )
         if complete:
-            write_results(acc[:NUM_ACCS], output, block, EPILOGUE, ROUNDING)
-            if WIDTH < TILE_N:
-                write_results(acc[1:], output, beside, EPILOGUE, ROUNDING)
+            tensors: tl.tuple = ()
+            for i in tl.static_range(len(aux) - (ROUNDING is not None and not ROUNDING.static)):
+                tensors += (load_aux(output, i, block),)
+            sums = [total.to(tl.float32) for total in acc]
+            if out.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
+                values = acc[0]
+            elif ROUNDING is None:
+                values = finish(sums, tensors, output, EPILOGUE)
+            elif ROUNDING.static:
+                values = codes_of(EPILOGUE(sums, tensors, numbers), tensors[-1], ROUNDING)
+            else:
+                values = in_blocks(EPILOGUE(sums, tensors, numbers), output, block, ROUNDING)
+            store(output, block, values)

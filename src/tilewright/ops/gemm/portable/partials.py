@@ -1,7 +1,7 @@
 """Partial sums on their way to another worker, through the workspace.
 
 They lie there in the order of the tensor cores' registers. Where each warp has whole rows of them,
-Triton then needs no trip through shared memory, which would spill the largest tiles.
+Triton then needs no trip through shared memory for them.
 """
 
 import triton

@@ -13,8 +13,7 @@ SCHEDULES: tuple[Schedule, ...] = (DataParallel(), StreamK(), *map(SplitK, (2, 3
 def _may_share(tiling: Tiling, problem: GemmProblem, target: Target) -> bool:
     """Whether the fix-up finds registers. AMD's larger programs have half as many for a thread."""
     crowded = target.backend == "hip" and tiling.warps > 4 and not problem.dense
-    roomy = target.arch == 90 and problem.dense and not problem.aux
-    return (roomy or tiling.partial_floats < 128 * tiling.threads) and not crowded
+    return tiling.partial_floats < 128 * tiling.threads and not crowded
 
 
 def options(

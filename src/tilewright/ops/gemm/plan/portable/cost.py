@@ -19,24 +19,24 @@ BYTEWISE = 16  # likewise to decode, if it is not done in words
 class Constants(NamedTuple):
     """`tools/fit_portable.py` rewrites them. Times are in microseconds."""
 
-    start: float = 1.52
-    tile: float = 0.784  # to fill the stages, and to store
-    fixup: float = 0.765
-    sharer: float = 0.347
-    partial: float = 1.15  # for 8,192 sums of each sharer
-    narrow: float = 7.33  # more of the tensor cores' time, with fewer than `MMA_ROWS`
-    fragments: float = 0.00352  # for 1,024 bytes that warps read from shared memory
-    issue: float = 0.00826  # for each warp's step
-    promote: float = 0.0354  # for 8,192 sums
-    decode: float = 0.0662  # for 8,192 elements
-    drain: float = 0.121  # that a lone worker waits for each step's sums, where it scales them
-    latency: float = 0.933  # of a load
-    l2: float = 0.242  # the time for a byte from there, over one from memory
-    apart: float = 0.138  # more of that where workers share tiles, and so read different steps
-    memory: float = 1.05
-    short_reads: float = 0.00204  # more of that, where a step reads 128 bytes of each row
-    softness: float = 3.49  # the power of the norm that stands for the larger of two times
-    hardness: float = 6.87  # likewise, of the limits on a step
+    start: float = 0.696
+    tile: float = 1.77  # to fill the stages, and to store
+    fixup: float = 0.649
+    sharer: float = 0.454
+    partial: float = 0.652  # for 8,192 sums of each sharer
+    narrow: float = 8.09  # more of the tensor cores' time, with fewer than `MMA_ROWS`
+    fragments: float = 0.00319  # for 1,024 bytes that warps read from shared memory
+    issue: float = 0.00141  # for each warp's step
+    promote: float = 0.0917  # for 8,192 sums
+    decode: float = 0.0758  # for 8,192 elements
+    drain: float = 0.118  # that a lone worker waits for each step's sums, where it scales them
+    latency: float = 1.09  # of a load
+    l2: float = 0.222  # the time for a byte from there, over one from memory
+    apart: float = 0.12  # more of that where workers share tiles, and so read different steps
+    memory: float = 1.13
+    short_reads: float = 0.00208  # more of that, where a step reads 128 bytes of each row
+    softness: float = 3.62  # the power of the norm that stands for the larger of two times
+    hardness: float = 14.2  # likewise, of the limits on a step
 
 
 FITTED = Constants()

@@ -11,12 +11,10 @@ from tilewright.planning.matrix import Tile
 from tilewright.planning.targets import Target
 
 SIDES = (16, 32, 64, 128, 256)
-PARTED_WIDTHS = (96, 192)  # two blocks side by side, for plain operands without a gate
 MAX_ACCS = 128 * 256
 TILES = (
     f"its tiles have sides among {', '.join(map(str, SIDES))}, at most {MAX_ACCS} sums, "
-    "and two stages that fit shared memory; plain operands without a gate also take an N of "
-    + " or ".join(map(str, PARTED_WIDTHS))
+    "and two stages that fit shared memory"
 )
 MMA_ROWS = 64  # the fewest that Hopper's and Blackwell's tensor cores take at full speed
 REGISTERS = 65536  # of an SM
@@ -49,12 +47,10 @@ DENSE_CONFIGS = (
     Config(Tile(32, 128, 64), stages=5, swap_ab=True),
     Config(Tile(64, 32, 128), stages=5),
     Config(Tile(64, 64, 128)),
-    Config(Tile(64, 96, 128), stages=5),
     Config(Tile(64, 128, 64)),
     Config(Tile(64, 128, 64), stages=8),
     Config(Tile(128, 128, 64), stages=6),
     Config(Tile(128, 128, 64), warps=4, stages=3),
-    Config(Tile(128, 192, 64), stages=5),
     Config(Tile(128, 256, 64)),
 )
 EIGHT_BIT_CONFIGS = (
@@ -125,10 +121,6 @@ def by_warpgroups(target: Target) -> bool:
     return target.arch == 90 or target.has_tensor_memory
 
 
-def _may_part(problem: GemmProblem) -> bool:
-    return problem.dense and not (problem.epilogue.gate or problem.out_block)
-
-
 def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> list[Config]:
     num_accs, itemsize = problem.epilogue.num_accs, _itemsize(problem)
     step = 0 if problem.dense else step_for(problem, 256 // itemsize)
@@ -146,7 +138,6 @@ def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> li
         return Tile(tile.m, n, min(step, longest) if tile.m == SCALED_ROWS else step or longest)
 
     kept = (one for one in configs if one.tile.m < SCALED_ROWS or by_warpgroups(target))
-    kept = (one for one in kept if one.tile.n in SIDES or _may_part(problem))
     return [config._replace(tile=fitted(config.tile, config.swap_ab)) for config in kept]
 
 
@@ -159,10 +150,7 @@ def tiling_of(config: Config, problem: GemmProblem, target: Target) -> Tiling | 
     """None if the tile is not legal."""
     tile, num_accs, itemsize = config.tile, problem.epilogue.num_accs, _itemsize(problem)
     floats, lines = tile.m * tile.n * num_accs, (tile.m, tile.n * num_accs)
-    widths = SIDES + PARTED_WIDTHS * _may_part(problem)
-    if {tile.m, tile.k} - set(SIDES) or tile.n not in widths:
-        return None
-    if floats > MAX_ACCS or tile.n < problem.out_block:
+    if not set(tile) <= set(SIDES) or floats > MAX_ACCS or tile.n < problem.out_block:
         return None
     loads = loads_of(problem, tile, target)
     bits = [{"direct": 8, "words": 4}.get(load, 8 * itemsize) for load in loads]
