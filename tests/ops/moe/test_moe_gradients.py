@@ -246,7 +246,7 @@ def test_only_the_pre_activations_and_the_order_are_kept_beside_the_arguments(po
         gradients(tw.fused_moe, arguments, portable.normal(9, 24))
     given = {t.data_ptr() for t in arguments.values()}
     sizes = [t.untyped_storage().nbytes() for t in kept if t.data_ptr() not in given]
-    assert sizes == [9 * 2 * 32 * 2, *[9 * 2 * 4] * 3, 3 * 4]
+    assert sizes == [9 * 2 * 32 * 2, *[9 * 2 * 4] * 4, 3 * 4]
 
 
 def routed_layer(x, logits, **experts):

@@ -73,6 +73,7 @@ class Sorter:
         tables: Sequence[tuple[int | None, int]],
         target: Target,
         gpu: int | None,
+        lists_pairs: bool = False,
     ) -> None:
         def vector(size: int, dtype: torch.dtype = torch.int32) -> Layout:
             return Layout.contiguous((size,), dtype, routing[0].device)
@@ -87,8 +88,9 @@ class Sorter:
             self.count = _program(tilewright_count_pairs, (*ids, INTEGERS), (pairs, *sizes), *where)
         self.tables = [vector(size) for _, size in tables]
         self.lists = [vector(pairs.count)] * 2 + [vector(pairs.count, torch.float32)]
+        self.pairs = vector(pairs.count) if lists_pairs else None
         kept = (pairs, tuple(height for height, _ in tables), repeats, *sizes)
-        out = Sorted(INTEGERS, INTEGERS, FLOATS, (INTEGERS,) * len(tables))
+        out = Sorted(INTEGERS, INTEGERS, FLOATS, self.pairs and INTEGERS, (INTEGERS,) * len(tables))
         given = (*ids, self.counts and INTEGERS, weights, out)
         self.place = _program(tilewright_sort_pairs, given, kept, *where)
 
@@ -97,7 +99,8 @@ class Sorter:
         if self.counts:
             self.count((ids, expert_map, counts), stream)
         tables = tuple([table.empty() for table in self.tables])
-        out = Sorted._make([*[each.empty() for each in self.lists], tables])
+        pairs = self.pairs and self.pairs.empty()
+        out = Sorted._make([*[each.empty() for each in self.lists], pairs, tables])
         self.place((ids, expert_map, counts, weights, out), stream)
         return out
 
@@ -167,11 +170,12 @@ def _activation(
     where: tuple[Target, int | None],
 ) -> Program:
     """`of_bias` is the result's gradient and the bias, or None for both."""
-    (sums, _, _, smooth), (grad, bias), value = hidden, of_bias, functions[0]
+    (sums, _, _, ends, _, smooth), (grad, bias), value = hidden, of_bias, functions[0]
     pairs, inner = sums.shape[0], sums.shape[1] // value.inputs
     tokens, width = grad.shape if grad else (pairs, 0)
     tables = (strides_of(matrix_of(x)) if x else unhinted(None) for x in (smooth, bias))
-    sizes = Sizes(pairs, pairs // tokens, hinted(inner, 8), hinted(width, 8), *tables)
+    counts = (pairs, ends.shape[0] - 1, pairs // tokens)
+    sizes = Sizes(*counts, hinted(inner, 8), hinted(width, 8), *tables)
     cols = min(max(power_of_two(inner), 32), ACTIVATED_COLS)
     rows = ACTIVATED // cols
     epilogues = (Epilogue(gate=f) if value.inputs == 2 else Epilogue(function=f) for f in functions)

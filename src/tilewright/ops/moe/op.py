@@ -112,7 +112,7 @@ class Moe(Op):
         return rest[0]
 
     def first(self, t: Tensors, rows: Any, order: Any, numbers: Any, stream: int) -> Tensor:
-        (_, tokens, _, tables), rest = order, [self.results[FIRST].empty()]
+        (_, tokens, _, _, tables), rest = order, [self.results[FIRST].empty()]
         if t.gate_up_bias is not None:
             num_accs = self.key.epilogue.num_accs
             rest += reference.halves(t.gate_up_bias, self.key.interleaved, num_accs)
@@ -121,7 +121,7 @@ class Moe(Op):
         return self._gemm(FIRST, rows, t.gate_up, rest, numbers, None, stream)
 
     def second(self, t: Tensors, rows: Any, order: Any, stream: int) -> Tensor:
-        _, _, weights, tables = order
+        _, _, weights, _, tables = order
         rest = [self._out(t) if self.layer.merges[SECOND] else self.results[SECOND].empty()]
         rest += [] if t.down_bias is None else [t.down_bias]
         rest += [] if self.key.weight_on_input else [weights]
@@ -139,7 +139,7 @@ class Moe(Op):
         """Of the pairs, as `Sorted`."""
         if self.layer.sorts:
             return self.mover.sort(t.topk_ids, t.expert_map, t.topk_weights, stream)
-        return t.topk_ids, None, t.topk_weights, (t.topk_ids, t.topk_ids)
+        return t.topk_ids, None, t.topk_weights, None, (t.topk_ids, t.topk_ids)
 
     def launch(self, t: Tensors, numbers: Any, scales: Any, stream: int) -> Tensor:
         """Each step's input is freed before the next."""

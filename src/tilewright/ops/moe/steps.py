@@ -20,6 +20,7 @@ class Order(NamedTuple):
     places: Tensor  # for each pair its sorted row, or -1
     tokens: Tensor  # for each sorted row, the input's
     weights: Tensor  # likewise, in float32
+    pairs: Tensor  # likewise
     ends: Tensor  # of each expert's rows
 
 
@@ -39,17 +40,19 @@ class Sort(Op):
         pairs = chosen.argsort(stable=True)
         ends = chosen.bincount(minlength=self.experts)[: self.experts].cumsum(0)
         places, tokens = pairs.argsort().where(live, -1), pairs // self.repeats
-        return Order(places.int(), tokens.int(), weights.flatten()[pairs].float(), ends.int())
+        weights = weights.flatten()[pairs].float()
+        return Order(places.int(), tokens.int(), weights, pairs.int(), ends.int())
 
     def compile(self) -> Callable[..., Order]:
         from tilewright.ops.moe.launch import Sorter
 
         ends = [(None, self.experts)]
-        self.sorter = Sorter(self.layouts, self.experts, self.repeats, ends, self.target, self.gpu)
+        sizes = (self.experts, self.repeats, ends)
+        self.sorter = Sorter(self.layouts, *sizes, self.target, self.gpu, lists_pairs=True)
 
         def launch(*arguments: Any) -> Order:
-            places, tokens, weights, (ends,) = self.sorter.sort(*arguments)
-            return Order(places, tokens, weights, ends)
+            places, tokens, weights, pairs, (ends,) = self.sorter.sort(*arguments)
+            return Order(places, tokens, weights, pairs, ends)
 
         return launch
 
@@ -81,7 +84,9 @@ class Hidden(NamedTuple):
     """What makes the hidden values: tensors, or their keys or layouts."""
 
     sums: Any
-    places: Any
+    places: Any  # and the next two, as in `Order`
+    pairs: Any
+    ends: Any
     experts: Any  # of each pair, if a later tensor has a row for each expert
     smooth: Any
 

@@ -125,7 +125,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
 _custom = custom.define(
     "fused_moe_forward",
     f"{INPUTS_SCHEMA}, Tensor? input_scale, Tensor? hidden_scale, float[] numbers, str options",
-    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _real,
     _fake,
     (_save, _backward),

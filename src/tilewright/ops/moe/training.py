@@ -85,7 +85,7 @@ class Routed:
     def hidden(self, sums: Tensor, by_expert: bool = False) -> Hidden:
         smooth = self.t.hidden_smooth
         experts = self.experts().contiguous().view(-1) if by_expert or smooth is not None else None
-        return Hidden(sums, self.order.places, experts, smooth)
+        return Hidden(sums, self.order.places, self.order.pairs, self.order.ends, experts, smooth)
 
 
 def _operands(
@@ -104,9 +104,9 @@ def results_like(t: Tensors) -> tuple[Tensor, ...]:
     """The result, and what is kept for `backward`: the pre-activations and the `Order`."""
     empty, pairs = partial(torch.empty, device=t.x.device), t.topk_ids.numel()
     y, sums = (empty(shape, dtype=t.x.dtype) for shape in (t.x.shape, (pairs, t.gate_up.shape[1])))
-    sizes = (pairs, pairs, t.down.shape[0])
-    places, tokens, ends = (empty(size, dtype=torch.int32) for size in sizes)
-    return y, sums, *Order(places, tokens, empty(pairs, dtype=torch.float32), ends)
+    sizes = (pairs, pairs, pairs, t.down.shape[0])
+    places, tokens, listed, ends = (empty(size, dtype=torch.int32) for size in sizes)
+    return y, sums, *Order(places, tokens, empty(pairs, dtype=torch.float32), listed, ends)
 
 
 def forward(

@@ -32,6 +32,7 @@ COARSE = 0.06  # more time for the thinnest quantized tiles with two blocks, whi
 NARROW = 0.025  # less time for such tiles if they hold only 8 rows
 TURNED = 0.1  # more time for groups in turn, where the weights are read across their rows
 PAIRED = 0.02  # more time where two CTAs share weights, and so wait for each other
+TRIPLED = 0.04  # more time for three groups in 16 bits
 DOUBLED = 0.01  # more time for the first GEMM with two CTAs to an SM, which end unevenly
 PINGPONG = 0.04  # likewise for groups in turn, whose smaller tiles gather more
 WIDEST = 0.15  # likewise for the tile config that gathers up to 256 rows
@@ -101,6 +102,8 @@ def _by_height(
 def _as_first_us(job: Job, us: Array) -> Array:
     """What the first GEMM takes, which gathers its rows and has the second one behind it."""
     t = job.tilings
+    # Three groups that never pause leave too few turns to the one that gathers.
+    us = np.where((t.warpgroups > 2) & (t.promotes == 0), np.inf, us)
     us = us * (1 + PINGPONG * t.pingpong + DOUBLED * job.doubled * (1 - t.promotes))
     return us * (1 + WIDEST * (t.widest > 192)) - EARLY_START_US * (t.resident > 1)
 
@@ -124,6 +127,7 @@ def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> lis
         times *= 1 + thin * (COARSE * (t.blocks - 1) - NARROW * (t.widest == 8))
         times *= 1 + PAIRED * (t.along_n > 1) - HALVED * halved
         times *= 1 + TURNED * t.pingpong * (not problem.b.row_major)
+        times *= 1 + TRIPLED * (t.warpgroups > 2) * (1 - t.promotes)
         if problem.grouping and problem.grouping.gathers:
             times = _as_first_us(job, times)
         found += [

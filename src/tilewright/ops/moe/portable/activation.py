@@ -1,7 +1,7 @@
 """The activation of experts that train, forward and backward, on the sorted rows.
 
-A program takes a run of pairs in the tokens' order, and finds their rows. So it skips those that
-have no expert, and a routing weight's gradient needs no launch to bring it back.
+A program takes a run of rows, and the last come first: L2 still has those from the product before,
+and then has the first for the product after.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from tilewright.runtime.triton.interpreter import bound, narrow, widen
 
 class Sizes(NamedTuple):
     pairs: tl.tensor
+    last_expert: tl.tensor
     top_k: tl.tensor
     inner: tl.tensor
     hidden: tl.tensor
@@ -24,14 +25,17 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def my_pairs(places: tl.tensor, experts: tl.tensor, sizes: Sizes, ROWS: tl.constexpr) -> tl.tuple:
-    """Columns of the pairs, their sorted rows or -1, and their experts if those are given."""
-    pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows = tl.load(places + pairs, pairs < sizes.pairs, -1).to(tl.int64)
-    chosen = rows
+def my_rows(
+    listed: tl.tensor, ends: tl.tensor, experts: tl.tensor, sizes: Sizes, ROWS: tl.constexpr
+) -> tl.tuple:
+    """Columns of sorted rows or -1, of their pairs, and of their experts if those are given."""
+    rows = (tl.num_programs(0) - 1 - tl.program_id(0)) * ROWS + tl.arange(0, ROWS)[:, None]
+    live = rows < tl.load(ends + sizes.last_expert)
+    pairs = tl.load(listed + rows, live, 0)
+    chosen = pairs
     if experts is not None:
-        chosen = tl.load(experts + pairs, rows >= 0, 0).to(tl.int64)
-    return pairs, rows, chosen
+        chosen = tl.load(experts + pairs, live, 0).to(tl.int64)
+    return tl.where(live, rows, -1).to(tl.int64), pairs, chosen
 
 
 @triton.jit
@@ -101,6 +105,8 @@ def store_sums(
 def tilewright_activate(
     sums: tl.tensor,
     places: tl.tensor,
+    listed: tl.tensor,
+    ends: tl.tensor,
     experts: tl.tensor,
     smooth: tl.tensor,
     numbers: tl.tuple,
@@ -114,7 +120,7 @@ def tilewright_activate(
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    _, rows, chosen = my_pairs(places, experts, sizes, ROWS)
+    rows, _, chosen = my_rows(listed, ends, experts, sizes, ROWS)
     for first in range(0, bound(sizes.inner), COLS):
         halves = load_sums(sums, rows, sizes.inner, first, COLS, NUM_ACCS, INTERLEAVED)
         at, inside = run_of(rows, sizes.inner, first, COLS)
@@ -141,6 +147,8 @@ class Gradients(NamedTuple):
 def tilewright_activate_backward(
     sums: tl.tensor,
     places: tl.tensor,
+    listed: tl.tensor,
+    ends: tl.tensor,
     experts: tl.tensor,
     smooth: tl.tensor,
     numbers: tl.tuple,
@@ -158,7 +166,9 @@ def tilewright_activate_backward(
 ) -> None:
     """A routing weight's gradient is the dot of the hidden values and theirs."""
     await_inputs(DEPENDENT)
-    pairs, rows, chosen = my_pairs(places, experts, sizes, ROWS)
+    rows, pairs, chosen = my_rows(listed, ends, experts, sizes, ROWS)
+    own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    idle = tl.load(places + own, own < sizes.pairs, 0) < 0  # Such a pair has no row.
     weights = 1.0
     if given.weights is not None:
         weights = tl.load(given.weights + rows, rows >= 0, 0.0)
@@ -185,4 +195,5 @@ def tilewright_activate_backward(
             at, inside = run_of(tokens, sizes.hidden, first, COLS)
             grad = widen(tl.load(given.of_result + at, inside, 0.0))
             dots += grad * of_experts(given.bias, sizes.bias, chosen, first, inside)
-    tl.store(out.of_weights + pairs, tl.sum(dots, 1, keep_dims=True), pairs < sizes.pairs)
+    tl.store(out.of_weights + pairs, tl.sum(dots, 1, keep_dims=True), rows >= 0)
+    tl.store(out.of_weights + own, 0.0, idle)

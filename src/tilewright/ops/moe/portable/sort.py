@@ -18,6 +18,7 @@ class Sorted(NamedTuple):
     places: tl.tensor  # for each pair its sorted row, or -1
     tokens: tl.tensor  # for each sorted row
     weights: tl.tensor  # likewise
+    pairs: tl.tensor | None  # likewise, for experts that train
     tables: tuple[tl.tensor, ...]  # of tiles, for each product
 
 
@@ -105,4 +106,6 @@ def tilewright_sort_pairs(
         tl.store(out.places + at, tl.where(experts >= 0, rows, -1), at < pairs.count)
         tl.store(out.tokens + rows, at // repeats, experts >= 0)
         tl.store(out.weights + rows, weight, experts >= 0)
+        if out.pairs is not None:
+            tl.store(out.pairs + rows, at, experts >= 0)
         free += histogram(experts, EXPERTS)

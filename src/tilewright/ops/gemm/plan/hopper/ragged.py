@@ -15,7 +15,7 @@ from tilewright.planning.targets import Target
 # Groups in turn would each need the other's number of steps, and their smaller tiles are slower.
 KERNELS = tuple(
     (replace(config, widths=range(64, config.widths.stop, 64)), False)
-    for config in (tables.WIDE, tables.TALL)
+    for config in (tables.WIDE, tables.TRIPLE)
 )
 
 
@@ -31,7 +31,8 @@ def options(problem: GemmProblem, target: Target) -> list[Option]:
     table = tables.candidates(KERNELS, tables.Layouts.of(problem), "whole", None)
     schedule = DataParallel(persistent=True)
     times = estimate(job_of(average, table.columns, schedule, target)).total
-    if problem.ragged and problem.ragged.gathers:  # Only TMA can share its loads.
-        times[table.columns.along_n > 1] = np.inf
+    if problem.ragged and problem.ragged.gathers:
+        # Only TMA can share its loads, and CTAs that shared those would wait for each other's rows.
+        times[table.columns.along_m * table.columns.along_n > 1] = np.inf
     found = zip(times.tolist(), table.tilings, strict=True)
     return [Option(us, problem, tiling, schedule) for us, tiling in found if us < np.inf]
