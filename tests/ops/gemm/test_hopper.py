@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -205,6 +206,25 @@ def test_mxfp4_takes_every_exponent(hopper, force, config):  # noqa: F811
         torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True, msg=str(picks[-1]))
 
 
+@pytest.mark.parametrize("zero", [None, torch.uint8, torch.float32], ids=str)
+@pytest.mark.parametrize("config", range(len(candidates.MIXED_CONFIGS)))
+def test_int4_is_rounded_once_at_any_scale(hopper, force, config, zero):  # noqa: F811
+    """Each row of `x` picks one weight. In bfloat16, its code is read as a subnormal number."""
+    picks = force((replace(candidates.MIXED_CONFIGS[config], code_bits=4), True))
+    dtype, reach = (torch.float16, 2) if (config + bool(zero)) % 3 == 0 else (torch.bfloat16, 100)
+    draw = partial(torch.rand, 272, 4, generator=hopper.generator)
+    scale = (2 ** (reach * (2 * draw() - 1))).cuda()
+    zeros = zero and ((draw() * 16).floor() + 0.125 * zero.is_floating_point).to(zero).cuda()
+    codes = coded(hopper, (272, 512), MIXED["int4"][1]).qdata
+    weight = tw.Quantized(codes, scale, block=(1, 128), format="int4", zero=zeros)
+    x, sizes = torch.eye(512, dtype=dtype, device="cuda"), scale.repeat_interleave(128, 1).T
+    eps, expected = torch.finfo(dtype).eps, values_of(weight).T
+    for _ in range(4):
+        error = (hopper.linear(x, tw.prepack(weight)) - expected).abs()
+        # A second term, and the rest of a zero point, are each rounded before they are added.
+        assert (error <= eps / 2 * expected.abs() + eps / 4 * sizes).all(), picks[-1]
+
+
 RIDERS = {
     "int4": (("int4", (1, 128)), torch.bfloat16),
     "int4 with zeros": (("int4", (1, 64), torch.uint8), torch.bfloat16),
@@ -273,9 +293,7 @@ EXPERTS = {
 
 @pytest.mark.parametrize("weights", EXPERTS)
 @pytest.mark.parametrize("tokens", [1, 450])
-@pytest.mark.parametrize(
-    "turn", range(len(candidates.MIXED_CONFIGS + candidates.MIXED_GROUPED_CONFIGS))
-)
+@pytest.mark.parametrize("turn", range(len(candidates.MIXED_GROUPED_CONFIGS)))
 def test_experts(hopper, monkeypatch, weights, tokens, turn):
     """Each turn takes another of the kernels, with all its clusters."""
     mixture, options, picks = Mixture.on(hopper, monkeypatch), grouped.hopper_options, []

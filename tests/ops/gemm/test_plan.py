@@ -287,12 +287,13 @@ def test_a_long_product_of_one_row_does_not_let_its_ctas_clump(n, k):
     assert plan.smem_bytes > TARGETS["h100"].smem_bytes / 2 or plan.grid > plan.max_workers / 2
 
 
-@pytest.mark.parametrize("n, k, shares", [(4608, 3584, False), (3584, 18944, True)])
-def test_int4_tiles_are_shared_only_over_a_long_k(n, k, shares):
+@pytest.mark.parametrize("n, k, splits", [(4608, 3584, False), (3584, 18944, True)])
+def test_int4_tiles_split_only_a_long_k(n, k, splits):
     x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (320, n))
     weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128)))
     plan = tw.plan(tw.linear, x, weight, target="h100")
-    assert isinstance(plan.schedule, tw.StreamK) == shares
+    in_a_cluster = plan.work._launch.tiling.cluster.k > 1
+    assert (isinstance(plan.schedule, tw.StreamK) or in_a_cluster) == splits
 
 
 def fp8(rows, k, block, scale_stride=None):

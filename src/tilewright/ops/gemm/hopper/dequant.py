@@ -8,6 +8,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from tilewright.device.codes import nearest_even
 from tilewright.device.hopper import ptx
 from tilewright.ops.gemm.hopper import wgmma
 from tilewright.ops.gemm.plan.hopper.configs import Dequant, KernelConfig
@@ -15,6 +16,7 @@ from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES
 from tilewright.runtime.triton.v3_8 import inline_asm
 
 LOAD_ROWS = gl.constexpr("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];")
+HALF_TOP = gl.constexpr(1024.0 + 15)  # Less a code, it is what `_nibbles_text` makes of it.
 FOLDED = gl.constexpr(128)  # the largest exponent that `of_exponents` takes whole
 
 
@@ -48,11 +50,12 @@ def _mixed(inside: gl.tensor, outside: gl.tensor, MASK: gl.constexpr) -> gl.tens
 def pairs_in(word: gl.tensor, CFG: gl.constexpr) -> gl.tuple:
     """Those of a shuffled word, which lie 8 apart along K.
 
-    The fields of e2m1 move to where the 16-bit type has them, for two pairs at a time.
+    The last two pairs of int4 stay in the high nibbles. The fields of e2m1 move to where the 16-bit
+    type has them, for two pairs at a time.
     """
     SIGNS: gl.constexpr = (0x88008800 if CFG.dequant.type == "bf16" else 0x80808080) - 2**32
     if CFG.dequant.format.lowest is not None:
-        return word, word >> 8, word >> 4, word >> 12
+        return (word, word >> 8) * 2
     elif CFG.dequant.type == "bf16":
         high, low = _mixed(word, word >> 6, SIGNS), _mixed(word << 8, word << 2, SIGNS)
         return low << 4, high << 4, low, high
@@ -100,8 +103,8 @@ def _pair(low: gl.tensor, high: gl.tensor, CFG: gl.constexpr) -> gl.tensor:
 def factors_of(scale: gl.tensor, zero: gl.tensor, CFG: gl.constexpr) -> Factors:
     """Two 16-bit terms stand for a float32 scale, unless it stays as it is.
 
-    A zero point becomes what to take `base + 15 - code` from, and the rest to add afterwards. That
-    way round, a zero point of one byte leaves no rest.
+    A zero point becomes a whole number for `_nibbles_text`, and the rest to add afterwards. One of
+    a byte leaves no rest.
     """
     DTYPE: gl.constexpr = gl.bfloat16 if CFG.dequant.type == "bf16" else gl.float16
     if CFG.dequant.scaling == "float32" or CFG.dequant.scaling == "unit":
@@ -113,22 +116,44 @@ def factors_of(scale: gl.tensor, zero: gl.tensor, CFG: gl.constexpr) -> Factors:
     if zero is None:
         return Factors(scales, gl.zeros_like(scales))
     else:
-        top = CFG.dequant.base + 15 - zero
+        BFLOAT16: gl.constexpr = CFG.dequant.type == "bf16"
+        top = zero / -CFG.dequant.shrinkage if BFLOAT16 else HALF_TOP - zero
         if CFG.dequant.scaling == "unit":
             return Factors(scales, _pair(top, top, CFG))
+        elif BFLOAT16:
+            whole = (nearest_even(zero) / -CFG.dequant.shrinkage).to(DTYPE).to(gl.float32)
+            return Factors(scales, _pair(whole, (top - whole) * scale, CFG))
         else:
-            rest = CFG.dequant.base + 15 - top.to(DTYPE).to(gl.float32) - zero
+            rest = HALF_TOP - top.to(DTYPE).to(gl.float32) - zero
             return Factors(scales, _pair(top, rest * scale, CFG))
 
 
 @gluon.constexpr_function
-def _exact_text(how: Dequant) -> str:
-    """From the codes in $1 to their exact values in `x`."""
+def _nibbles_text(how: Dequant, high: bool) -> str:
+    """For int4. `high` nibbles are taken where they are, which spares a shift for each pair.
+
+    In float16, a code's complement is the end of 1,024 or of 64, and is taken from `top`.
+    """
+    mask = 0xF000F0 if high else 0xF000F
+    if how.type == "bf16":  # 2^123 or 2^127 times the code's bits is a 64th of the code.
+        top = "{top, top}" if how.zero else 0xBE00BE00
+        factor = 0x7D007D00 if high else 0x7F007F00
+        return f"""and.b32 x, $1, {mask}; mov.b32 y, {factor}; mov.b32 u, {top};
+            fma.rn.bf16x2 x, x, y, u;"""
+    base, seven = (0x54005400 if high else 0x64006400), mask & 0x770077
+    top = "{top, top}" if how.zero else base + seven
+    lower = f"mov.b32 u, {0x63806380}; sub.f16x2 y, y, u;" * (how.zero and high)  # by 960
+    return f"""lop3.b32 x, $1, {mask}, {base + mask}, 0x6a; mov.b32 y, {top}; {lower}
+        sub.f16x2 x, y, x;"""
+
+
+@gluon.constexpr_function
+def _exact_text(how: Dequant, high: bool) -> str:
+    """From the codes in $1 to their exact values in `x`, but for the `shrinkage`."""
     kind, half = how.format.name, how.type
     base = (0x4300 if half == "bf16" else 0x6400) * 0x10001  # whose last place is worth 1
     if kind == "int4":
-        top = "mov.b32 y, {top, top};" if how.zero else f"mov.b32 y, {base + 0x70007};"
-        return f"lop3.b32 x, $1, 0xf000f, {base + 0xF000F}, 0x6a; {top} sub.{half}x2 x, y, x;"
+        return _nibbles_text(how, high)
     if kind == "int8":  # The sign bit counts against the other seven.
         return f"""prmt.b32 y, $1, 0, 0x4140; lop3.b32 x, y, 0x7f007f, {base}, 0xea;
             lop3.b32 y, y, 0x800080, {base}, 0xea; sub.{half}x2 x, x, y;"""
@@ -168,10 +193,10 @@ def _scale_text(how: Dequant) -> str:
 
 
 @gluon.constexpr_function
-def _text(how: Dequant) -> str:
+def _text(how: Dequant, high: bool) -> str:
     return f"""{{ .reg .b32 x, y, u, v; .reg .b16 a, b, high, low, top, rest;
         mov.b32 {{high, low}}, $2; mov.b32 {{top, rest}}, $3;
-        {_exact_text(how)} {_scale_text(how)} }}"""
+        {_exact_text(how, high)} {_scale_text(how)} }}"""
 
 
 @gluon.jit
@@ -183,14 +208,15 @@ def _times(BEFORE: gl.constexpr, pairs: gl.tensor, factor: gl.tensor) -> gl.tens
 
 
 @gluon.jit
-def values_of(pairs: gl.tensor, factors: Factors, CFG: gl.constexpr) -> gl.tensor:
+def values_of(pairs: gl.tensor, factors: Factors, K: gl.constexpr, CFG: gl.constexpr) -> gl.tensor:
+    """Of the pairs that lie at `K`."""
+    HIGH: gl.constexpr = CFG.dequant.shuffled and K % 32 >= 16
     if CFG.dequant.scaling == "exponent":
-        return _times(_exact_text(CFG.dequant), pairs, factors.scale)
+        return _times(_exact_text(CFG.dequant, HIGH), pairs, factors.scale)
     else:
+        TEXT: gl.constexpr = _text(CFG.dequant, HIGH)
         operands = [pairs, factors.scale, factors.zero]
-        return gl.inline_asm_elementwise(
-            _text(CFG.dequant), "=r,r,r,r", operands, gl.int32, True, 1
-        )
+        return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", operands, gl.int32, True, 1)
 
 
 @gluon.jit

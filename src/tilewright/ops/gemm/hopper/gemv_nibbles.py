@@ -83,11 +83,10 @@ def dot(words: gl.tuple, factors: dequant.Factors, x: gl.tuple, CFG: gl.constexp
     even = gl.zeros(words[0].shape, gl.float32, words[0].type.layout)
     odd, lane = even, ptx.special("%laneid")
     for word in gl.static_range(4):
-        values = [
-            dequant.values_of(pair, factors, CFG) for pair in dequant.pairs_in(words[word], CFG)
-        ]
+        pairs = dequant.pairs_in(words[word], CFG)
         for i in gl.static_range(0, 4, 2):
-            operands = [values[i], values[i + 1], x[4 * i + word], x[4 * i + 4 + word], even, odd]
+            values = [dequant.values_of(pair, factors, 8 * i, CFG) for pair in pairs[i : i + 2]]
+            operands = [values[0], values[1], x[4 * i + word], x[4 * i + 4 + word], even, odd]
             even, odd = gl.inline_asm_elementwise(
                 TEXT, KINDS, operands, (gl.float32, gl.float32), False, 2
             )
@@ -140,6 +139,7 @@ def multiply(
         )
         part = dot(words, factors, x, CFG)
         acc += part * scale if CFG.dequant.scaling == "unit" else part
+    acc *= CFG.dequant.shrinkage
     if len(CFG.all_accs) == 1:
         return (acc,)
     elif CFG.interleaved:

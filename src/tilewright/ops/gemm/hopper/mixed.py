@@ -1,6 +1,6 @@
 """The Hopper pipeline for a quantized MMA-M and a 16-bit MMA-N. MMA-M is decoded in registers.
 
-A step has an even number of runs. One is decoded while the products of the one before are running.
+A step has one or more runs. One is decoded while the products of the one before are running.
 """
 
 from triton.experimental import gluon
@@ -120,7 +120,7 @@ def issue_step(
     shape: Shape,
     CFG: gl.constexpr,
 ) -> gl.tuple:
-    """The new `acc` and `parts`, which are two sets of registers for the sums of single units.
+    """The new `acc` and `parts`, which are one or two sets of registers for single units' sums.
 
     `stages` are this step's, and the one to release once the products before have ended.
     """
@@ -145,27 +145,28 @@ def issue_step(
                 unit = step * UNITS + at // UNIT
                 factors = [picked(of_block, unit, CFG) for of_block in held[at // UNIT // 4]]
             values += [
-                dequant.values_of(present[b][(at - k) // 8], factors[b], CFG) for b in BLOCKS
+                dequant.values_of(present[b][(at - k) // 8], factors[b], at, CFG) for b in BLOCKS
             ]
         if CFG.dequant.scaling == "exponent":
             if unfolded:
                 values = lifted(values, held, step, k, CFG)
         if CFG.dequant.scaling == "unit":
-            started, ended = wgmma.issue_run(parts[0], values, mma_n, shape.width, k, CFG), parts[1]
+            started = wgmma.issue_run(parts[0], values, mma_n, shape.width, k, CFG)
+            parts = parts[1:]
             if k > 0:
-                ended = wgmma.drain(ended, True)
-                acc = add_scaled(acc, ended, before, CFG)
-            parts = (ended, started)
+                parts = (wgmma.drain(parts[0], True),)
+                acc = add_scaled(acc, parts[0], before, CFG)
+            parts += (started,)
         else:
             acc = wgmma.issue_run(acc, values, mma_n, shape.width, k, CFG)
         if k == 0 and CFG.spans_steps:
             ring.release(shape, stages[1], step > 0, CFG)
     if CFG.dequant.scaling == "unit":
-        parts = (parts[0], wgmma.drain(parts[1]))
-        acc = add_scaled(acc, parts[1], factors, CFG)
+        parts = parts[:-1] + (wgmma.drain(parts[-1]),)
+        ring.release(shape, stages[0], True, CFG)
+        acc = add_scaled(acc, parts[-1], factors, CFG)
     elif not CFG.spans_steps:
         acc = wgmma.drain(acc)
-    if not CFG.spans_steps:
         ring.release(shape, stages[0], True, CFG)
     return acc, parts
 
@@ -189,7 +190,7 @@ def multiply(
     if not RIDE:
         coming = load_stretch(sources, at, shape, item.k_begin, False, CFG)
     acc, previous, steps = wgmma.zeros(CFG), 0, item.k_end - item.k_begin
-    parts = (acc, acc)
+    parts = (acc, acc)[: CFG.dequant.units]
     gl.assume(steps > 0)
     for first in range(0, steps, STRETCH):
         if not RIDE:
@@ -213,4 +214,4 @@ def multiply(
         acc = by_rows(acc, [widen_scale(x, CFG.scale_formats[0]) for x in coming[0][0].stored], CFG)
     if CFG.dequant.global_scale:
         acc = by_rows(acc, whole, CFG)
-    return acc, cursor
+    return [sums * CFG.dequant.shrinkage for sums in acc], cursor

@@ -44,7 +44,7 @@ WHOLE_TILE_KERNELS: tuple[Kernel, ...] = (
 )
 SHARING_KERNELS: tuple[Kernel, ...] = ((WIDE, True),)
 GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
-    (config, True) for config in (TINY, MEDIUM, PING_PONG, replace(TALL, chunk=32))
+    (config, True) for config in (TINY, MEDIUM, PING_PONG, replace(TALL, chunk=32), TALL, TRIPLE)
 )
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(TILE_CONFIGS, (False, True)))
 
@@ -81,9 +81,14 @@ MIXED_CONFIGS = (
     TileConfig(2, 1, _up_to(128), k=128, chunk=32, slots=2, cluster_split_k=True),
     TileConfig(2, 1, _up_to(256), k=64, chunk=64, slots=2),
     TileConfig(2, 2, range(128, 129, 8), k=128, chunk=64, slots=1),
+    TileConfig(1, 1, range(64, 65, 8), k=256, chunk=32, slots=2, resident=2, cluster_split_k=True),
+    TileConfig(2, 1, range(64, 65, 8), k=256, chunk=32, slots=2, cluster_split_k=True),
+    TileConfig(2, 1, range(136, 225, 8), k=128, chunk=32, slots=2, cluster_split_k=True),
+    TileConfig(3, 1, range(128, 193, 16), k=128, chunk=32, slots=2),
 )
 MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:7]
 MIXED_GROUPED_CONFIGS = (
+    *MIXED_CONFIGS[:8],
     replace(MIXED_CONFIGS[0], widths=_up_to(8)),
     TileConfig(1, 2, range(16, 65, 16), k=128, chunk=32, slots=2, resident=2),
 )
@@ -156,7 +161,7 @@ def quantized_kernels(problem: GemmProblem) -> tuple[tuple[Kernel, ...], ...]:
         return _int8_kernels(whole_tiles), _int8_kernels(SHARING_KERNELS)
     if pipeline == "groupwise":
         return _groupwise_kernels(problem, GROUPWISE_CONFIGS), ()
-    listed = MIXED_CONFIGS + MIXED_GROUPED_CONFIGS * bool(problem.grouping)
+    listed = MIXED_GROUPED_CONFIGS if problem.grouping else MIXED_CONFIGS
     whole = [config for config in listed if not _spills(problem, config)]
     return _mixed_kernels(problem, whole), _mixed_kernels(problem, MIXED_SHARING_CONFIGS)
 

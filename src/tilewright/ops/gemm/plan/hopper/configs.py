@@ -36,9 +36,12 @@ class Dequant:
     riders: tuple[int, ...] = ()  # the itemsizes of scales and zero points that come with a stage
 
     @property
-    def base(self) -> float:
-        """The power of two whose last place is worth 1."""
-        return 128.0 if self.type == "bf16" else 1024.0
+    def shrinkage(self) -> float:
+        """How many times too small the values are, which their sums must make up for.
+
+        In bfloat16, an int4 code is read as a subnormal number, and no factor raises that further.
+        """
+        return 64.0 if (self.format.name, self.type) == ("int4", "bf16") else 1.0
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,7 @@ class KernelConfig:
     store: str  # "direct", or staged for an output that is contiguous "along_m" or "along_n"
     by_tma: bool  # whether TMA empties the slots, rather than the threads
     aux: tuple[str, ...]
-    scales: tuple[
-        str, ...
-    ]  # for 8-bit products, what those of MMA-M and MMA-N scale: see `scale_use`
+    scales: tuple[str, ...]  # for 8-bit products, the `scale_use` of MMA-M's and of MMA-N's
     scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
     dequant: Dequant | None
     grouped: str  # the side whose rows are an expert's, or ""
@@ -262,16 +263,19 @@ def span_of(problem: GemmProblem, step: int) -> int:
     return 128 if exponents and unit == 32 and min(others) >= min(problem.k, 128) else unit
 
 
-def scales_units(problem: GemmProblem, quant: QuantLayout, widest: Any, k: Any) -> Any:
-    """Whether a unit has fewer sums than pairs of values, in one tile config or in arrays of them.
+def scales_units(problem: GemmProblem, quant: QuantLayout, tile: Any, widest: Any) -> Any:
+    """Whether a unit's sums are quicker to scale than its values, in a `TileConfig` or `Columns`.
 
-    A code less any other zero point than an unsigned byte might be rounded once more. Waiting for
-    the sum of a short unit takes longer than one term for each value.
+    A group waits for those sums. That pays if they are few, or if each value would take two terms
+    and another group multiplies meanwhile. A code less any other zero point than an unsigned byte
+    might be rounded once more.
     """
     unit = min(quant.block_k, 128) if quant.block_k < problem.k else 128
     whole = quant.zero_points is None or quant.zero_points.dtype == torch.uint8
-    least = 64 if scaling_of(problem, quant) == "one term" else 32
-    return (whole and unit >= least) & (2 * widest <= unit) & (unit < k)
+    cheap = scaling_of(problem, quant) == "one term"
+    few = (unit >= (64 if cheap else 32)) & (2 * widest <= unit) & (unit < tile.k)
+    hidden = (tile.warpgroups == 2) & (tile.blocks == 1) & (widest <= unit) & (unit <= tile.k)
+    return whole & (few | (not cheap) & hidden)
 
 
 def scaling_of(problem: GemmProblem, quant: QuantLayout) -> str:
@@ -306,9 +310,10 @@ def _riders(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> tup
 
 def _dequant(problem: GemmProblem, quant: QuantLayout, config: TileConfig) -> Dequant:
     unit, run = unit_of(problem, config.step), min(config.k // 2, 64 // config.blocks)
+    run = 32 if config.warpgroups > 2 else run  # Three groups have fewer registers.
     if quant.block_k >= problem.k and not quant.zero_points:
         scaling = "sum"
-    elif scales_units(problem, quant, config.widths[-1], config.k):
+    elif scales_units(problem, quant, config, config.widths[-1]):
         scaling, run = "unit", unit
     else:
         scaling = scaling_of(problem, quant)

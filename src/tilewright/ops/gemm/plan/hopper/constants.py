@@ -38,9 +38,10 @@ class Constants(NamedTuple):
     promotion_late: float = 0.0441  # for each group, if no other kernel fits beside it
     dequant: float = 0.0391  # for a block of codes, over a slab
     dequant_scales: float = 0.0185  # more, if each value is scaled
+    dequant_sums: float = 0.000138  # or else, for each column of the widest tile
     dequant_jump: float = 0.0229  # more, if the loop serves several widths
     dequant_cluster: float = 0.00712
-    dequant_groups: float = 0.0574  # more, where each run of MMAs is waited for
+    dequant_groups: float = 0.109  # for each step, where its last MMAs are waited for
     dequant_alone: float = 0.654  # times as long, if no other group fills the gaps
     dequant_late: float = 0.0148  # for each group, if no other kernel fits beside it
     dequant_column: float = 0.000395

@@ -86,7 +86,7 @@ def _side(problem: GemmProblem, is_b: Array, rows: Array, along: Array, across: 
 def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target) -> Job:
     step_scales = sum(x.block_k < problem.k for x in problem.quants if x)
     coded = problem.quants[1] or problem.quants[0]
-    scales_values = step_scales * ~scales_units(problem, coded, t.widest, t.k) if coded else 0
+    scales_values = step_scales * ~scales_units(problem, coded, t, t.widest) if coded else 0
     spans = 128 / span_of(problem, 128) if all(problem.quants) else 1
     problem = in_words(problem)
     batch, m, n, k = problem[:4]
@@ -159,8 +159,9 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     # Decoding takes the SM's arithmetic. A group also waits for each step to start and to end.
     decodes = t.code_bits > 0
     each = c.dequant + c.dequant_scales * job.scales_values + c.dequant_column * t.width
-    each = each + c.dequant_jump * t.jumps
-    dequant = decodes * (each + c.dequant_groups * (t.warpgroups > 1)) * t.rows / 64
+    scales_sums = job.step_scales * (job.scales_values == 0)
+    each = each + c.dequant_jump * t.jumps + c.dequant_sums * scales_sums * t.widest
+    dequant = decodes * (each + c.dequant_groups * (t.warpgroups > 1) * 64 / t.k) * t.rows / 64
     alone = t.blocks * each * c.dequant_alone + c.dequant_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)
     # CTAs that share loads also wait for each other's decoding.

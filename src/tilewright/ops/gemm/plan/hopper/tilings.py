@@ -35,9 +35,7 @@ class TileConfig:
     cluster_split_k: bool = False  # whether a cluster may split K
     itemsize: int = 2  # of the operands' elements, as the tensor cores take them
     code_bits: int = 0  # of MMA-M's elements, if they are decoded in registers
-    few_rows: int = (
-        0  # all that MMA-M has. `wgmma` reads on into MMA-N, for sums that are never stored.
-    )
+    few_rows: int = 0  # all that MMA-M has. `wgmma` reads on into MMA-N, for sums that go unused.
     smem_scales: bool = False  # whether fp8's scales come through shared memory
     int32_sums: bool = False  # whether 8-bit products add up in the tensor cores over all of K
     staged_units: int = 0  # of MMA-N's scales, that `hopper/groupwise.py` keeps in shared memory
