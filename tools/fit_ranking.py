@@ -1,8 +1,8 @@
-"""Trains the network that corrects the Hopper cost model, on the results of `sweep.py`.
+"""Trains the networks that correct the Hopper cost model, on the results of `sweep.py`.
 
     python tools/fit_ranking.py results.jsonl
 
-Sweep after the last `fit_cost_model.py`, so that it learns from such lists as it will be shown.
+Sweep after the last `fit_cost_model.py`, so that they learn from such lists as they will be shown.
 """
 
 import json
@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from tilewright.ops.gemm.plan.hopper.cost import estimate
 from tilewright.ops.gemm.plan.hopper.ranking import DOUBT, WEIGHTS, features
 
+NETWORKS = 4  # Each alone errs by chance among tilings that are nearly as quick.
 HIDDEN = (32, 32)
 STEPS, SHAPES_A_STEP, RATE = 15000, 64, 5e-3
 
@@ -49,12 +50,15 @@ def main(results: list[Path], seed: int = 0) -> None:
     best = np.array([part.min() for part in np.split(us, np.cumsum(counts)[:-1])])
     mean, spread = table.mean(0), table.std(0)
     columns = ((table - mean) / spread, np.log(us / times.total), (best[owners] / us) ** 3)
-    torch.manual_seed(seed)
-    padded = (pad_sequence(torch.tensor(x).float().split(counts), True) for x in columns)
-    layers = [torch.cat([x.weight.T, x.bias[None]]).detach().numpy() for x in trained(*padded)]
-    # It trains best on standardized inputs, and is then given them as fractions of their ranges.
-    layers[0][-1] += (low - mean) / spread @ layers[0][:-1]
-    layers[0][:-1] *= ((high - low) / spread)[:, None]
+    padded = [pad_sequence(torch.tensor(x).float().split(counts), True) for x in columns]
+    networks = []
+    for own in range(seed, seed + NETWORKS):
+        torch.manual_seed(own)
+        networks.append([torch.cat([x.weight.T, x.bias[None]]).detach() for x in trained(*padded)])
+    layers = [np.stack(alike) for alike in zip(*networks, strict=True)]
+    # They train best on standardized inputs, and are then given them as fractions of their ranges.
+    layers[0][:, -1] += (low - mean) / spread @ layers[0][:, :-1]
+    layers[0][:, :-1] *= ((high - low) / spread)[:, None]
     rounded = [layer.astype(float).round(3).tolist() for layer in layers]
     text = json.dumps({"limits": [low.tolist(), high.tolist()], "layers": rounded})
     WEIGHTS.write_text(text.replace(" ", "").replace("],", "],\n") + "\n")

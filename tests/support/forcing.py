@@ -36,9 +36,8 @@ def force(monkeypatch):
 
 def name_of(kernel):
     config, swap_ab = kernel
-    return (
-        f"{(candidates.TILE_CONFIGS + candidates.FP8_CONFIGS).index(config)}{'swapped' * swap_ab}"
-    )
+    configs = (*candidates.TILE_CONFIGS, *candidates.FP8_CONFIGS, candidates.FP8_SQUARE)
+    return f"{configs.index(config)}{'swapped' * swap_ab}"
 
 
 def draws(sizes=SIZES):

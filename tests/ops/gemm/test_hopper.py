@@ -125,7 +125,8 @@ SMEM_SCALES = {  # both operands' blocks, their scales' dtype, and whether A's l
 
 @pytest.mark.parametrize("scales", SMEM_SCALES)
 @pytest.mark.parametrize(
-    "config", [candidates.FP8_WIDE, candidates.FP8_WIDEST, candidates.FP8_TALL]
+    "config",
+    [candidates.FP8_SQUARE, candidates.FP8_WIDE, candidates.FP8_WIDEST, candidates.FP8_TALL],
 )
 @pytest.mark.parametrize("smem_scales", [False, True])
 def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):

@@ -1,8 +1,8 @@
-"""Corrects the cost model's estimates for its favourite tilings, with a small neural network.
+"""Corrects the cost model's estimates for its favourite tilings, with a few small neural networks.
 
-The formula finds the few dozen good tilings among thousands, but often misorders those. The network
-has learnt its errors on just such lists, for shapes drawn at random, and is asked about no others.
-`tools/fit_ranking.py` writes its weights, and must run again whenever the formula changes.
+The formula finds the few dozen good tilings among thousands, but often misorders those. They have
+learnt its errors on just such lists, for shapes drawn at random, and are asked about no others.
+`tools/fit_ranking.py` writes their weights, and must run again whenever the formula changes.
 """
 
 import json
@@ -55,7 +55,7 @@ def _only(rows: Array, record: Any) -> Any:
 
 
 def features(job: Job, times: Times) -> Array:
-    """What the network is told about each tiling."""
+    """What the networks are told about each tiling."""
     t, mma_m, mma_n, waves = job.tilings, job.mma_m, job.mma_n, job.waves
     cluster = (t.along_m, t.along_n, t.along_k, t.along_m * t.along_n * t.along_k)
     sizes = (
@@ -102,19 +102,19 @@ def features(job: Job, times: Times) -> Array:
 
 
 @cache
-def _network() -> tuple[Array, list[Array]]:
-    """Each feature's least and greatest value in training, and layers whose last row is a bias."""
+def _networks() -> tuple[Array, list[Array]]:
+    """Each feature's range in training, and the layers: a matrix for each, with its bias last."""
     saved = json.loads(WEIGHTS.read_text())
     return np.array(saved["limits"]), [np.array(layer) for layer in saved["layers"]]
 
 
 def refined(job: Job, times: Times) -> Array:
     """The other tilings get the favourites' largest correction, so that they stay behind."""
-    rows, ((low, high), (*hidden, last)) = _favourites(job, times.total), _network()
+    rows, ((low, high), (*hidden, last)) = _favourites(job, times.total), _networks()
     x = (features(_only(rows, job), _only(rows, times)).clip(low, high) - low) / (high - low)
     for layer in hidden:
-        x = np.maximum(x @ layer[:-1] + layer[-1], 0)
-    factors = DOUBT ** np.tanh(x @ last[:-1] + last[-1])[:, 0]
+        x = np.maximum(x @ layer[:, :-1] + layer[:, -1:], 0)
+    factors = DOUBT ** np.tanh(x @ last[:, :-1] + last[:, -1:]).mean((0, 2))
     us = times.total * factors.max(initial=1)
     us[rows] = times.total[rows] * factors
     return us
