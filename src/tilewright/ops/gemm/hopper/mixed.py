@@ -1,6 +1,6 @@
 """The Hopper pipeline for a quantized MMA-M and a 16-bit MMA-N. MMA-M is decoded in registers.
 
-A step has one or more runs. One is decoded while the products of the one before are running.
+A step has one or more runs. Each is decoded while the run before, or another group, multiplies.
 """
 
 from triton.experimental import gluon

@@ -44,9 +44,7 @@ class Shape(NamedTuple):
     prefetch_steps: gl.tensor  # of the weights, on their way while the kernel before ends
     prefetch_stride: gl.tensor
     burst: gl.tensor  # one less than the steps that are loaded at a time, which is a power of two
-    evict_first: (
-        gl.tensor
-    )  # 1 if L2 should give up the weights first, and keep code and activations
+    evict_first: gl.tensor  # 1 or 0, as in `LoadPolicy`
 
 
 class ClusterCoord(NamedTuple):

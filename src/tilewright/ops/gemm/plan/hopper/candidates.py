@@ -58,6 +58,7 @@ FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP
     TileConfig(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
+# Beside FP8_WIDE, it spares 128 columns a jump and a fifth of the additions.
 FP8_SQUARE = replace(FP8_WIDE, widths=_up_to(128))
 FP8_KERNELS: tuple[Kernel, ...] = (
     *combinations((FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),

@@ -1,7 +1,7 @@
 """Corrects the cost model's estimates for its favourite tilings, with a few small neural networks.
 
-The formula finds the few dozen good tilings among thousands, but often misorders those. They have
-learnt its errors on just such lists, for shapes drawn at random, and are asked about no others.
+The formula finds the few dozen good tilings among thousands, but often misorders those. The
+networks have learnt its errors on just such lists, for random shapes, and are shown no others.
 `tools/fit_ranking.py` writes their weights, and must run again whenever the formula changes.
 """
 
