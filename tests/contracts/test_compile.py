@@ -109,7 +109,8 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, config):
     kernel = (replace(config, code_bits=4), True)
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
     # A wait for each of a step's runs, and one for its end.
-    waits = (2 * config.blocks + 1) * config.warpgroups * (1 + kernel[0].favours_widest)
+    runs = config.k // 32 if config.warpgroups > 2 else 2 * config.blocks
+    waits = (runs + 1) * config.warpgroups * (1 + kernel[0].favours_widest)
     assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= waits
     assert "HGMMA" in compiled.code and not compiled.spilled_bytes
 

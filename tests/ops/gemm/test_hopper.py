@@ -339,9 +339,9 @@ def test_plain_experts_in_every_tiling(hopper, monkeypatch):
     )
     mixture.run(arguments)
     assert any(option.tiling.cluster.mma_n > 1 for option in found[0])
-    for turn, option in enumerate(found[0]):
-        monkeypatch.setattr(grouped, "hopper_options", lambda *a, i=turn: [options(*a)[i]])
-        assert torch.equal(mixture.run(arguments), expected), option.tiling
+    for turn in range(max(map(len, found))):  # The second product has more.
+        monkeypatch.setattr(grouped, "hopper_options", lambda *a, i=turn: options(*a)[: i + 1][-1:])
+        assert torch.equal(mixture.run(arguments), expected), turn
 
 
 def test_the_plan_for_a_named_h100_is_the_real_one(hopper):

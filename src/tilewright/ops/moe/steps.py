@@ -4,7 +4,7 @@ Their arguments have been checked. Sorted rows past the last expert's hold anyth
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ class Sort(Op):
 
         def launch(*arguments: Any) -> Order:
             places, tokens, weights, pairs, (ends,) = self.sorter.sort(*arguments)
-            return Order(places, tokens, weights, pairs, ends)
+            return Order(places, tokens, weights, cast(Tensor, pairs), ends)
 
         return launch
 
