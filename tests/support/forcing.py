@@ -36,7 +36,7 @@ def force(monkeypatch):
 
 def name_of(kernel):
     config, swap_ab = kernel
-    configs = (*candidates.TILE_CONFIGS, *candidates.FP8_CONFIGS, candidates.FP8_SQUARE)
+    configs = (*candidates.TILE_CONFIGS, *candidates.FP8_CONFIGS)
     return f"{configs.index(config)}{'swapped' * swap_ab}"
 
 

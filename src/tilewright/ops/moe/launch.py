@@ -170,7 +170,7 @@ def _activation(
     where: tuple[Target, int | None],
 ) -> Program:
     """`of_bias` is the result's gradient and the bias, or None for both."""
-    (sums, _, _, ends, _, smooth), (grad, bias), value = hidden, of_bias, functions[0]
+    (sums, _, ends, _, smooth), (grad, bias), value = hidden, of_bias, functions[0]
     pairs, inner = sums.shape[0], sums.shape[1] // value.inputs
     tokens, width = grad.shape if grad else (pairs, 0)
     tables = (strides_of(matrix_of(x)) if x else unhinted(None) for x in (smooth, bias))
@@ -203,4 +203,4 @@ def backward_activator(
 ) -> Program:
     others = (Upstream(*_pointers(upstream)), Gradients(*_pointers(outs)))
     how = ((derived.value, derived.slopes[0], derived.slopes[-1]), interleaved, (target, gpu))
-    return _activation(tilewright_activate_backward, hidden, others, upstream[2:], *how)
+    return _activation(tilewright_activate_backward, hidden, others, upstream[-2:], *how)

@@ -84,8 +84,7 @@ class Hidden(NamedTuple):
     """What makes the hidden values: tensors, or their keys or layouts."""
 
     sums: Any
-    places: Any  # and the next two, as in `Order`
-    pairs: Any
+    pairs: Any  # and the next, as in `Order`
     ends: Any
     experts: Any  # of each pair, if a later tensor has a row for each expert
     smooth: Any
@@ -93,9 +92,7 @@ class Hidden(NamedTuple):
 
 def _by_row(t: Hidden, table: Tensor) -> Tensor:
     """The row of `table` for each sorted row's expert."""
-    live = t.places >= 0
-    experts = t.experts.new_zeros(len(t.sums)).index_put((t.places[live],), t.experts[live])
-    return table[experts].float()
+    return table[t.experts[t.pairs].clamp(0, len(table) - 1)].float()
 
 
 class Activate(Op):
@@ -132,11 +129,11 @@ class ActivateBackward(Op):
         activation, self.interleaved, weighted = rest
         self.layouts, self.device = Hidden._make(map(Layout.of, keys)), keys.sums[3]
         self.upstream, self.derived = [Layout.of(key) for key in upstream], derived(activation)
-        of_weights = Layout.contiguous(keys.places[0], torch.float32, self.device)
+        of_weights = Layout.contiguous(keys.pairs[0], torch.float32, self.device)
         self.outs: Any = (self.layouts.sums, self.upstream[0] if weighted else None, of_weights)
 
     def reference(self, t: Hidden, numbers: tuple[float, ...], given: tuple[Any, ...]) -> Any:
-        (grad, weights, of_result, bias), (value, slopes, constants) = given, self.derived
+        (grad, places, weights, of_result, bias), (value, slopes, constants) = given, self.derived
         of_sums, weighted, of_weights = (out and out.empty() for out in self.outs)
         halves, of_halves = (
             reference.halves(sums, self.interleaved, len(slopes)) for sums in (t.sums, of_sums)
@@ -146,7 +143,7 @@ class ActivateBackward(Op):
         hidden = value.evaluate(halves, numbers) * factors
         for half, slope in zip(of_halves, slopes, strict=True):
             half.copy_(grad.float() * weights * factors * slope.evaluate(halves, numbers))
-        dots, live = (hidden * grad).sum(1)[t.places], t.places >= 0
+        dots, live = (hidden * grad).sum(1)[places], places >= 0
         if bias is not None:
             by_pair = of_result.repeat_interleave(len(dots) // len(of_result), 0).float()
             dots += (by_pair * bias[t.experts.where(live, 0)]).sum(1)

@@ -85,7 +85,7 @@ class Routed:
     def hidden(self, sums: Tensor, by_expert: bool = False) -> Hidden:
         smooth = self.t.hidden_smooth
         experts = self.experts().contiguous().view(-1) if by_expert or smooth is not None else None
-        return Hidden(sums, self.order.places, self.order.pairs, self.order.ends, experts, smooth)
+        return Hidden(sums, self.order.pairs, self.order.ends, experts, smooth)
 
 
 def _operands(
@@ -174,7 +174,7 @@ def backward(
     upstream = Rows(grad, order.tokens // routed.top_k if routed.spreads else order.tokens)
     biased = t.down_bias is not None and routed.after is not None and "topk_weights" in wanted
     hidden = routed.hidden(sums, by_expert=biased)
-    given: Any = (_through(upstream, t.down, order), routed.after)
+    given: Any = (_through(upstream, t.down, order), order.places, routed.after)
     given += (grad, t.down_bias) if biased else (None, None)
     keys = (Hidden(*_keys(hidden)), tuple(_keys(given)))
     op = ActivateBackward.of(mode.now, *keys, how.activation, how.interleaved, "down" in wanted)

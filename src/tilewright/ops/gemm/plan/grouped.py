@@ -102,8 +102,6 @@ def _by_height(
 def _as_first_us(job: Job, us: Array) -> Array:
     """What the first GEMM takes, which gathers its rows and has the second one behind it."""
     t = job.tilings
-    # Three groups that never pause leave too few turns to the one that gathers.
-    us = np.where((t.warpgroups > 2) & (t.promotes == 0), np.inf, us)
     us = us * (1 + PINGPONG * t.pingpong + DOUBLED * job.doubled * (1 - t.promotes))
     return us * (1 + WIDEST * (t.widest > 192)) - EARLY_START_US * (t.resident > 1)
 
@@ -112,6 +110,9 @@ def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> lis
     kernels = tables.GROUPED_KERNELS if problem.dense else tables.quantized_kernels(problem)[0]
     kernels = (tables.invariant_kernel(problem),) if invariant else kernels
     single = not (problem.grouping and problem.grouping.sorted)
+    gathers = problem.grouping and problem.grouping.gathers
+    if gathers:  # Three groups that never pause leave too few turns to the one that gathers.
+        kernels = tuple(x for x in kernels if x[0].warpgroups < 3 or x[0].promotes)
     experts, found = _expected_tiles(problem, problem.m), []
     for height, table in _by_height(kernels, tables.Layouts.of(problem), single).items():
         average, t = _average(problem, height), table.columns
@@ -128,7 +129,7 @@ def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> lis
         times *= 1 + PAIRED * (t.along_n > 1) - HALVED * halved
         times *= 1 + TURNED * t.pingpong * (not problem.b.row_major)
         times *= 1 + TRIPLED * (t.warpgroups > 2) * (1 - t.promotes)
-        if problem.grouping and problem.grouping.gathers:
+        if gathers:
             times = _as_first_us(job, times)
         found += [
             Option(us, problem, tiling, PERSISTENT)

@@ -35,6 +35,7 @@ def key_of(problem: GemmProblem) -> str:
 def shortlist(problem: GemmProblem, target: Target, best: int, of_each: int = 2) -> list[Option]:
     """The `best` by the cost model, its own pick first, and a few of each kernel and cluster."""
     own = min(options(problem, target, Pins())[0], key=lambda option: option.us)
+    # Among `every` option are portable ones that a free choice never takes.
     ranked = sorted(options(problem, target, Pins(), every=True)[0], key=lambda x: (x != own, x.us))
     seen: Counter[object] = Counter()
     chosen = ranked[:best]

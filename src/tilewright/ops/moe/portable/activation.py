@@ -104,7 +104,6 @@ def store_sums(
 @triton.jit
 def tilewright_activate(
     sums: tl.tensor,
-    places: tl.tensor,
     listed: tl.tensor,
     ends: tl.tensor,
     experts: tl.tensor,
@@ -132,6 +131,7 @@ def tilewright_activate(
 
 class Upstream(NamedTuple):
     of_hidden: tl.tensor  # the hidden values' gradient, before any routing weight
+    places: tl.tensor  # for each pair its sorted row, or -1
     weights: tl.tensor  # for each sorted row, unless they were applied to the input
     of_result: tl.tensor  # the result's gradient, and `down_bias`, if that counts in the weights'
     bias: tl.tensor
@@ -146,7 +146,6 @@ class Gradients(NamedTuple):
 @triton.jit
 def tilewright_activate_backward(
     sums: tl.tensor,
-    places: tl.tensor,
     listed: tl.tensor,
     ends: tl.tensor,
     experts: tl.tensor,
@@ -168,7 +167,7 @@ def tilewright_activate_backward(
     await_inputs(DEPENDENT)
     rows, pairs, chosen = my_rows(listed, ends, experts, sizes, ROWS)
     own = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    idle = tl.load(places + own, own < sizes.pairs, 0) < 0  # Such a pair has no row.
+    idle = tl.load(given.places + own, own < sizes.pairs, 0) < 0  # Such a pair has no row.
     weights = 1.0
     if given.weights is not None:
         weights = tl.load(given.weights + rows, rows >= 0, 0.0)

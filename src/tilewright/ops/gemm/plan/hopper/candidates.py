@@ -49,17 +49,19 @@ GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(TILE_CONFIGS, (False, True)))
 
 # With fp8, each block's sums take their registers twice, and a step adds all of the widest tile's.
-FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_CONFIGS = (
+FP8_CONFIGS = (
     replace(THIN, k=64, itemsize=1),
     replace(SMALL, widths=_up_to(64), itemsize=1),
     replace(SMALL, itemsize=1),
+    TileConfig(2, 1, _up_to(128), k=64, chunk=32, slots=4, cluster_split_k=True, itemsize=1),
     TileConfig(2, 1, _up_to(160), k=64, chunk=32, slots=4, cluster_split_k=True, itemsize=1),
     TileConfig(2, 1, range(192, 193, 8), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
-# Beside FP8_WIDE, it spares 128 columns a jump and a fifth of the additions.
-FP8_SQUARE = replace(FP8_WIDE, widths=_up_to(128))
+FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_SQUARE, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = (
+    FP8_CONFIGS
+)
 FP8_KERNELS: tuple[Kernel, ...] = (
     *combinations((FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
     (FP8_WIDEST, False),
