@@ -60,7 +60,7 @@ def counted(work: Work, groups: Groups) -> tuple[Grid, Partition]:
     if groups.experts is None:
         tiles_m, grid, workers = tl.load(groups.table), work.grid, work.partition.workers
         grid = Grid(grid.batch, tiles_m, grid.tiles_n, grid.steps, grid.band)
-        return grid, Partition(workers, tiles_m * grid.tiles_n, workers, workers, 1, 0)
+        return grid, Partition(workers, tiles_m * grid.tiles_n, workers, workers, 1, 1, 0)
     else:
         return work.grid, work.partition
 

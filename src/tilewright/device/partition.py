@@ -48,10 +48,11 @@ def work_of(grid: Grid, parts: Partition, known: bool = True) -> Work:
 
 
 class Share(NamedTuple):
-    """One worker's part: its whole tiles, then `[begin, end)` of the shared steps."""
+    """One worker's part: its whole tiles, then `[begin, end)` of its team's steps."""
 
     worker: tl.tensor
     wholes: tl.tensor
+    team: tl.tensor
     begin: tl.tensor
     end: tl.tensor
     items: tl.tensor
@@ -74,17 +75,17 @@ def share_of(work: Work, worker: tl.tensor, SHARING: tl.constexpr) -> Share:
     ahead = parts.whole_tiles - 1 - worker
     laps = divide(ahead, parts.whole_workers, None if work.by is None else work.by.whole_workers)[0]
     wholes = tl.where(ahead < 0, 0, laps + 1)
-    begin, end, items = worker * 0, worker * 0, wholes
+    team, begin, end, items = worker * 0, worker * 0, worker * 0, wholes
     if SHARING:
         wholes = tl.where(worker < parts.whole_workers, wholes, 0)
         items = wholes
         if worker >= parts.first_sharer:
             team, rank = divide(worker - parts.first_sharer, parts.team_size)
             each, extra = divide(parts.team_steps, parts.team_size)
-            begin = team * parts.team_steps + rank * each + tl.minimum(rank, extra)
+            begin = rank * each + tl.minimum(rank, extra)
             end = begin + each + (rank < extra).to(tl.int32)
             items += divide(end - 1, work.grid.steps)[0] - divide(begin, work.grid.steps)[0] + 1
-    return Share(worker, wholes, begin, end, items)
+    return Share(worker, wholes, team, begin, end, items)
 
 
 @triton.jit
@@ -99,7 +100,7 @@ def item_of(work: Work, share: Share, index: tl.tensor, SHARING: tl.constexpr) -
     if SHARING:
         if index >= share.wholes:
             tile = divide(share.end - 1, steps)[0] - (index - share.wholes)
-            turn = work.partition.whole_tiles + tile
+            turn = work.partition.whole_tiles + tile * work.partition.teams + share.team
             k_begin = tl.maximum(share.begin - tile * steps, 0)
             k_end = tl.minimum(share.end - tile * steps, steps)
     return WorkItem(turn, k_begin, k_end)
@@ -136,7 +137,8 @@ def locate(
 def sharer_of(work: Work, turn: tl.tensor, step: tl.tensor) -> tl.tensor:
     """Which of the sharing workers does `step` of a shared tile."""
     parts = work.partition
-    team, at = divide((turn - parts.whole_tiles) * work.grid.steps + step, parts.team_steps)
+    tile, team = divide(turn - parts.whole_tiles, parts.teams)
+    at = tile * work.grid.steps + step
     each, extra = divide(parts.team_steps, parts.team_size)
     is_long = at < extra * (each + 1)
     rank = divide(tl.where(is_long, at, at - extra), tl.where(is_long, each + 1, each))[0]

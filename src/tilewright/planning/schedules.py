@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 from tilewright.planning.matrix import cdiv
@@ -89,15 +90,16 @@ class Grid(NamedTuple):
 class Partition(NamedTuple):
     """Every schedule, in one form.
 
-    The first `whole_tiles` go round the first `whole_workers`. The steps of the others are laid end
-    to end, and shared by the workers from `first_sharer` on. These form teams, each of which splits
-    `team_steps` evenly: one team for Stream-K, and one for each tile for split-K.
+    The first `whole_tiles` go round the first `whole_workers`. The others go round the `teams`,
+    which the workers from `first_sharer` on make up. A team lays its tiles' steps end to end, and
+    splits those `team_steps` evenly. Split-K has a team for each tile.
     """
 
     workers: int
     whole_tiles: int
     whole_workers: int
     first_sharer: int
+    teams: int = 1
     team_size: int = 1
     team_steps: int = 0
 
@@ -111,18 +113,28 @@ class Partition(NamedTuple):
         if worker >= self.first_sharer:
             team, rank = divmod(worker - self.first_sharer, self.team_size)
             each, extra = divmod(self.team_steps, self.team_size)
-            begin = team * self.team_steps + rank * each + min(rank, extra)
+            begin = rank * each + min(rank, extra)
             end = begin + each + (rank < extra)
             for tile in range(begin // grid.steps, cdiv(end, grid.steps)):
                 start = tile * grid.steps
                 steps = max(begin - start, 0), min(end - start, grid.steps)
-                found.append((self.whole_tiles + tile, *steps))
+                found.append((self.whole_tiles + tile * self.teams + team, *steps))
         return [WorkItem(grid.row_major(turn), begin, end) for turn, begin, end in found]
 
 
 def whole_tiles(grid: Grid, workers: int) -> Partition:
     workers = min(workers, grid.tiles)
     return Partition(workers, grid.tiles, max(workers, 1), workers)
+
+
+def _teams(grid: Grid, workers: int) -> int:
+    """With one for each row of a band, the tiles that read the same weights keep in step.
+
+    That is worth the workers that are left over, unless they would lose a tenth of a wave.
+    """
+    most, waves = gcd(grid.band, grid.tiles), max(grid.tiles / workers, 2)
+    dividing = (teams for teams in range(most, 0, -1) if most % teams == 0)
+    return next(teams for teams in dividing if workers % teams * waves <= workers / 10)
 
 
 def partition(schedule: Schedule, grid: Grid, max_workers: int) -> Partition:
@@ -133,13 +145,15 @@ def partition(schedule: Schedule, grid: Grid, max_workers: int) -> Partition:
         splits = min(schedule.splits, steps)
         if splits <= 1:
             return whole_tiles(grid, tiles)
-        return Partition(tiles * splits, 0, 1, 0, splits, steps)
+        return Partition(tiles * splits, 0, 1, 0, tiles, splits, steps)
     workers = schedule.workers or max_workers
+    teams = _teams(grid, workers)
+    workers -= workers % teams
     ragged = tiles % workers
     shared = min(tiles, workers + ragged) if ragged else 0
     if shared * steps < workers:
         return whole_tiles(grid, workers if schedule.persistent else tiles)
-    whole = tiles - shared
+    whole, sharing = tiles - shared, (teams, workers // teams, shared // teams * steps)
     if schedule.persistent:
-        return Partition(workers, whole, workers, 0, workers, shared * steps)
-    return Partition(whole + workers, whole, max(whole, 1), whole, workers, shared * steps)
+        return Partition(workers, whole, workers, 0, *sharing)
+    return Partition(whole + workers, whole, max(whole, 1), whole, *sharing)

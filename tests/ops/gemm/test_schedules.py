@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from conftest import exact
+from conftest import exact, plan_anew
 from drawing import Draws, examples
 from hypothesis import note
 
 import tilewright as tw
+from tilewright.ops.gemm.plan import choice, launches
+from tilewright.planning.schedules import Grid, partition
 
 SCHEDULES = [
     tw.DataParallel(),
@@ -63,6 +65,41 @@ def test_gates_and_batches_are_shared_too(kernels, schedule):
     assert torch.equal(y, gate.relu() * up)
     a, b = kernels.integers(3, 20, 328), kernels.integers(3, 72, 328)
     assert torch.equal(kernels.gemm(a, b.mT, schedule=schedule), exact(a, b).bfloat16())
+
+
+@pytest.mark.parametrize("rows, workers", [(1, 132), (3, 132), (5, 130), (7, 126), (8, 128)])
+@pytest.mark.parametrize("cols", [11, 40])
+def test_tiles_with_the_same_weights_keep_in_step(rows, cols, workers):
+    grid = Grid(1, rows, cols, 64, band=rows)
+    parts = partition(tw.StreamK(), grid, 132)
+    assert parts.workers == workers
+    starts = {}
+    for worker in range(workers):
+        clock = 0
+        for tile, begin, end in parts.items(grid, worker):
+            starts.setdefault((tile % cols, begin, end), []).append(clock)
+            clock += end - begin
+    assert all(clocks == clocks[:1] * rows for clocks in starts.values())
+    assert sum(end - begin for _, begin, end in starts) == cols * 64
+
+
+@pytest.mark.parametrize("schedule", [tw.StreamK(6), tw.StreamK(21, persistent=False)], ids=str)
+def test_teams_share_their_tiles_as_one_would(kernels, monkeypatch, schedule):
+    """Only the planner's own Stream-K has them, since a pinned one is row-major."""
+    monkeypatch.setattr(choice, "launch_of", lambda *given, row_major: in_one_band(*given))
+
+    def in_one_band(option, target):
+        launch = launches.launch_of(option, target)
+        grid = launch.grid._replace(band=launch.grid.tiles_m)
+        return launch._replace(grid=grid, partition=partition(schedule, grid, 0))
+
+    plan_anew(monkeypatch)
+    x, weight, bias = kernels.integers(130, 328), kernels.integers(264, 328), kernels.integers(264)
+    options = {"schedule": schedule, "tile": TILE}
+    plan = tw.plan(tw.linear, x, weight, bias, pipeline=kernels.name, **options)
+    assert plan.work._launch.partition.teams == 3
+    expected = (exact(x, weight) + bias).bfloat16()
+    assert torch.equal(kernels.linear(x, weight, bias, **options), expected)
 
 
 def test_partials_are_not_rounded(kernels):

@@ -21,7 +21,8 @@ def my_share(work: Work, groups: Groups, shape: Shape, CFG: gl.constexpr) -> tup
         work = Work(grid, parts, None)
     share = share_of(work, ring.worker_of(shape), CFG.sharing)
     if CFG.grouped != "":
-        share = Share(share.worker, share.wholes, share.begin, share.end, ptx.uniform(share.items))
+        worker, wholes, team, begin, end, items = share
+        share = Share(worker, wholes, team, begin, end, ptx.uniform(items))
     return work, share
 
 
