@@ -51,6 +51,18 @@ def test_each_config(kernels, monkeypatch, place, a, b, gated):
     assert torch.equal(kernels.linear(x, weight, **options), expected.to(HALF))
 
 
+@pytest.mark.parametrize("k", [128, 416])
+@pytest.mark.parametrize("a, b", [row[1:] for row in TABLES[1:]], ids=str)
+@pytest.mark.parametrize("schedule", [tw.DataParallel(), tw.StreamK(5)], ids=str)
+@pytest.mark.one_in(2)
+def test_the_last_steps_sums_may_be_added_after_the_loop(kernels, monkeypatch, a, b, k, schedule):
+    monkeypatch.setattr("tilewright.ops.gemm.launch.portable.overlaps", lambda *_: True)
+    x, weight = coded(kernels, (70, k), a), tw.prepack(coded(kernels, (256, k), b))
+    expected = torch.sub(*exact(values_of(x), values_of(weight)).chunk(2, -1))
+    got = kernels.linear(x, weight, gate=torch.sub, schedule=schedule, tile=(64, 64, 128))
+    assert torch.equal(got, expected.to(HALF))
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
     "dtype, kind, scales, rows",

@@ -12,7 +12,7 @@ from tilewright.device.groups import Groups
 from tilewright.device.partition import work_of
 from tilewright.ops.gemm.launch import arguments
 from tilewright.ops.gemm.plan.launches import Launch
-from tilewright.ops.gemm.plan.portable.dequant import dequants, sums_in_int32
+from tilewright.ops.gemm.plan.portable.dequant import dequants, overlaps, sums_in_int32
 from tilewright.ops.gemm.plan.portable.tilings import Tiling
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.portable import dense, quantized
@@ -60,7 +60,11 @@ def _quantized_operands(problem: GemmProblem, tiling: Tiling, target: Target) ->
         operands.append(quantized.Operand(cast(Any, data), scale, zero, *block, tl.constexpr(how)))
     integer = problem.dtype == torch.int8
     dtype = None if integer or hows[0].eight_bit else TRITON_TYPES[problem.dtype]
-    numbers = (dtype, _precision(problem, target), integer or sums_in_int32(problem, hows), integer)
+    in_int32 = integer or sums_in_int32(problem, hows)
+    # Hopper's fp8 sums are short, so they are promoted even where no step has a scale.
+    promotes = not in_int32 and (dtype is None or any(how.scales_steps for how in hows))
+    overlapping = promotes and overlaps(problem, tiling.shape, target)
+    numbers = (dtype, _precision(problem, target), in_int32, integer, promotes, overlapping)
     ways = (problem.interleaved, tiling.swap_ab, tiling.stages, *_wraps(problem, tiling))
     constants = map(tl.constexpr, (*numbers, *ways))
     return quantized.Operands(hinted(problem.k, 32), operands[0], operands[1], *constants)

@@ -36,11 +36,21 @@ class Operands(NamedTuple):
     precision: tl.constexpr
     int32_sums: tl.constexpr
     integer: tl.constexpr  # whether the result is those sums
+    promotes: tl.constexpr  # whether each step's sums start from zero, and are added in float32
+    overlaps: tl.constexpr  # whether the next loads are to start before that
     interleaved: tl.constexpr
     swap_ab: tl.constexpr
     stages: tl.constexpr
     wraps_a: tl.constexpr
     wraps_b: tl.constexpr
+
+
+class Lines(NamedTuple):
+    """A tile's rows of an operand. With a gate, `b` has two such sets."""
+
+    rows: tl.tensor
+    live: tl.tensor
+    top: tl.tensor  # the first
 
 
 @triton.constexpr_function
@@ -149,13 +159,13 @@ def load_step(
     x: Operand,
     operands: Operands,
     batch: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
+    own: Lines,
     k: tl.tensor,
     TILE_K: tl.constexpr,
 ) -> tl.tensor:
     """One step of an operand, for the tensor cores."""
     FORMAT: tl.constexpr = x.how.format
+    rows, live = own.rows, own.live
     data, end, lines = pointers[0], operands.k, rows // x.block_rows
     if x.how.load == "direct":
         BYTE: tl.constexpr = byte_type(x.how.eight_bit, False)
@@ -222,43 +232,62 @@ def step_scale(
     scales: tl.tensor,
     x: Operand,
     batch: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    top: tl.tensor,
+    own: Lines,
     k: tl.tensor,
 ) -> tl.tensor:
-    """What a step's sums are to be scaled by: `[rows, 1]`, or `[1, 1]` if all are like `top`."""
+    """What a step's sums are to be scaled by: `[rows, 1]`, or `[1, 1]` if all rows are alike."""
     scale = tl.full((1, 1), 1.0, tl.float32)
     if x.how.scales == "tile":
-        scale *= load_scale(scales, x, batch, top // x.block_rows, k // x.block_k, True)
+        scale *= load_scale(scales, x, batch, own.top // x.block_rows, k // x.block_k, True)
     elif x.how.scales == "step":
-        scale = load_scale(scales, x, batch, rows // x.block_rows, k // x.block_k, live)
+        scale = load_scale(scales, x, batch, own.rows // x.block_rows, k // x.block_k, own.live)
     return scale
 
 
 @triton.jit
-def add_step(total: tl.tensor, a: tl.tuple, b: tl.tuple, operands: Operands) -> tl.tensor:
-    """`a` and `b` each hold a step's values and its scales."""
-    left, right = facing(a[0], b[0], operands.swap_ab)
-    down, across = facing(a[1], b[1], operands.swap_ab)
-    if operands.int32_sums:
-        total = tl.dot(left, right, total, out_dtype=tl.int32)
-    elif operands.dtype is None:
-        # Hopper's fp8 sums are short, so each step starts from zero and is added in float32.
-        total = tl.fma(tl.dot(left, right).to(tl.float32), down * across, total)
-    elif operands.a.how.scales_steps or operands.b.how.scales_steps:
-        part = dot(left, right, tl.zeros_like(total), operands.precision)
-        total = tl.fma(part, down * across, total)
-    else:
-        total = dot(left, right, total, operands.precision)
-    return total
+def step_scales(
+    pointers: tl.tuple,
+    operands: Operands,
+    batch: tl.tensor,
+    of_a: Lines,
+    of_b: tl.tuple,
+    k: tl.tensor,
+) -> tl.tuple:
+    """For each set of sums."""
+    first = step_scale(pointers[0][1], operands.a, batch, of_a, k)
+    scales: tl.tuple = ()
+    for i in tl.static_range(len(of_b)):
+        second = step_scale(pointers[1][1], operands.b, batch, of_b[i], k)
+        down, across = facing(first, second, operands.swap_ab)
+        scales += (down * across,)
+    return scales
 
 
 @triton.jit
-def whole_scale(
-    pointers: tl.tuple, x: Operand, batch: tl.tensor, rows: tl.tensor, live: tl.tensor
-) -> tl.tensor:
+def step_sums(total: tl.tensor, a: tl.tensor, b: tl.tensor, operands: Operands) -> tl.tensor:
+    """They include the `total`, unless they have yet to be `promoted`."""
+    left, right = facing(a, b, operands.swap_ab)
+    if operands.int32_sums:
+        return tl.dot(left, right, total, out_dtype=tl.int32)
+    elif operands.dtype is None:
+        return tl.dot(left, right).to(tl.float32)
+    else:
+        start = tl.zeros_like(total) if operands.promotes else total
+        return dot(left, right, start, operands.precision)
+
+
+@triton.jit
+def promoted(totals: tl.tuple, parts: tl.tuple, scales: tl.tuple) -> tl.tuple:
+    added: tl.tuple = ()
+    for i in tl.static_range(len(totals)):
+        added += (tl.fma(parts[i], scales[i], totals[i]),)
+    return added
+
+
+@triton.jit
+def whole_scale(pointers: tl.tuple, x: Operand, batch: tl.tensor, own: Lines) -> tl.tensor:
     """Each row's scales where they serve all of K, or else 1. It also undoes `halved_fnuz`."""
+    rows, live = own.rows, own.live
     scale = tl.full(rows.shape, 1.0, tl.float32)
     if x.how.scales == "sum":
         scale = load_scale(pointers[1], x, batch, rows // x.block_rows, batch * 0, live)
@@ -286,32 +315,35 @@ def multiply(
     rows, in_rows = unmasked(rows, block.row + block.rows < block.row_end, operands.wraps_a)
     cols, in_cols = unmasked(cols, cols < block.col_end, operands.wraps_b)
     cols, to_up = gate_rows(cols, block.col_end, operands.interleaved)
-    top, ups = gate_rows(block.col, block.col_end, operands.interleaved)[0], cols + to_up
-    first = zero_sums(block, tl.int32 if operands.int32_sums else tl.float32, operands.swap_ab)
-    second = first
+    top = gate_rows(block.col, block.col_end, operands.interleaved)[0]
+    of_a = Lines(rows, in_rows, block.row)
+    of_b = (Lines(cols, in_cols, top), Lines(cols + to_up, in_cols, top + to_up))[:NUM_ACCS]
+    zeros = zero_sums(block, tl.int32 if operands.int32_sums else tl.float32, operands.swap_ab)
+    totals, last = (zeros, zeros)[:NUM_ACCS], item.k_end - 1
+    parts = totals
+    if operands.overlaps:
+        closing = step_scales(pointers, operands, batch, of_a, of_b, last * TILE_K)
     # Told the stages here, Triton loads the scales ahead too.
     for step in tl.range(bound(item.k_begin), bound(item.k_end), num_stages=operands.stages):
         k = tl.cast(step * TILE_K, tl.int32)
-        left = (
-            load_step(pointers[0], operands.a, operands, batch, rows, in_rows, k, TILE_K),
-            step_scale(pointers[0][1], operands.a, batch, rows, in_rows, None, k),
-        )
-        right = (
-            load_step(pointers[1], operands.b, operands, batch, cols, in_cols, k, TILE_K),
-            step_scale(pointers[1][1], operands.b, batch, cols, in_cols, top, k),
-        )
-        first = add_step(first, left, right, operands)
-        if NUM_ACCS == 2:
-            up = (
-                load_step(pointers[1], operands.b, operands, batch, ups, in_cols, k, TILE_K),
-                step_scale(pointers[1][1], operands.b, batch, ups, in_cols, top + to_up, k),
-            )
-            second = add_step(second, left, up, operands)
-    if operands.swap_ab:
-        first, second = first.T, second.T
-    if not operands.integer:
-        of_rows = whole_scale(pointers[0], operands.a, batch, rows, in_rows)
-        first *= of_rows * whole_scale(pointers[1], operands.b, batch, cols, in_cols).T
-        if NUM_ACCS == 2:
-            second *= of_rows * whole_scale(pointers[1], operands.b, batch, ups, in_cols).T
-    return (first, second)[:NUM_ACCS]
+        a = load_step(pointers[0], operands.a, operands, batch, of_a, k, TILE_K)
+        scales = step_scales(pointers, operands, batch, of_a, of_b, k)
+        parts = ()
+        for i in tl.static_range(NUM_ACCS):
+            b = load_step(pointers[1], operands.b, operands, batch, of_b[i], k, TILE_K)
+            parts += (step_sums(totals[i], a, b, operands),)
+        if not operands.promotes:
+            totals = parts
+        # Triton lets `wgmma` run on only if its sums outlive the loop, and are read in a branch.
+        elif not operands.overlaps or step < last:
+            totals = promoted(totals, parts, scales)
+    if operands.overlaps:
+        totals = promoted(totals, parts, closing)
+    sums: tl.tuple = ()
+    for i in tl.static_range(NUM_ACCS):
+        total = totals[i].T if operands.swap_ab else totals[i]
+        if not operands.integer:
+            of_rows = whole_scale(pointers[0], operands.a, batch, of_a)
+            total *= of_rows * whole_scale(pointers[1], operands.b, batch, of_b[i]).T
+        sums += (total,)
+    return sums

@@ -2,7 +2,13 @@
 
 from tilewright.ops.gemm.plan.launches import Option
 from tilewright.ops.gemm.plan.portable.cost import estimate, job_of
-from tilewright.ops.gemm.plan.portable.tilings import Config, Tiling, configs_for, tiling_of
+from tilewright.ops.gemm.plan.portable.tilings import (
+    Config,
+    Tiling,
+    by_warpgroups,
+    configs_for,
+    tiling_of,
+)
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.schedules import DataParallel, Schedule, SplitK, StreamK
 from tilewright.planning.targets import Target
@@ -13,7 +19,8 @@ SCHEDULES: tuple[Schedule, ...] = (DataParallel(), StreamK(), *map(SplitK, (2, 3
 def _may_share(tiling: Tiling, problem: GemmProblem, target: Target) -> bool:
     """Whether the fix-up finds registers. AMD's larger programs have half as many for a thread."""
     crowded = target.backend == "hip" and tiling.warps > 4 and not problem.dense
-    return tiling.partial_floats < 128 * tiling.threads and not crowded
+    most = 128 if problem.dense and by_warpgroups(target) else 64
+    return tiling.partial_floats <= most * tiling.threads and not crowded
 
 
 def options(

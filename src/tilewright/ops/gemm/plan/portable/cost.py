@@ -9,7 +9,7 @@ from tilewright.ops.gemm.plan.portable.tilings import MMA_ROWS, Tiling, by_warpg
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.ops.gemm.plan.waves import Array, waves
 from tilewright.planning.matrix import VECTOR_BYTES, Matrix
-from tilewright.planning.schedules import Schedule
+from tilewright.planning.schedules import Schedule, SplitK
 from tilewright.planning.targets import Target
 
 SCALAR_LOADS = 5  # how much longer an operand takes if it cannot be loaded in vectors
@@ -19,24 +19,25 @@ BYTEWISE = 16  # likewise to decode, if it is not done in words
 class Constants(NamedTuple):
     """`tools/fit_portable.py` rewrites them. Times are in microseconds."""
 
-    start: float = 0.696
-    tile: float = 1.77  # to fill the stages, and to store
-    fixup: float = 0.649
-    sharer: float = 0.454
-    partial: float = 0.652  # for 8,192 sums of each sharer
-    narrow: float = 8.09  # more of the tensor cores' time, with fewer than `MMA_ROWS`
-    fragments: float = 0.00319  # for 1,024 bytes that warps read from shared memory
-    issue: float = 0.00141  # for each warp's step
-    promote: float = 0.0917  # for 8,192 sums
-    decode: float = 0.0758  # for 8,192 elements
-    drain: float = 0.118  # that a lone worker waits for each step's sums, where it scales them
-    latency: float = 1.09  # of a load
-    l2: float = 0.222  # the time for a byte from there, over one from memory
-    apart: float = 0.12  # more of that where workers share tiles, and so read different steps
-    memory: float = 1.13
-    short_reads: float = 0.00208  # more of that, where a step reads 128 bytes of each row
-    softness: float = 3.62  # the power of the norm that stands for the larger of two times
-    hardness: float = 14.2  # likewise, of the limits on a step
+    start: float = 0.616
+    tile: float = 1.7  # to fill the stages, and to store
+    fixup: float = 1.09
+    sharer: float = 0.177
+    partial: float = 0.537  # for 8,192 sums of each sharer
+    narrow: float = 7.05  # more of the tensor cores' time, with fewer than `MMA_ROWS`
+    fragments: float = 0.00191  # for 1,024 bytes that warps read from shared memory
+    promote: float = 0.0409  # for 8,192 sums
+    decode: float = 0.0775  # for 8,192 elements
+    decode_values: float = 0.339  # likewise, where each is scaled too
+    swapped: float = 0.0514  # for a step whose sums are transposed
+    drain: float = 0.0882  # that a lone worker waits for each step's sums, where it scales them
+    latency: float = 0.902  # of a load
+    l2: float = 0.16  # the time for a byte from there, over one from memory
+    apart: float = 0.0768  # more of that in a wave of shared tiles, which read different steps
+    traffic: float = 0.323  # of all loads' time, that SMs lose to each other and to the power limit
+    memory: float = 1.04
+    short_reads: float = 0.0727  # more of that, where a step reads 128 bytes of each row
+    softness: float = 3.42  # the power of the norm that stands for the larger of two times
 
 
 FITTED = Constants()
@@ -47,12 +48,15 @@ class Job(NamedTuple):
 
     rounds: Array
     steps: Array
+    mean_steps: Array  # of an SM, over the whole product
     crowd: Array  # workers that share an SM
     sharers: Array
+    meetings: Array  # fix-ups that an SM does one after the other
     sums: Array  # in units of 8,192, as are the next two
     promoted: Array
     decoded: Array
-    warps: Array
+    scales_values: Array
+    swapped: Array
     stages: Array
     narrow: Array
     fragments: Array
@@ -69,11 +73,12 @@ def _load_weight(matrix: Matrix, line: int) -> int:
 
 def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, target: Target) -> Job:
     (batch, m, n, k, a, b), quants = problem[:6], problem.quants
-    fields = [(*t.shape, t.resident, t.warps, t.stages, t.swap_ab) for t in tilings]
-    rows, cols, depth, resident, warps, stages, swapped = np.array(fields, float).T
+    fields = [(*t.shape, t.resident, t.stages, t.swap_ab) for t in tilings]
+    rows, cols, depth, resident, stages, swapped = np.array(fields, float).T
     tiles = np.maximum(batch * np.ceil(m / rows) * np.ceil(n / cols), 1)
     steps = np.maximum(np.ceil(k / depth), 1)
     rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
+    splits = isinstance(schedule, SplitK)
     whole_groups = by_warpgroups(target) and problem.dtype.itemsize < 4
     narrow = whole_groups & (swapped * cols + (1 - swapped) * rows < MMA_ROWS)
     n, cols = (x * problem.epilogue.num_accs for x in (n, cols))
@@ -100,12 +105,15 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
     return Job(
         rounds=rounds,
         steps=steps,
+        mean_steps=tiles * steps / target.sms,
         crowd=np.ceil(busy / target.sms),
         sharers=sharers,
+        meetings=np.ceil(tiles * sharers / busy) if splits else np.sign(sharers),
         sums=sums,
         promoted=sums * any(quants) * (rows < SCALED_ROWS),
-        decoded=(rows * a_work + cols * b_work) * depth / 8192 * (1 + (rows >= SCALED_ROWS)),
-        warps=warps,
+        decoded=(rows * a_work + cols * b_work) * depth / 8192,
+        scales_values=rows >= SCALED_ROWS,
+        swapped=swapped,
         stages=stages,
         narrow=narrow,
         fragments=(tall + wide * np.ceil(tall / MMA_ROWS)) * depth * itemsize / 1024,
@@ -117,16 +125,18 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
 
 
 def estimate(job: Job, c: Constants = FITTED) -> Array:
-    def larger(*times: Array, power: float = c.softness) -> Array:
-        return sum(time**power for time in times) ** (1 / power)
+    def larger(*times: Array) -> Array:
+        return sum(time**c.softness for time in times) ** (1 / c.softness)
 
     tensor = larger(job.tensor_us * (1 + c.narrow * job.narrow), c.fragments * job.fragments)
-    arithmetic = c.issue * job.warps + c.promote * job.promoted + c.decode * job.decoded
-    loads = job.loads_us * (c.l2 + c.apart * (job.sharers > 0))
+    decoding = np.where(job.scales_values, c.decode_values, c.decode) * job.decoded
+    arithmetic = c.promote * job.promoted + decoding + c.swapped * job.swapped
+    loads = job.loads_us * (c.l2 + c.apart * np.minimum(job.meetings / job.rounds, 1))
     busy = larger(tensor + arithmetic, loads)
     alone = tensor + arithmetic + c.drain * (job.promoted > 0)
-    step = larger(job.crowd * busy, alone, c.latency / (job.stages - 1), power=c.hardness)
+    step = np.max([job.crowd * busy, alone, c.latency / (job.stages - 1)], 0)
     ends = np.ceil(job.rounds) * c.tile
     memory = job.memory_us * (c.memory + c.short_reads * 128 / job.read_bytes)
-    fixup = (job.sharers > 0) * (c.fixup + job.sharers * (c.sharer + c.partial * job.sums))
-    return c.start + larger(job.rounds * job.steps * step + ends, memory) + fixup
+    fixup = job.meetings * (c.fixup + job.sharers * (c.sharer + c.partial * job.sums))
+    traffic = c.traffic * job.mean_steps * loads
+    return c.start + larger(job.rounds * job.steps * step + ends, memory) + fixup + traffic
