@@ -41,7 +41,7 @@ H100 = TARGETS["h100"]
 BEST = 24
 DTYPE = torch.bfloat16
 POOL_BYTES = 640 * 2**20
-WALKED_BYTES = 120 * 2**20  # of weights, so that they do not stay in L2
+WALKED_BYTES = 120 * 2**20  # of weights by each graph. They start apart, since L2 keeps some 20 MB.
 HEAD_START = 10_000  # cycles for each graph, in which the host queues them
 # The input's and the weight's format, and their blocks' rows and length, of which 0 is all of K.
 PAIRINGS = {
@@ -191,10 +191,12 @@ def timings(shape: Shape, listed: list[Launch], others: list[Launch]) -> dict[La
     counters.counters_for(1, 0, stream)  # No capture can make their arena.
 
     def timed(tried: list[Launch], calls: int, rounds: int) -> dict[Launch, float]:
-        def run(launcher: Launcher, i: int) -> None:
-            launcher((x, weights + i * nbytes, out, *extras), (), room, stream)
+        def run(launcher: Launcher, turn: int, i: int) -> None:
+            copy = (turn * calls + i) % (POOL_BYTES // nbytes)
+            launcher((x, weights + copy * nbytes, out, *extras), (), room, stream)
 
-        return raced({one: partial(run, launcher_of(one)) for one in tried}, calls, rounds)
+        runs = {one: partial(run, launcher_of(one), turn) for turn, one in enumerate(tried)}
+        return raced(runs, calls, rounds)
 
     brief: dict[Launch, float] = {}
     for first in range(0, len(others), 256):

@@ -67,8 +67,8 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
 def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
     compiled = elsewhere(offline.compile_hopper, kernel, kind, False)
     config, products = kernel[0], compiled.code.count("QGMMA")
-    # The widest may have a loop of its own, and every fourth step has a copy that loads scales.
-    copies = 4 if kind == "fp8 blocks" else 2
+    # Some widths have a loop of their own, and every fourth step has a copy that loads scales.
+    copies = (len(config.own_loops) + 1) * (2 if kind == "fp8 blocks" else 1)
     assert (
         0
         < compiled.code.count("WARPGROUP.DEPBAR")
@@ -81,9 +81,9 @@ def test_hopper_kernels_wait_once_for_each_step_of_fp8(elsewhere, kernel, kind):
 @pytest.mark.parametrize(
     "config", [seldom(candidates.FP8_WIDE), candidates.FP8_WIDEST, candidates.FP8_TALL]
 )
-def test_smem_scales_leave_one_loop_and_no_spills(elsewhere, config):
+def test_smem_scales_leave_one_wait_in_each_loop_and_no_spills(elsewhere, config):
     compiled = elsewhere(offline.compile_hopper, (config, False), "fp8 blocks", False, True)
-    loops = config.warpgroups * (1 + (config is candidates.FP8_WIDE))  # Its widest has its own.
+    loops = config.warpgroups * (4 if config is candidates.FP8_WIDE else 1)  # 96, 128, 160, others
     assert compiled.code.count("WARPGROUP.DEPBAR") == loops * config.blocks
     assert "QGMMA" in compiled.code and not compiled.spilled_bytes
 
@@ -110,7 +110,8 @@ def test_hopper_kernels_decode_while_products_run(elsewhere, config):
     compiled = elsewhere(offline.compile_hopper, kernel, "int4", False)
     # A wait for each of a step's runs, and one for its end.
     runs = config.k // 32 if config.warpgroups > 2 else 2 * config.blocks
-    waits = (runs + 1) * config.warpgroups * (1 + kernel[0].favours_widest)
+    loops = min(len(kernel[0].own_loops) + 1, len(config.widths))
+    waits = (runs + 1) * config.warpgroups * loops
     assert 0 < compiled.code.count("WARPGROUP.DEPBAR") <= waits
     assert "HGMMA" in compiled.code and not compiled.spilled_bytes
 
@@ -243,6 +244,13 @@ def test_the_usual_portable_tiles_compile_well(elsewhere, target, m, inputs, wei
     else:  # Beside the largest tiles' sums, some addresses wait in memory until the epilogue.
         assert not re.search(SPILLS, compiled.main_loop())
     assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
+
+
+@pytest.mark.parametrize("m, inputs, weights, block", [(4096, *USUAL[2]), (128, *USUAL[1])])
+def test_portable_loads_start_while_a_steps_own_sums_are_made(elsewhere, m, inputs, weights, block):
+    compiled = elsewhere(offline.compile_planned, "h100", m, inputs, weights, block, "portable")
+    after_products = compiled.main_loop().rsplit("GMMA", 1)[1]
+    assert "LDGSTS" in after_products.split("WARPGROUP.DEPBAR.LE gsb0, 0x0")[0]
 
 
 @pytest.mark.parametrize("card", ["gfx90a", "gfx1100", "mi300x"])

@@ -16,12 +16,13 @@ def force(monkeypatch):
     """Makes the planner pick among the given kernel's tilings at random, and notes its picks."""
     rng, picks = random.Random(0), []
 
-    def only(kernel):
+    def only(kernel, width=None):
         def searches(product, schedule, tile):
             use = "any" if schedule is None else "shared"
             table = candidates.candidates((kernel,), candidates.Layouts.of(product), use, None)
             words = product.k // (1 + all(product.quants))
             legal = [t for t in table.tilings if words > t.config.k * (t.cluster.k - 1)]
+            legal = [t for t in legal if width in (None, t.width)]
             if not legal:
                 pytest.skip("this kernel has no tiling for these scales")
             picks.append(rng.choice(legal))

@@ -126,7 +126,7 @@ SMEM_SCALES = {  # both operands' blocks, their scales' dtype, and whether A's l
 @pytest.mark.parametrize("scales", SMEM_SCALES)
 @pytest.mark.parametrize(
     "config",
-    [candidates.FP8_SQUARE, candidates.FP8_WIDE, candidates.FP8_WIDEST, candidates.FP8_TALL],
+    [candidates.FP8_WIDE, candidates.FP8_WIDEST, candidates.FP8_TALL],
 )
 @pytest.mark.parametrize("smem_scales", [False, True])
 def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
@@ -185,6 +185,27 @@ def test_quantized_weights(hopper, force, config, pairing):  # noqa: F811
             expected = torch.sub(*expected.chunk(2, -1))
         y = hopper.linear(x, tw.prepack(weight) if turn % 4 else weight, **options)
         assert torch.equal(y, expected.to(dtype)), (m, n, k, picks[-1])
+
+
+OWN_LOOPS = [
+    (kernel, a, b, width)
+    for kernels, a, b in [
+        (candidates.FP8_KERNELS, *FP8_PAIRINGS["rows"]),
+        (candidates.FP8_KERNELS, *FP8_PAIRINGS["blocks"]),
+        ([(replace(x, code_bits=4), True) for x in candidates.MIXED_CONFIGS], *MIXED["int4"][:2]),
+    ]
+    for kernel in kernels
+    for width in kernel[0].own_loops[:-1]
+]
+
+
+@pytest.mark.parametrize("kernel, a, b, width", OWN_LOOPS)
+def test_narrower_tiles_in_loops_of_their_own(hopper, force, kernel, a, b, width):  # noqa: F811
+    picks = force(kernel, width)
+    for _ in range(6):
+        x, weight = coded(hopper, (333, 1280), a), tw.prepack(coded(hopper, (1008, 1280), b))
+        expected = exact(values_of(x), values_of(weight)).bfloat16()
+        assert torch.equal(hopper.linear(x, weight), expected), picks[-1]
 
 
 @pytest.mark.parametrize("config", range(len(candidates.MIXED_CONFIGS)))

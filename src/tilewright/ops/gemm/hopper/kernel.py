@@ -13,7 +13,7 @@ from tilewright.device.fixup import Fixup, fix_up
 from tilewright.device.groups import Groups, bounds_of
 from tilewright.device.hopper import ptx
 from tilewright.device.partition import Work, divide
-from tilewright.ops.gemm.hopper import output, partials, ragged, ring
+from tilewright.ops.gemm.hopper import output, partials, ragged, ring, wgmma
 from tilewright.ops.gemm.hopper.loader import Operands, produce
 from tilewright.ops.gemm.hopper.output import Outlet
 from tilewright.ops.gemm.hopper.regions import Corner, Region, live_chunks, tensor_map_at
@@ -33,6 +33,27 @@ def region_of(result: Result, shape: Shape, corner: Corner, CFG: gl.constexpr) -
     )
     m_end = result.n if CFG.swap_ab else rows_end
     return Region(corner.batch, corner.mma_m // M_ACCS, corner.mma_n // N_ACCS, m_end, n_end)
+
+
+@gluon.jit
+def multiply(
+    scales: gl.tuple,
+    shape: Shape,
+    cursor: Cursor,
+    place: gl.tuple,
+    LOOP: gl.constexpr,
+    MAINLOOP: gl.constexpr,
+    CFG: gl.constexpr,
+) -> gl.tuple:
+    """The sums and the cursor, by the first of the loops from `LOOP` on that has this width."""
+    OWN: gl.constexpr = CFG.loops[LOOP]
+    if len(CFG.loops) == LOOP + 1 or shape.width == OWN.widths[-1]:
+        acc, cursor = MAINLOOP(scales, shape, cursor, *place, OWN)
+        if len(acc) < len(CFG.tile.all_chunks):  # Unless pinned, they would serialize `wgmma`.
+            acc = wgmma.pinned(acc) + wgmma.zeros(CFG)[len(acc) :]
+    else:
+        acc, cursor = multiply(scales, shape, cursor, place, LOOP + 1, MAINLOOP, CFG)
+    return acc, cursor
 
 
 @gluon.jit
@@ -81,10 +102,7 @@ def consume(
             laps, stage = divide(index * work.grid.steps, shape.stages)
             cursor = Cursor(stage, laps & 1)
             ptx.barrier_wait(ring.barrier_at(ring.TURN + group, CFG), (index - 1) >> 1 & 1)
-        if CFG.tile.favours_widest and shape.width == CFG.widths[-1]:
-            acc, cursor = MAINLOOP(scales, shape, cursor, item, corner, group, CFG.widest)
-        else:
-            acc, cursor = MAINLOOP(scales, shape, cursor, item, corner, group, CFG)
+        acc, cursor = multiply(scales, shape, cursor, (item, corner, group), 0, MAINLOOP, CFG)
         if CFG.stages_aux:
             ptx.barrier_wait(staged, index // TURNS & 1)
         live, complete = live_chunks(region, CFG), True

@@ -117,6 +117,7 @@ def hopper_options(problem: GemmProblem, target: Target, invariant: bool) -> lis
     for height, table in _by_height(kernels, tables.Layouts.of(problem), single).items():
         average, t = _average(problem, height), table.columns
         t = t._replace(width=np.where(t.swap_ab, round_up(average.m // t.along_n + 1, 8), t.width))
+        t = t._replace(jumps=np.maximum(t.jumps, t.widest == 256))  # Few tiles are just so wide.
         job = job_of(average, t, PERSISTENT, target)
         # The tiles of one expert find its weights in L2.
         once = job_of(average._replace(batch=experts, m=problem.m / experts), t, PERSISTENT, target)  # type: ignore[arg-type]

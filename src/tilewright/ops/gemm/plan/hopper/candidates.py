@@ -49,23 +49,18 @@ GROUPED_KERNELS: tuple[Kernel, ...] = tuple(
 ALL_KERNELS: tuple[Kernel, ...] = tuple(combinations(TILE_CONFIGS, (False, True)))
 
 # With fp8, each block's sums take their registers twice, and a step adds all of the widest tile's.
-FP8_CONFIGS = (
+FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = FP8_CONFIGS = (
     replace(THIN, k=64, itemsize=1),
     replace(SMALL, widths=_up_to(64), itemsize=1),
     replace(SMALL, itemsize=1),
-    TileConfig(2, 1, _up_to(128), k=64, chunk=32, slots=4, cluster_split_k=True, itemsize=1),
     TileConfig(2, 1, _up_to(160), k=64, chunk=32, slots=4, cluster_split_k=True, itemsize=1),
     TileConfig(2, 1, range(192, 193, 8), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(3, 1, _up_to(128), k=64, chunk=64, slots=1, itemsize=1),
     TileConfig(2, 2, _up_to(128), k=64, chunk=64, slots=2, itemsize=1),
 )
-FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_SQUARE, FP8_WIDE, FP8_WIDEST, FP8_TRIPLE, FP8_TALL = (
-    FP8_CONFIGS
-)
 FP8_KERNELS: tuple[Kernel, ...] = (
     *combinations((FP8_TINY, FP8_NARROW, FP8_SMALL, FP8_WIDE, FP8_TALL), (False, True)),
     (FP8_WIDEST, False),
-    (FP8_SQUARE, False),
 )
 # The others would spill registers, or are never the best.
 FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
@@ -75,7 +70,7 @@ FP8_GROUPED_KERNELS: tuple[Kernel, ...] = (
 )
 
 # For a quantized MMA-M and a plain MMA-N.
-MIXED_CONFIGS = (
+_COMMON_MIXED = (
     TileConfig(1, 1, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, cluster_split_k=True),
     TileConfig(1, 2, range(16, 17, 8), k=256, chunk=16, slots=0, resident=2, cluster_split_k=True),
     TileConfig(1, 1, range(32, 49, 16), k=256, chunk=16, slots=0, resident=2, cluster_split_k=True),
@@ -86,14 +81,19 @@ MIXED_CONFIGS = (
     TileConfig(2, 1, _up_to(128), k=128, chunk=32, slots=2, cluster_split_k=True),
     TileConfig(2, 1, _up_to(256), k=64, chunk=64, slots=2),
     TileConfig(2, 2, range(128, 129, 8), k=128, chunk=64, slots=1),
+)
+MIXED_CONFIGS = (
+    *_COMMON_MIXED,
     TileConfig(1, 1, range(64, 65, 8), k=256, chunk=32, slots=2, resident=2, cluster_split_k=True),
     TileConfig(2, 1, range(64, 65, 8), k=256, chunk=32, slots=2, cluster_split_k=True),
-    TileConfig(2, 1, range(136, 225, 8), k=128, chunk=32, slots=2, cluster_split_k=True),
-    TileConfig(3, 1, range(128, 193, 16), k=128, chunk=32, slots=2),
+    TileConfig(2, 1, range(160, 225, 32), k=128, chunk=32, slots=2, cluster_split_k=True),
+    TileConfig(3, 1, range(128, 193, 32), k=128, chunk=32, slots=2),
 )
-MIXED_SHARING_CONFIGS = MIXED_CONFIGS[5:7]
+MIXED_SHARING_CONFIGS = tuple(
+    x for x in MIXED_CONFIGS if (x.warpgroups, x.blocks) == (2, 1) and x.widths[-1] >= 128
+)
 MIXED_GROUPED_CONFIGS = (
-    *MIXED_CONFIGS[:8],
+    *_COMMON_MIXED,
     replace(MIXED_CONFIGS[0], widths=_up_to(8)),
     TileConfig(1, 2, range(16, 65, 16), k=128, chunk=32, slots=2, resident=2),
 )
@@ -252,6 +252,7 @@ class Columns(NamedTuple):
     passes: Array
     widest: Array
     jumps: Array
+    held: Array  # columns of sums that its main loop works on
     along_m: Array
     along_n: Array
     along_k: Array
@@ -284,6 +285,7 @@ def tabulate(tilings: Iterable[Tiling]) -> Table:
             config.passes,
             config.widths[-1],
             tiling.jumps,
+            config.widths[-1] if tiling.jumps else tiling.width,
         )
         return *shape, config.pingpong, config.chunk, not config.slots, *pipeline, *launch
 

@@ -92,9 +92,11 @@ class KernelConfig:
         return range(round_up(widths.start, step), widths.stop, step)
 
     @property
-    def widest(self) -> "KernelConfig":
-        last = self.tile.widths[-1]
-        return replace(self, tile=replace(self.tile, widths=range(last, last + 1, 8)))
+    def loops(self) -> tuple["KernelConfig", ...]:
+        """One for each main loop. The last serves all the widths that those before do not."""
+        own = [x for x in self.tile.own_loops[-1 if self.grouped else 0 :] if x in self.widths]
+        found = [replace(self, tile=replace(self.tile, widths=range(x, x + 1, 8))) for x in own]
+        return (*found[::-1], self)[: len(self.widths)]
 
     def along_k(self, side: str) -> bool:
         return self.m_along_k if side == "m" else self.n_along_k

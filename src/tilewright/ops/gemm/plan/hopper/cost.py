@@ -150,7 +150,7 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     # With fp8, a group's MMAs and additions take turns. Only another group fills the gaps.
     scales = job.step_scales * np.where(t.smem_scales, c.promotion_smem_scales, 1)
     in_turn = c.promotion_step + c.promotion_column * t.width + c.promotion_scales * scales
-    in_turn = in_turn + c.promotion_sums * t.widest + c.promotion_jump * t.jumps
+    in_turn = in_turn + c.promotion_sums * t.held + c.promotion_jump * t.jumps
     in_turn = t.promotes * t.blocks * in_turn / (1 + job.doubled)
     gaps = c.promotion_tensor + c.promotion_tensor_scales * scales
     gaps = gaps + c.promotion_one_block * (t.blocks == 1) + c.promotion_tensor_jump * t.jumps
@@ -160,7 +160,7 @@ def _main_loop_us(job: Job, c: Constants) -> tuple[Array, Array]:
     decodes = t.code_bits > 0
     each = c.dequant + c.dequant_scales * job.scales_values + c.dequant_column * t.width
     scales_sums = job.step_scales * (job.scales_values == 0)
-    each = each + c.dequant_jump * t.jumps + c.dequant_sums * scales_sums * t.widest
+    each = each + c.dequant_jump * t.jumps + c.dequant_sums * scales_sums * t.held
     dequant = decodes * (each + c.dequant_groups * (t.warpgroups > 1) * 64 / t.k) * t.rows / 64
     alone = t.blocks * each * c.dequant_alone + c.dequant_step * 64 / t.k
     in_turn = in_turn + decodes * alone / (1 + job.doubled)

@@ -88,14 +88,19 @@ class TileConfig:
         return self.acc_registers // self.blocks // self.passes
 
     @property
-    def favours_widest(self) -> bool:
-        """Whether that width has a loop of its own, which spares a jump that no MMAs hide.
+    def own_loops(self) -> tuple[int, ...]:
+        """The widths that have a main loop each, which spares a jump that no MMAs hide.
 
         `ptxas` would serialize two loops that keep decoded values in flight, as one group's do.
         """
-        exposed = self.promotes or (self.code_bits > 0 and self.k == 128 and self.warpgroups > 1)
-        least = 32 if self.promotes and not self.code_bits else 128
-        return exposed and len(self.widths) > 1 and self.widths[-1] >= least
+        exposed = self.promotes or (self.code_bits > 0 and self.warpgroups > 1)
+        *narrower, widest = self.widths
+        if not (exposed and narrower and widest >= (128 if self.code_bits else 32)):
+            return ()
+        # A second block's sums would move, and each loop takes half a second to compile.
+        if self.blocks > 1 or (self.code_bits and (self.promotes or self.k < 128)):
+            return (widest,)
+        return (*(x for x in narrower if x >= 96 and x % (16 * (1 + self.promotes)) == 0), widest)
 
     @property
     def pairs_up(self) -> bool:
@@ -206,8 +211,7 @@ class Tiling:
     @property
     def jumps(self) -> bool:
         """Whether its main loop serves several widths."""
-        widths = self.config.widths
-        return len(widths) > 1 and not (self.config.favours_widest and self.width == widths[-1])
+        return len(self.config.widths) > 1 and self.width not in self.config.own_loops
 
     @property
     def threads(self) -> int:
