@@ -12,13 +12,17 @@ from tilewright.planning.matrix import cdiv
 
 Name = TypeVar("Name")
 Run = Callable[[int], object]  # makes call number i, on the i-th copy of the operands
-COLD_BYTES = 200_000_000  # several times any L2 cache
+COLD_SHARE = 0.02  # of the card's memory, since L2 holds on to some 20 MB of prefetched weights
+MOST_COPIES = 200
 CPU_MS = 3000  # On the CPU one call may take seconds, so no round begins after so long.
 
 
 def copies_for(operand_bytes: int, device: torch.device) -> int:
     """How many copies of an operand to walk over, so that each has left the cache by its turn."""
-    return min(max(cdiv(COLD_BYTES, operand_bytes), 2), 64) if device.type == "cuda" else 1
+    if device.type != "cuda":
+        return 1
+    cold_bytes = int(COLD_SHARE * torch.cuda.get_device_properties(device).total_memory)
+    return min(max(cdiv(cold_bytes, operand_bytes), 2), MOST_COPIES)
 
 
 def _captured(run: Run, calls: int) -> Callable[[], None]:
