@@ -63,7 +63,7 @@ def _quantized_operands(problem: GemmProblem, tiling: Tiling, target: Target) ->
     in_int32 = integer or sums_in_int32(problem, hows)
     # Hopper's fp8 sums are short, so they are promoted even where no step has a scale.
     promotes = not in_int32 and (dtype is None or any(how.scales_steps for how in hows))
-    overlapping = promotes and overlaps(problem, tiling.shape, target)
+    overlapping = promotes and overlaps(problem, hows[1], tiling.shape, target)
     numbers = (dtype, _precision(problem, target), in_int32, integer, promotes, overlapping)
     ways = (problem.interleaved, tiling.swap_ab, tiling.stages, *_wraps(problem, tiling))
     constants = map(tl.constexpr, (*numbers, *ways))

@@ -25,7 +25,7 @@ class Constants(NamedTuple):
     padded_k: float = 0.409  # what K past the end costs, beside real K
     promotion_step: float = 0.0793  # for a block of fp8, from its first MMA to its last addition
     promotion_column: float = 0.000262
-    promotion_sums: float = 0.000756  # likewise, for each column of the widest tile
+    promotion_sums: float = 0.000756  # likewise, for each column that its loop holds
     promotion_jump: float = 0.019  # likewise, if the loop serves several widths
     promotion_scales: float = 0.0318  # likewise, for each operand that has scales along K
     promotion_tensor: float = 0.000628  # more tensor time
@@ -38,7 +38,7 @@ class Constants(NamedTuple):
     promotion_late: float = 0.0441  # for each group, if no other kernel fits beside it
     dequant: float = 0.0391  # for a block of codes, over a slab
     dequant_scales: float = 0.0185  # more, if each value is scaled
-    dequant_sums: float = 0.000138  # or else, for each column of the widest tile
+    dequant_sums: float = 0.000138  # or else, for each column that its loop holds
     dequant_jump: float = 0.0229  # more, if the loop serves several widths
     dequant_cluster: float = 0.00712
     dequant_groups: float = 0.109  # for each step, where its last MMAs are waited for

@@ -100,7 +100,8 @@ class TileConfig:
         # A second block's sums would move, and each loop takes half a second to compile.
         if self.blocks > 1 or (self.code_bits and (self.promotes or self.k < 128)):
             return (widest,)
-        return (*(x for x in narrower if x >= 96 and x % (16 * (1 + self.promotes)) == 0), widest)
+        unit = 32 if self.promotes else 16
+        return (*(x for x in narrower if x >= 96 and x % unit == 0), widest)
 
     @property
     def pairs_up(self) -> bool:

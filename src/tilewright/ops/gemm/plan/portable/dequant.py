@@ -148,8 +148,7 @@ def sums_in_int32(problem: GemmProblem, hows: tuple[Dequant, Dequant]) -> bool:
     return whole and problem.k <= LONGEST_INT32_SUM
 
 
-def overlaps(problem: GemmProblem, tile: Tile, target: Target) -> bool:
+def overlaps(problem: GemmProblem, b: Dequant, tile: Tile, target: Target) -> bool:
     """Whether `wgmma` is to run on while the next loads start. Thin 4-bit tiles would lose."""
-    b = dequants(problem, tile, target)[1]
     long_enough = b.eight_bit in ("fp8", "bf8") or (b.load == "words" and tile.m >= 64)
     return target.arch == 90 and problem.k > 0 and long_enough
