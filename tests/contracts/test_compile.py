@@ -19,7 +19,7 @@ from tilewright.ops.gemm.plan.portable.tilings import PLAIN_CONFIGS
 from tilewright.planning.targets import TARGETS
 
 pytestmark = needs_triton
-SPILLS = r"\b(LDL|STL)"
+SPILLS = r"\b(LDL|STL|scratch_)"
 DEFAULT_TILES = [config.tile for config in PLAIN_CONFIGS]
 # Each tile config twice, with `swap_ab` first in every other one.
 BY_TURNS = [(x, bool((i + j) % 2)) for i, x in enumerate(candidates.TILE_CONFIGS) for j in (0, 1)]
@@ -244,6 +244,14 @@ def test_the_usual_portable_tiles_compile_well(elsewhere, target, m, inputs, wei
     else:  # Beside the largest tiles' sums, some addresses wait in memory until the epilogue.
         assert not re.search(SPILLS, compiled.main_loop())
     assert compiled.smem_bytes <= compiled.planned_smem_bytes <= TARGETS[target].smem_bytes
+
+
+@pytest.mark.parametrize("target, gate", crossed(["mi355x", "b200"], [[None], ["silu"]], 2))
+def test_the_largest_tiles_are_shared_with_no_spills_in_their_loop(elsewhere, target, gate):
+    compiled = elsewhere(offline.compile_shared, target, gate)
+    assert re.search(r"MMA|v_mfma", compiled.main_loop())
+    assert not re.search(SPILLS, compiled.main_loop())
+    assert compiled.spilled_bytes <= {"mi355x": 0 if gate else 20, "b200": 80}[target]
 
 
 @pytest.mark.parametrize("m, inputs, weights, block", [(4096, *USUAL[2]), (128, *USUAL[1])])

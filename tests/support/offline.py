@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
@@ -22,7 +23,7 @@ from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
 from tilewright.ops.gemm.plan.portable.tilings import Config, tiling_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, QuantLayout, Tile
-from tilewright.planning.schedules import DataParallel, SplitK
+from tilewright.planning.schedules import DataParallel, SplitK, StreamK
 from tilewright.planning.targets import TARGETS
 from tilewright.pointwise.activations import GATES, trace_epilogue
 from tilewright.pointwise.expression import Epilogue
@@ -36,6 +37,17 @@ CARDS = TARGETS | {
 }
 
 
+def _innermost_amd_loop(code):
+    """A loop's blocks may lie anywhere, but comments give each one's header and depth."""
+    loops = defaultdict(str)
+    for block in re.split(r"^(?=\.LBB|; %bb\.)", code, flags=re.MULTILINE):
+        if inside := re.search(r"in Loop: Header=(\w+) Depth=(\d)", block):
+            loops[inside[2], inside[1]] += block
+        elif header := re.search(r"^\.L(\w+):.*Loop Header: Depth=(\d)", block, re.DOTALL):
+            loops[header[2], header[1]] += block
+    return loops[max(loop for loop, text in loops.items() if "v_mfma" in text)]
+
+
 class Compiled(NamedTuple):
     smem_bytes: int
     planned_smem_bytes: int
@@ -43,7 +55,9 @@ class Compiled(NamedTuple):
     code: str
 
     def main_loop(self):
-        """The instructions of the shortest loop with a product, in NVIDIA's machine code."""
+        """The instructions of the innermost loop with a product, in the machine code."""
+        if "v_mfma" in self.code:
+            return _innermost_amd_loop(self.code)
         lines = [(int(at, 16), x) for at, x in re.findall(r"/\*(\w{4,5})\*/\s+(.*?);", self.code)]
         jumps = [(x[1], at) for at, text in lines if (x := re.search(r"BRA.*0x(\w+)", text))]
         loops = ([x for at, x in lines if int(to, 16) <= at <= end] for to, end in jumps)
@@ -152,6 +166,12 @@ def compile_planned(target, m, inputs, weights, block, pipeline=None, packs=True
         x = tw.quantize(x, inputs, block=(1, -1 if weights == "int4" else block[1]))
     plan = tw.plan(tw.linear, x, weight, target=target, pipeline=pipeline, **options)
     return compile_launch(plan.work._launch, sass=True)
+
+
+def compile_shared(target, gate):
+    """Stream-K on the portable family's largest tile."""
+    tile = (128, 128 if gate else 256, 64)
+    return compile_planned(target, 1024, *[None] * 3, gate=gate, tile=tile, schedule=StreamK())
 
 
 def compile_experts(target, tokens, format, gemvs=False):

@@ -85,11 +85,12 @@ class PortableKernel:
             pointers = tuple(tuple(x and pointer_to(x) for x in _matrices(*pair)) for pair in pairs)
         parts = (*tiling.shape, tiling.num_accs, pipeline, device_function(problem.epilogue))
         constants = (*map(tl.constexpr, parts), problem.rounding and tl.constexpr(problem.rounding))
+        hoists = target.backend != "hip"  # There they would spill beside the largest tiles' sums.
         work = work_of(launch.grid, launch.partition, not problem.grouping)
         self.program = Program(
             tilewright_portable_gemm,
             (pointers, *arguments.stand_ins(launch)),
-            (operands, arguments.result_of(problem), work, *constants),
+            (operands, arguments.result_of(problem), work, *constants, tl.constexpr(hoists)),
             launch.partition.workers,
             target,
             gpu,

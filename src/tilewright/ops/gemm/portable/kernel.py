@@ -47,9 +47,10 @@ def tilewright_portable_gemm(
     MAINLOOP: tl.constexpr,
     EPILOGUE: tl.constexpr,
     ROUNDING: tl.constexpr,
+    HOISTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """`groups` are `Groups`, or None."""
+    """`groups` are `Groups`, or None. If it `HOISTS`, tiles share their addresses' offsets."""
     await_inputs(DEPENDENT)
     if groups is not None:
         grid, parts = counted(work, groups)
@@ -58,7 +59,7 @@ def tilewright_portable_gemm(
     output = Output(out, aux, numbers, result)
     rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
     share = share_of(work, tl.program_id(0), SHARING)
-    for index in range(bound(share.items)):
+    for index in tl.range(bound(share.items), disable_licm=not HOISTS):
         item = item_of(work, share, index, SHARING)
         if groups is None:
             batch, row, col = locate(work.grid, item.tile, work.by)
