@@ -164,6 +164,38 @@ def test_a_model_may_read_older_results_and_leave_layers_unused(caplog):
     assert "gave unused no input" in caplog.text and model.training
 
 
+class Deciding(Skipping):
+    """Its last block takes a `choice` that is made from the first one's result."""
+
+    def __init__(self, choice):
+        super().__init__()
+        self.choice = choice
+
+    def forward(self, x):
+        return self.blocks[3](self.before_last(x))
+
+    def before_last(self, x):
+        first = self.blocks[0](x)
+        return self.blocks[2](self.blocks[1](first)) * self.choice(first)
+
+
+CHOICES = {
+    "mask": lambda t: t > 0,
+    "index": lambda t: t.argmax(0) + 1,
+    "branch": lambda t: torch.arange(32, device=DEVICE) if t.max().item() > 0 else 1,
+    "cleaned": lambda t: t.clone().nan_to_num_(1),
+}
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_an_older_result_may_steer_a_block_through_what_holds_no_nan(choice):
+    stock, x = Deciding(CHOICES[choice]).to(DEVICE), correlated(256, 32).to(DEVICE)
+    model = patched(stock, weights="int4", calibration=x.chunk(2))
+    with torch.no_grad():
+        given = [model.before_last(half) for half in x.chunk(2)]
+    assert_same_values(model.blocks[3], patched(stock.blocks[3], weights="int4", calibration=given))
+
+
 QUICK = ("gemma3n_text", "jetmoe")
 SHARING_KEYS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "intermediate_size": 64}
 SHARING_KEYS |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -177,6 +209,8 @@ SHARING_KEYS |= {"activation_sparsity_pattern": [0.0] * 4}
 @pytest.mark.one_in(2)
 def test_in_any_family_each_block_gets_what_a_whole_pass_gives_it(family, monkeypatch):
     monkeypatch.setitem(families.CHANGES, "gemma3n_text", SHARING_KEYS)
+    # As after `torch.compile`. BLT's entropy then takes NaN in silence.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
     model, batch, results = tw.patch(families.build(family)), ids(1, 1, 12)[0], []
     blocks = stepping.blocks_of(model, {m for m in model.modules() if hasattr(m, "weight")})
 

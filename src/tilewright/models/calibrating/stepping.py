@@ -2,8 +2,8 @@
 
 Each step enters the model's own `forward` again, so that a block gets its own mask and positions.
 The blocks before it are not run again: the last gives the result that it kept, and the others NaN.
-If that NaN reaches the block or raises an error, the model reads older results too, and from then
-on all blocks do run again.
+If that NaN reaches the block, raises an error or vanishes on its way, the model reads older results
+too, and from then on all blocks do run again.
 """
 
 from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_any_only, tree_map_only
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_any_only, tree_leaves, tree_map_only
 
 from tilewright.models.calibrating.batches import call
 
@@ -78,19 +79,28 @@ class _Reached(BaseException):
         self.block, self.call = block, call
 
 
+class _KeepingNaN(TorchDispatchMode):
+    """Raises where a NaN would vanish, as it does in a mask, an index or a branch."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        had_nan = tree_any_only(Tensor, _has_nan, (args, kwargs))
+        result = func(*args, **kwargs or {})
+        if had_nan and not all(isinstance(x, Tensor) and _has_nan(x) for x in tree_leaves(result)):
+            raise FloatingPointError(f"{func} reads a block's result that was not kept")
+        return result
+
+
 class Stepper:
     def __init__(self, model: Module, blocks: Sequence[Module], batches: Sequence[Tensor]) -> None:
         self.model, self.blocks, self.all = model, blocks, [*map(_Progress, batches)]
-        self.step, self.skips = (
-            0,
-            True,
-        )  # the calls of blocks that are behind, and if those are kept
+        self.step, self.skips = 0, True  # the blocks' calls that are behind, and if those are kept
 
     def _reach(self, now: _Progress) -> tuple[Module, Call] | None:
         """None if the model ends first."""
-        numbers = iter(range(self.step + 1))
+        numbers, between_blocks = iter(range(self.step + 1)), ExitStack()
 
         def instead(block: Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            between_blocks.close()
             if (number := next(numbers)) >= len(now.results):
                 now.remind(kwargs)
                 if number == self.step:
@@ -99,10 +109,13 @@ class Stepper:
                 if not self.skips:
                     return forward(*args, **kwargs)
                 now.keep(forward(*args, **kwargs), kwargs)
-            return tree_map_only(Tensor, Tensor.clone, now.results[number])
+            result = tree_map_only(Tensor, Tensor.clone, now.results[number])
+            if len(now.results) > 1:
+                between_blocks.enter_context(_KeepingNaN())
+            return result
 
         try:
-            with intercepted(self.blocks, instead):
+            with intercepted(self.blocks, instead), between_blocks:
                 call(self.model, now.batch)
         except _Reached as reached:
             if reached.call is not None:
