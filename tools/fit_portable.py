@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import typer
 from fit_cost_model import concatenate, fitted, records_of, report, rewrite
-from sweep import H100, Shape, compile_ahead, draw, timings
+from sweep import H100, POOL_BYTES, Shape, compile_ahead, draw, timings
 
 from tilewright.ops.gemm.plan.launches import Launch, launch_of
 from tilewright.ops.gemm.plan.portable import cost
@@ -30,7 +30,8 @@ def launches(shape: Shape) -> dict[Launch, int]:
     """With the number of each one's schedule."""
     found = options(shape.problem(), H100, None, None, every=True)
     near = [option for option in found if option.us < DOUBT * min(x.us for x in found)]
-    return {launch_of(x._replace(us=0), H100): SCHEDULES.index(x.schedule) for x in reversed(near)}
+    tried = {launch_of(x._replace(us=0), H100): SCHEDULES.index(x.schedule) for x in reversed(near)}
+    return {one: number for one, number in tried.items() if one.workspace_bytes <= POOL_BYTES}
 
 
 def measure(shape: Shape, tried: dict[Launch, int]) -> str:
