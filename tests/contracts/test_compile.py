@@ -49,6 +49,8 @@ def test_hopper_kernels_keep_their_products_in_flight(elsewhere, kernel, kind, s
     assert compiled.code.count("WARPGROUP.DEPBAR") == 2 * kernel[0].warpgroups
     assert compiled.spilled_bytes <= (0 if kind == "plain" and not shares else 64)
     assert compiled.code.count("R2UR") < 200  # Without uniform registers, each product needs four.
+    # Each group leaves at its end, and only the loading one might go back for more.
+    assert compiled.code.count("USETMAXREG.TRY_ALLOC") == kernel[0].warpgroups + 1
     # The loader finds its descriptors from the first one's address.
     kinds = re.findall(r"\.param (.*?) \w+_param_\d+(\[128\])?", compiled.code)[:12]
     assert kinds == [(".align 64 .b8", "[128]"), (".u32", ""), (".u64", "")] * 4

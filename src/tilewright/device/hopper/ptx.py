@@ -64,6 +64,27 @@ def let_next_kernel_start(really: gl.tensor) -> None:
 
 
 @gluon.jit
+def touch(parameter: gl.tensor) -> None:
+    """Brings its line into the constant cache. A sleep of no length keeps the read alive."""
+    inline_asm("{ .reg .pred p; setp.eq.u32 p, $0, -3; @p nanosleep.u32 0; }", "r", [parameter])
+
+
+@gluon.jit
+def leave() -> None:
+    """Ends a role, where Triton would have all meet twice and hand their registers back."""
+    inline_asm("exit;", "~{memory}")
+
+
+@gluon.jit
+def leave_unforeseen() -> None:
+    """As `leave`, but `ptxas` cannot tell, since it does not know that the grid is one row.
+
+    If it can for the loading role, a launch on its own takes up to 0.4 microseconds longer.
+    """
+    inline_asm("@$0 exit;", "b,~{memory}", [gl.num_programs(1) == 1])
+
+
+@gluon.jit
 def cluster_arrive() -> None:
     inline_asm("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "~{memory}")
 

@@ -78,6 +78,9 @@ def consume(
     work, share = my_share(work, groups, launched, CFG)
     if CFG.takes_turns:
         ring.give_turn(group, group == CFG.tile.warpgroups - 1, CFG)
+    # What only the epilogue reads would miss the cache after the last product.
+    ptx.touch(outlet.output.pointer.to(gl.int64).to(gl.int32))
+    ptx.touch(outlet.output.result.m ^ outlet.output.result.n)
     start, slot = Cursor(gl.to_tensor(0), gl.to_tensor(0)), 0
     cursor: gl.tuple = (start, gl.to_tensor(0)) if CFG.tile.smem_scales else start
     # Groups that alternate take whole tiles in turn: one's epilogue hides behind the other's loop.
@@ -123,6 +126,7 @@ def consume(
             slot = output.write_results(acc, early, live, outlet, slot, region, EPILOGUE, CFG)
     if CFG.by_tma:
         tma.store_wait(0)
+    ptx.leave()
 
 
 @gluon.jit

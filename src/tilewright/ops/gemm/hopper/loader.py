@@ -195,3 +195,4 @@ def produce(
         smem_scales.fill(sources, work, shape, warp - 2, CFG)
     if CFG.gathered or warp == 0:
         load_items(scattered, operands, work, groups, shape, CFG)
+    ptx.leave_unforeseen()

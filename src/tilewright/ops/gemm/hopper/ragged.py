@@ -109,3 +109,4 @@ def produce(
                     dense.fill(_from(mma_m, start), of_n, place, stage, full, CFG)
                 cursor = ring.advance(cursor, shape)
         ring.close(shape, cursor, CFG)
+    ptx.leave_unforeseen()
