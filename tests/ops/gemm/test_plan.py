@@ -287,13 +287,25 @@ def test_a_long_product_of_one_row_does_not_let_its_ctas_clump(n, k):
     assert plan.smem_bytes > TARGETS["h100"].smem_bytes / 2 or plan.grid > plan.max_workers / 2
 
 
+def planned_int4(m, n, k):
+    x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+    weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128)))
+    return tw.plan(tw.linear, x, weight, target="h100")
+
+
 @pytest.mark.parametrize("n, k, splits", [(4608, 3584, False), (3584, 18944, True)])
 def test_int4_tiles_split_only_a_long_k(n, k, splits):
-    x, weight = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (320, n))
-    weight = tw.prepack(tw.quantize(weight, "int4", block=(1, 128)))
-    plan = tw.plan(tw.linear, x, weight, target="h100")
+    plan = planned_int4(320, n, k)
     in_a_cluster = plan.work._launch.tiling.cluster.k > 1
     assert (isinstance(plan.schedule, tw.StreamK) or in_a_cluster) == splits
+
+
+@pytest.mark.parametrize("m, n, k, busy", [(640, 3584, 18944, 0.97), (896, 4608, 3584, 0.88)])
+def test_int4_leaves_few_sms_idle_between_round_sizes(m, n, k, busy):
+    plan = planned_int4(m, n, k)
+    steps = [sum(end - begin for _, begin, end in items) for items in plan.work]
+    filled = m / (-(-m // plan.tile[0]) * plan.tile[0])
+    assert filled * sum(steps) / max(steps) / plan.max_workers > busy
 
 
 def fp8(rows, k, block, scale_stride=None):

@@ -86,8 +86,8 @@ MIXED_CONFIGS = (
     *_COMMON_MIXED,
     TileConfig(1, 1, range(64, 65, 8), k=256, chunk=32, slots=2, resident=2, cluster_split_k=True),
     TileConfig(2, 1, range(64, 65, 8), k=256, chunk=32, slots=2, cluster_split_k=True),
-    TileConfig(2, 1, range(160, 225, 32), k=128, chunk=32, slots=2, cluster_split_k=True),
-    TileConfig(3, 1, range(128, 193, 32), k=128, chunk=32, slots=2),
+    TileConfig(2, 1, range(152, 225, 8), k=128, chunk=32, slots=2, cluster_split_k=True),
+    TileConfig(3, 1, range(128, 193, 8), k=128, chunk=32, slots=2),
 )
 MIXED_SHARING_CONFIGS = tuple(
     x for x in MIXED_CONFIGS if (x.warpgroups, x.blocks) == (2, 1) and x.widths[-1] >= 128

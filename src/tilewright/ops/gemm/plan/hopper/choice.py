@@ -11,12 +11,13 @@ from tilewright.ops.gemm.plan.hopper.cost import (
 )
 from tilewright.ops.gemm.plan.hopper.pipelines import PTX_TYPES, addressable, quantized_veto
 from tilewright.ops.gemm.plan.hopper.ranking import knows, refined
-from tilewright.ops.gemm.plan.launches import Option, Pins
+from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, Tile, round_up
 from tilewright.planning.schedules import DataParallel, Schedule, StreamK
 from tilewright.planning.targets import Target
 
+MOST_IDLE = 1.06  # times as long, at most, for the workers that Stream-K leaves over
 TILES = (
     "its tiles are 64, 128, 192 or 256 by a multiple of 8 up to 256 (192 beside the last two), "
     "either way round, with a K of 64, 128 or 256 where two stages fit shared memory; "
@@ -93,6 +94,11 @@ def _reserve_search(problem: GemmProblem) -> tuple[Schedule, tables.Table]:
     return DataParallel(persistent=True), tables.candidates(kernels, layouts, "any", None)
 
 
+def _at_work(option: Option, target: Target) -> float:
+    """The part of the workers that Stream-K's teams have a place for, which no model is told."""
+    return launch_of(option, target).partition.workers / option.tiling.max_workers(target)
+
+
 def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = False) -> list[Option]:
     """The best tiling under each schedule that has one, or `every` one."""
     schedule, tile, *_ = pins
@@ -108,6 +114,9 @@ def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = Fals
             us = static_weights_us(job, times)
         else:
             us = (refined(job, times) if ranked else times.total) + among_others_us(job)
+        if ranked and isinstance(tried, StreamK):
+            for i in np.flatnonzero(us < MOST_IDLE * us.min(initial=np.inf)):
+                us[i] /= _at_work(Option(0, problem, table.tilings[i], tried), target)
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
         return [Option(float(us[i]), problem, table.tilings[i], tried) for i in kept]

@@ -100,7 +100,7 @@ class TileConfig:
         # A second block's sums would move, and each loop takes half a second to compile.
         if self.blocks > 1 or (self.code_bits and (self.promotes or self.k < 128)):
             return (widest,)
-        unit = 32 if self.promotes else 16
+        unit = 32 if self.promotes else 8 if self.widths.start >= 128 else 16
         return (*(x for x in narrower if x >= 96 and x % unit == 0), widest)
 
     @property
