@@ -14,6 +14,7 @@ from tilewright.planning.matrix import VECTOR_BYTES, Matrix, cdiv
 MEMORY_BOUND_ROWS = 128
 EVICTED_ROWS = 512  # Past these, a weight is read again too much later.
 SMALL_WEIGHTS = 2**21  # elements, which take memory less time than a launch does
+LARGE_WEIGHTS = 2**24  # elements, of which the longest prefetch is no more than about half
 WAITING_WEIGHTS = 20 * 2**20  # elements, most of which fit the rings, so that they need not hurry
 MOST_SCALE_BYTES = 2**23  # that are worth a place in L2
 
@@ -43,7 +44,8 @@ def _prefetch_kib(problem: GemmProblem, tiling: Tiling) -> int:
         return 64 if how and not tiling.config.code_bits else 16
     if tiling.config.code_bits:
         return 32 if rows <= 16 else 16
-    return 128 if problem.dense and rows <= 16 else 64
+    weights = problem.batch * problem.n * problem.epilogue.num_accs * problem.k
+    return 128 if problem.dense and rows <= 16 and weights >= LARGE_WEIGHTS else 64
 
 
 def load_policy(problem: GemmProblem, tiling: Tiling) -> LoadPolicy:
