@@ -19,7 +19,7 @@ from sweep import H100, POOL_BYTES, Shape, compile_ahead, draw, timings
 from tilewright.ops.gemm.plan.launches import Launch, launch_of
 from tilewright.ops.gemm.plan.portable import cost
 from tilewright.ops.gemm.plan.portable.choice import SCHEDULES, options
-from tilewright.ops.gemm.plan.portable.tilings import Tiling
+from tilewright.ops.gemm.plan.portable.tilings import Tiling, configs_for
 from tilewright.planning.matrix import Tile
 
 DOUBT = 1.7  # Options that the model puts further behind its best are not timed.
@@ -27,8 +27,10 @@ app = typer.Typer()
 
 
 def launches(shape: Shape) -> dict[Launch, int]:
-    """With the number of each one's schedule."""
-    found = options(shape.problem(), H100, None, None, every=True)
+    """Those of a free choice's tiles, with the number of each one's schedule."""
+    problem = shape.problem()
+    configs = configs_for(problem, H100)
+    found = [x for config in configs for x in options(problem, H100, None, config, every=True)]
     near = [option for option in found if option.us < DOUBT * min(x.us for x in found)]
     tried = {launch_of(x._replace(us=0), H100): SCHEDULES.index(x.schedule) for x in reversed(near)}
     return {one: number for one, number in tried.items() if one.workspace_bytes <= POOL_BYTES}
