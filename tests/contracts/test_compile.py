@@ -256,6 +256,22 @@ def test_the_largest_tiles_are_shared_with_no_spills_in_their_loop(elsewhere, ta
     assert compiled.spilled_bytes <= {"mi355x": 0 if gate else 20, "b200": 80}[target]
 
 
+@pytest.mark.parametrize(
+    "target, m, weights", crossed(["rtx5090", "a100"], [(4096, None), (64, "int4")], 2)
+)
+def test_a_gate_adds_nothing_to_the_loop_of_products(elsewhere, target, m, weights):
+    halved = elsewhere(offline.compile_gated, target, m, weights, "silu").main_loop()
+    plain = elsewhere(offline.compile_gated, target, m, weights, None).main_loop()
+    assert halved.count("LDSM") == plain.count("LDSM") > 0 and not re.search(SPILLS, halved)
+
+
+@pytest.mark.parametrize("m, kind", crossed([8, 4096], [(kind,) for kind in USUAL], 4))
+def test_portable_products_touch_no_memory_before_their_wait(elsewhere, m, kind):
+    compiled = elsewhere(offline.compile_planned, "h100", m, *kind, "portable")
+    before, after = compiled.code.split("ACQBULK", 1)
+    assert not re.search("LDG|STG|ATOM|PREEXIT", before) and "LDGSTS" in after
+
+
 @pytest.mark.parametrize("m, inputs, weights, block", [(4096, *USUAL[2]), (128, *USUAL[1])])
 def test_portable_loads_start_while_a_steps_own_sums_are_made(elsewhere, m, inputs, weights, block):
     compiled = elsewhere(offline.compile_planned, "h100", m, inputs, weights, block, "portable")

@@ -174,6 +174,13 @@ def compile_shared(target, gate):
     return compile_planned(target, 1024, *[None] * 3, gate=gate, tile=tile, schedule=StreamK())
 
 
+def compile_gated(target, m, weights, gate):
+    """A portable tile with the same number of sums, with a gate or without."""
+    tile = (min(m, 128), (128 if weights else 256) // (2 if gate else 1), 128 if weights else 64)
+    options = {"gate": gate, "tile": tile, "schedule": DataParallel()}
+    return compile_planned(target, m, None, weights, (1, 128), **options)
+
+
 def compile_experts(target, tokens, format, gemvs=False):
     """Routing and every kernel of `fused_moe`. It gives the two products."""
     x, ids = torch.ones(tokens, 1024, dtype=torch.bfloat16), torch.zeros(tokens, 4).int()

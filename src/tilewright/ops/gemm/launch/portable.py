@@ -33,7 +33,7 @@ def _precision(problem: GemmProblem, target: Target) -> str:
 
 
 def _wraps(problem: GemmProblem, tiling: Tiling) -> tuple[bool, bool]:
-    """For `dense.unmasked`. Columns would lose their vectors, and thin tiles have few loads."""
+    """For `sides.Lines`. Columns would lose their vectors, and thin tiles have few loads."""
     sizes = (0 if problem.grouping else problem.m, problem.n)
     sides = zip((problem.a, problem.b), tiling.shape, sizes, strict=False)
     a, b = (x.row_major and 32 < side <= size for x, side, size in sides)

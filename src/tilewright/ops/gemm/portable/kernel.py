@@ -10,7 +10,7 @@ from tilewright.device.partition import Work, item_of, locate, share_of
 from tilewright.device.pdl import await_inputs
 from tilewright.device.rounding import codes_of, finite_sizes
 from tilewright.device.scales import choose_scales
-from tilewright.ops.gemm.portable import partials
+from tilewright.ops.gemm.portable import partials, sides
 from tilewright.runtime.triton.interpreter import bound
 
 
@@ -51,11 +51,12 @@ def tilewright_portable_gemm(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """`groups` are `Groups`, or None. If it `HOISTS`, tiles share their addresses' offsets."""
-    await_inputs(DEPENDENT)
     if groups is not None:
+        await_inputs(DEPENDENT)
         grid, parts = counted(work, groups)
         work = Work(grid, parts, None)
     SHARING: tl.constexpr = workspace[0] is not None
+    WAITS: tl.constexpr = DEPENDENT and groups is None
     output = Output(out, aux, numbers, result)
     rows, cols = tl.arange(0, TILE_M)[:, None], tl.arange(0, TILE_N)[None, :]
     share = share_of(work, tl.program_id(0), SHARING)
@@ -69,20 +70,21 @@ def tilewright_portable_gemm(
             span, col = tile_of(groups, work.grid, item.tile)
             block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
             a_rows = sources(groups.tokens, span, block.row + rows)
-        acc = MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS)
+        acc = (MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS, WAITS),)
         complete = True
         if SHARING:
             fixup = Fixup(workspace[0], workspace[1], 0, 1, NUM_ACCS * TILE_M * TILE_N)
             acc, complete = fix_up(
-                acc, fixup, work, share, item, layouts, partials.save, partials.add_saved
+                acc, fixup, work, share, item, None, partials.save, partials.add_saved
             )
         if complete:
             tensors: tl.tuple = ()
             for i in tl.static_range(len(aux) - (ROUNDING is not None and not ROUNDING.static)):
                 tensors += (load_aux(output, i, block),)
-            sums = [total.to(tl.float32) for total in acc]
+            exact = sides.for_epilogue(acc[0], layouts, NUM_ACCS)
+            sums = [total.to(tl.float32) for total in exact]
             if out.dtype.element_ty == tl.int32:  # It has no epilogue, which would round.
-                values = acc[0]
+                values = exact[0]
             elif ROUNDING is None:
                 values = finish(sums, tensors, output, EPILOGUE)
             elif ROUNDING.static:

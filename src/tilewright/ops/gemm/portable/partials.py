@@ -23,18 +23,11 @@ def _load_like(sums: tl.tensor, at: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def save(acc: tl.tuple, slot: tl.tensor, operands: tl.tuple) -> None:
-    """`operands` are either pipeline's."""
-    for i in tl.static_range(len(acc)):
-        flat = _flattened(acc[i].T if operands.swap_ab else acc[i]).to(tl.float32, bitcast=True)
-        tl.store(slot + i * acc[0].numel + tl.arange(0, flat.numel), flat)
+def save(acc: tl.tuple, slot: tl.tensor, context: None) -> None:
+    flat = _flattened(acc[0]).to(tl.float32, bitcast=True)
+    tl.store(slot + tl.arange(0, flat.numel), flat)
 
 
 @triton.jit
-def add_saved(acc: tl.tuple, slot: tl.tensor, operands: tl.tuple) -> tuple[tl.tensor, ...]:
-    added: tl.tuple = ()
-    for i in tl.static_range(len(acc)):
-        at = slot + i * acc[0].numel
-        saved = _load_like(acc[i].T, at).T if operands.swap_ab else _load_like(acc[i], at)
-        added += (acc[i] + saved,)
-    return added
+def add_saved(acc: tl.tuple, slot: tl.tensor, context: None) -> tuple[tl.tensor]:
+    return (acc[0] + _load_like(acc[0], slot),)

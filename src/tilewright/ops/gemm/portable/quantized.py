@@ -12,7 +12,9 @@ import triton.language as tl
 from tilewright.device.arguments import Strides
 from tilewright.device.codes import decode, decode_words, halved_fnuz, widen_scale
 from tilewright.device.epilogue import Block
-from tilewright.ops.gemm.portable.dense import facing, gate_rows, unmasked, zero_sums
+from tilewright.device.pdl import await_inputs
+from tilewright.ops.gemm.portable import sides
+from tilewright.ops.gemm.portable.sides import Lines, facing
 from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.interpreter import bound, dot, narrow, widen
 
@@ -43,14 +45,6 @@ class Operands(NamedTuple):
     stages: tl.constexpr
     wraps_a: tl.constexpr
     wraps_b: tl.constexpr
-
-
-class Lines(NamedTuple):
-    """A tile's rows of an operand. With a gate, `b` has two such sets."""
-
-    rows: tl.tensor
-    live: tl.tensor
-    top: tl.tensor  # the first
 
 
 @triton.constexpr_function
@@ -229,43 +223,55 @@ def load_scale(
 
 @triton.jit
 def step_scale(
-    scales: tl.tensor,
-    x: Operand,
-    batch: tl.tensor,
-    own: Lines,
-    k: tl.tensor,
+    scales: tl.tensor, x: Operand, batch: tl.tensor, own: Lines, k: tl.tensor
 ) -> tl.tensor:
-    """What a step's sums are to be scaled by: `[rows, 1]`, or `[1, 1]` if all rows are alike."""
+    """`[rows, 1]` where each row has one for the step, or else 1."""
     scale = tl.full((1, 1), 1.0, tl.float32)
-    if x.how.scales == "tile":
-        scale *= load_scale(scales, x, batch, own.top // x.block_rows, k // x.block_k, True)
-    elif x.how.scales == "step":
+    if x.how.scales == "step":
         scale = load_scale(scales, x, batch, own.rows // x.block_rows, k // x.block_k, own.live)
     return scale
 
 
 @triton.jit
-def step_scales(
-    pointers: tl.tuple,
+def tile_scale(
+    scales: tl.tensor,
+    b: Operand,
     operands: Operands,
-    batch: tl.tensor,
-    of_a: Lines,
-    of_b: tl.tuple,
+    block: Block,
     k: tl.tensor,
+    NUM_ACCS: tl.constexpr,
 ) -> tl.tuple:
-    """For each set of sums."""
+    """The one that all of a tile's rows of `b` have, and with a gate that of its up rows."""
+    batch = block.batch.to(tl.int64)
+    found: tl.tuple = ()
+    for up in tl.static_range(NUM_ACCS):
+        top = block.col if NUM_ACCS == 1 else sides.weight_row(block.col, up, block, operands)
+        found += (load_scale(scales, b, batch, top // b.block_rows, k // b.block_k, True),)
+    return found
+
+
+@triton.jit
+def step_scales(
+    pointers: tl.tuple, operands: Operands, block: Block, of_a: Lines, of_b: Lines, k: tl.tensor
+) -> tl.tensor:
+    """What a step's sums are to be scaled by."""
+    NUM_ACCS: tl.constexpr = of_b.rows.shape[0] // block.cols.shape[1]
+    batch = block.batch.to(tl.int64)
     first = step_scale(pointers[0][1], operands.a, batch, of_a, k)
-    scales: tl.tuple = ()
-    for i in tl.static_range(len(of_b)):
-        second = step_scale(pointers[1][1], operands.b, batch, of_b[i], k)
-        down, across = facing(first, second, operands.swap_ab)
-        scales += (down * across,)
-    return scales
+    second = step_scale(pointers[1][1], operands.b, batch, of_b, k)
+    if operands.b.how.scales == "tile":
+        shared = tile_scale(pointers[1][1], operands.b, operands, block, k, NUM_ACCS)
+        if NUM_ACCS == 2:
+            second *= tl.where(sides.is_up(block, operands) == 0, shared[0], shared[1])
+        else:
+            second *= shared[0]
+    down, across = facing(first, second, operands.swap_ab)
+    return down * across
 
 
 @triton.jit
 def step_sums(total: tl.tensor, a: tl.tensor, b: tl.tensor, operands: Operands) -> tl.tensor:
-    """They include the `total`, unless they have yet to be `promoted`."""
+    """They include the `total`, unless the pipeline `promotes` them."""
     left, right = facing(a, b, operands.swap_ab)
     if operands.int32_sums:
         return tl.dot(left, right, total, out_dtype=tl.int32)
@@ -274,14 +280,6 @@ def step_sums(total: tl.tensor, a: tl.tensor, b: tl.tensor, operands: Operands) 
     else:
         start = tl.zeros_like(total) if operands.promotes else total
         return dot(left, right, start, operands.precision)
-
-
-@triton.jit
-def promoted(totals: tl.tuple, parts: tl.tuple, scales: tl.tuple) -> tl.tuple:
-    added: tl.tuple = ()
-    for i in tl.static_range(len(totals)):
-        added += (tl.fma(parts[i], scales[i], totals[i]),)
-    return added
 
 
 @triton.jit
@@ -308,42 +306,35 @@ def multiply(
     item: WorkItem,
     TILE_K: tl.constexpr,
     NUM_ACCS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+    WAITS: tl.constexpr,
+) -> tl.tensor:
     """`pointers` holds the data, the scales and the zero points of each operand."""
-    batch = block.batch.to(tl.int64)
-    cols = block.col + tl.arange(0, block.cols.shape[1])[:, None]
-    rows, in_rows = unmasked(rows, block.row + block.rows < block.row_end, operands.wraps_a)
-    cols, in_cols = unmasked(cols, cols < block.col_end, operands.wraps_b)
-    cols, to_up = gate_rows(cols, block.col_end, operands.interleaved)
-    top = gate_rows(block.col, block.col_end, operands.interleaved)[0]
-    of_a = Lines(rows, in_rows, block.row)
-    of_b = (Lines(cols, in_cols, top), Lines(cols + to_up, in_cols, top + to_up))[:NUM_ACCS]
-    zeros = zero_sums(block, tl.int32 if operands.int32_sums else tl.float32, operands.swap_ab)
-    totals, last = (zeros, zeros)[:NUM_ACCS], item.k_end - 1
-    parts = totals
+    batch, last = block.batch.to(tl.int64), item.k_end - 1
+    of_a = sides.lines_of_a(block, rows, operands)
+    of_b = sides.lines_of_b(block, operands, NUM_ACCS)
+    DTYPE: tl.constexpr = tl.int32 if operands.int32_sums else tl.float32
+    total = sides.zero_sums(of_a, of_b, DTYPE, operands.swap_ab)
+    part = total
+    await_inputs(WAITS)
     if operands.overlaps:
-        closing = step_scales(pointers, operands, batch, of_a, of_b, last * TILE_K)
+        closing = step_scales(pointers, operands, block, of_a, of_b, last * TILE_K)
     # Told the stages here, Triton loads the scales ahead too.
     for step in tl.range(bound(item.k_begin), bound(item.k_end), num_stages=operands.stages):
         k = tl.cast(step * TILE_K, tl.int32)
         a = load_step(pointers[0], operands.a, operands, batch, of_a, k, TILE_K)
-        scales = step_scales(pointers, operands, batch, of_a, of_b, k)
-        parts = ()
-        for i in tl.static_range(NUM_ACCS):
-            b = load_step(pointers[1], operands.b, operands, batch, of_b[i], k, TILE_K)
-            parts += (step_sums(totals[i], a, b, operands),)
+        scales = step_scales(pointers, operands, block, of_a, of_b, k)
+        b = load_step(pointers[1], operands.b, operands, batch, of_b, k, TILE_K)
+        part = step_sums(total, a, b, operands)
         if not operands.promotes:
-            totals = parts
+            total = part
         # Triton lets `wgmma` run on only if its sums outlive the loop, and are read in a branch.
         elif not operands.overlaps or step < last:
-            totals = promoted(totals, parts, scales)
+            total = tl.fma(part, scales, total)
     if operands.overlaps:
-        totals = promoted(totals, parts, closing)
-    sums: tl.tuple = ()
-    for i in tl.static_range(NUM_ACCS):
-        total = totals[i].T if operands.swap_ab else totals[i]
-        if not operands.integer:
-            of_rows = whole_scale(pointers[0], operands.a, batch, of_a)
-            total *= of_rows * whole_scale(pointers[1], operands.b, batch, of_b[i]).T
-        sums += (total,)
-    return sums
+        total = tl.fma(part, closing, total)
+    if not operands.integer:
+        first = whole_scale(pointers[0], operands.a, batch, of_a)
+        second = whole_scale(pointers[1], operands.b, batch, of_b)
+        down, across = facing(first, second, operands.swap_ab)
+        total *= down * across
+    return total

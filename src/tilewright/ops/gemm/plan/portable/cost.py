@@ -80,8 +80,8 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
     rounds, busy, sharers = waves(schedule, tiles, steps, target.sms * resident)
     splits = isinstance(schedule, SplitK)
     whole_groups = by_warpgroups(target) and problem.dtype.itemsize < 4
-    narrow = whole_groups & (swapped * cols + (1 - swapped) * rows < MMA_ROWS)
     n, cols = (x * problem.epilogue.num_accs for x in (n, cols))
+    narrow = whole_groups & (swapped * cols + (1 - swapped) * rows < MMA_ROWS)
     sums, loads = rows * cols / 8192, loads_of(problem, tilings[0].shape, target)
     itemsize = 1 if "direct" in loads else problem.dtype.itemsize
     slowdown = np.full_like(rows, itemsize / 2)

@@ -68,6 +68,7 @@ NIBBLE_CONFIGS = (
     Config(Tile(32, 64, 128), swap_ab=True),
     Config(Tile(32, 128, 128), swap_ab=True),
     Config(Tile(64, 64, 128), stages=3, swap_ab=True),
+    Config(Tile(64, 128, 128), stages=3, swap_ab=True),
     Config(Tile(64, 128, 128), warps=8, swap_ab=True),
     Config(Tile(128, 64, 128), stages=3, swap_ab=True),
     Config(Tile(128, 128, 128), swap_ab=True),
@@ -132,13 +133,13 @@ def configs_for(problem: GemmProblem, target: Target, plain: bool = False) -> li
         if all(problem.quants) and "direct" not in loads:
             step = min(step, 64)  # Two decoded operands crowd the registers.
 
-    def fitted(tile: Tile, swap_ab: bool) -> Tile:
-        n = max(tile.n // num_accs, problem.out_block, MMA_ROWS if swap_ab else 32)
+    def fitted(tile: Tile) -> Tile:
+        n = max(tile.n // num_accs, problem.out_block, 32)
         longest = tile.k * 2 // itemsize
         return Tile(tile.m, n, min(step, longest) if tile.m == SCALED_ROWS else step or longest)
 
     kept = (one for one in configs if one.tile.m < SCALED_ROWS or by_warpgroups(target))
-    return [config._replace(tile=fitted(config.tile, config.swap_ab)) for config in kept]
+    return [config._replace(tile=fitted(config.tile)) for config in kept]
 
 
 def invariant_config(problem: GemmProblem, target: Target) -> Config:
