@@ -33,6 +33,14 @@ def let_next_start(really: tl.tensor) -> None:
 
 
 @triton.jit
+def await_then_let(early: tl.tensor, DEPENDENT: tl.constexpr) -> None:
+    """As `await_inputs`, where only the launch knows whether the next kernel may start `early`."""
+    await_inputs(DEPENDENT, "later")
+    if DEPENDENT:
+        let_next_start(early)
+
+
+@triton.jit
 def prefetch_rows(
     starts: tl.tensor, stride: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:

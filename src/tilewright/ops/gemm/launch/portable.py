@@ -40,6 +40,12 @@ def _wraps(problem: GemmProblem, tiling: Tiling) -> tuple[bool, bool]:
     return a, b
 
 
+def _lets_next_start_early(launch: Launch) -> bool:
+    """Not in a lone wave that crowds SMs, whose gaps would make the next kernel's workers clump."""
+    target = launch.target
+    return not target.sms < launch.partition.workers <= launch.tiling.max_workers(target)
+
+
 def _dense_operands(problem: GemmProblem, tiling: Tiling, target: Target) -> dense.Operands:
     k = arguments.size_of(problem.k, [x for x in (problem.a, problem.b) if x.row_major])
     ways = (_precision(problem, target), problem.interleaved, tiling.swap_ab)
@@ -87,10 +93,11 @@ class PortableKernel:
         constants = (*map(tl.constexpr, parts), problem.rounding and tl.constexpr(problem.rounding))
         hoists = target.backend != "hip"  # There they would spill beside the largest tiles' sums.
         work = work_of(launch.grid, launch.partition, not problem.grouping)
+        early = int(_lets_next_start_early(launch))
         self.program = Program(
             tilewright_portable_gemm,
             (pointers, *arguments.stand_ins(launch)),
-            (operands, arguments.result_of(problem), work, *constants, tl.constexpr(hoists)),
+            (operands, arguments.result_of(problem), work, early, *constants, tl.constexpr(hoists)),
             launch.partition.workers,
             target,
             gpu,

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tilewright.device.arguments import Strides
 from tilewright.device.epilogue import Block
-from tilewright.device.pdl import await_inputs
+from tilewright.device.pdl import await_then_let
 from tilewright.ops.gemm.portable.sides import facing, lines_of_a, lines_of_b, zero_sums
 from tilewright.planning.schedules import WorkItem
 from tilewright.runtime.triton.interpreter import bound, dot
@@ -35,6 +35,7 @@ def multiply(
     item: WorkItem,
     TILE_K: tl.constexpr,
     NUM_ACCS: tl.constexpr,
+    early: tl.tensor,
     WAITS: tl.constexpr,
 ) -> tl.tensor:
     """The work item's sums, laid out as `zero_sums`."""
@@ -44,7 +45,7 @@ def multiply(
     a_at = pointers[0] + batch * a.batch + of_a.rows.to(tl.int64) * a.row + ks.to(tl.int64) * a.col
     b_at = pointers[1] + batch * b.batch + of_b.rows.to(tl.int64) * b.row + ks.to(tl.int64) * b.col
     sums = zero_sums(of_a, of_b, tl.float32, operands.swap_ab)
-    await_inputs(WAITS)
+    await_then_let(early, WAITS)
     # The pointers stay, since a load holds on to its address and would keep their update waiting.
     for step in range(bound(item.k_begin), bound(item.k_end)):
         k = tl.cast(step * TILE_K, tl.int32)

@@ -7,7 +7,7 @@ from tilewright.device.epilogue import Block, Output, Result, addresses, finish,
 from tilewright.device.fixup import Fixup, fix_up
 from tilewright.device.groups import counted, sources, tile_of
 from tilewright.device.partition import Work, item_of, locate, share_of
-from tilewright.device.pdl import await_inputs
+from tilewright.device.pdl import await_inputs, let_next_start
 from tilewright.device.rounding import codes_of, finite_sizes
 from tilewright.device.scales import choose_scales
 from tilewright.ops.gemm.portable import partials, sides
@@ -40,6 +40,7 @@ def tilewright_portable_gemm(
     layouts: tl.tuple,
     result: Result,
     work: Work,
+    early: tl.tensor,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -70,7 +71,9 @@ def tilewright_portable_gemm(
             span, col = tile_of(groups, work.grid, item.tile)
             block = Block(span.expert, span.first, col * TILE_N, rows, cols, span.end, result.n)
             a_rows = sources(groups.tokens, span, block.row + rows)
-        acc = (MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS, WAITS),)
+        acc = (MAINLOOP(operands, layouts, block, a_rows, item, TILE_K, NUM_ACCS, early, WAITS),)
+        if WAITS:
+            let_next_start(index == share.items - 1)
         complete = True
         if SHARING:
             fixup = Fixup(workspace[0], workspace[1], 0, 1, NUM_ACCS * TILE_M * TILE_N)

@@ -12,7 +12,7 @@ import triton.language as tl
 from tilewright.device.arguments import Strides
 from tilewright.device.codes import decode, decode_words, halved_fnuz, widen_scale
 from tilewright.device.epilogue import Block
-from tilewright.device.pdl import await_inputs
+from tilewright.device.pdl import await_then_let
 from tilewright.ops.gemm.portable import sides
 from tilewright.ops.gemm.portable.sides import Lines, facing
 from tilewright.planning.schedules import WorkItem
@@ -306,6 +306,7 @@ def multiply(
     item: WorkItem,
     TILE_K: tl.constexpr,
     NUM_ACCS: tl.constexpr,
+    early: tl.tensor,
     WAITS: tl.constexpr,
 ) -> tl.tensor:
     """`pointers` holds the data, the scales and the zero points of each operand."""
@@ -315,7 +316,7 @@ def multiply(
     DTYPE: tl.constexpr = tl.int32 if operands.int32_sums else tl.float32
     total = sides.zero_sums(of_a, of_b, DTYPE, operands.swap_ab)
     part = total
-    await_inputs(WAITS)
+    await_then_let(early, WAITS)
     if operands.overlaps:
         closing = step_scales(pointers, operands, block, of_a, of_b, last * TILE_K)
     # Told the stages here, Triton loads the scales ahead too.
