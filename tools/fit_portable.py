@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import typer
 from fit_cost_model import concatenate, fitted, records_of, report, rewrite
+from scipy.optimize import Bounds, minimize
 from sweep import H100, POOL_BYTES, Shape, compile_ahead, draw, timings
 
 from tilewright.ops.gemm.plan.launches import Launch, launch_of
@@ -23,6 +24,7 @@ from tilewright.ops.gemm.plan.portable.tilings import Tiling, configs_for
 from tilewright.planning.matrix import Tile
 
 DOUBT = 1.7  # Options that the model puts further behind its best are not timed.
+TIE = 0.02  # An option whose estimate is longer by this part counts as picked 1/e as often.
 app = typer.Typer()
 
 
@@ -65,12 +67,27 @@ def load(files: list[Path]) -> tuple[cost.Job, np.ndarray, np.ndarray]:
     return concatenate(jobs, [1] * len(jobs)), np.array(times), np.array(owners)
 
 
+def polished(job: cost.Job, near: cost.Constants, us: np.ndarray, of: np.ndarray) -> cost.Constants:
+    """Gives up some of the estimates' accuracy for better picks. Each time is `of` a shape."""
+    best = np.array([us[of == shape].min() for shape in range(of.max() + 1)])[of]
+    lost, start = np.log(us / best), np.log(near)
+
+    def regret(logs: np.ndarray) -> float:
+        guess = cost.estimate(job, near._make(np.exp(logs)))
+        odds = (best / guess) ** (1 / TIE)
+        each = lost + 3 * lost**2 + 0.1 * np.log(guess / us) ** 2
+        return (odds / np.bincount(of, odds)[of]) @ each + 0.3 * np.sum((logs - start) ** 2)
+
+    return near._make(np.exp(minimize(regret, start, bounds=Bounds(start - 2, start + 2)).x))
+
+
 @app.command()
 def fit(results: list[Path], write: bool = True) -> None:
     job, *timed = load(results)
     report("the model's", cost.estimate(job), *timed)
     if write:
         values = fitted(lambda tried: cost.estimate(job, tried), cost.FITTED, *timed)
+        values = polished(job, values, *timed)
         report("the new model's", cost.estimate(job, values), *timed)
         rewrite(Path(cost.__file__), values)
 

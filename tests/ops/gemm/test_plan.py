@@ -308,6 +308,11 @@ def test_int4_leaves_few_sms_idle_between_round_sizes(m, n, k, busy):
     assert filled * sum(steps) / max(steps) / plan.max_workers > busy
 
 
+def test_portable_tiles_load_less_where_rows_straddle_sectors():
+    aligned, odd = (planned(4216, 144, k, pipeline="portable").tile for k in (9600, 9592))
+    assert odd[0] * odd[1] > aligned[0] * aligned[1]
+
+
 def fp8(rows, k, block, scale_stride=None):
     data = torch.empty(rows, k, dtype=torch.float8_e4m3fn, device="meta")
     shape = (-(-rows // block[0]), k // block[1])

@@ -47,6 +47,7 @@ DENSE_CONFIGS = (
     Config(Tile(32, 128, 64), stages=5, swap_ab=True),
     Config(Tile(64, 32, 128), stages=5),
     Config(Tile(64, 64, 128)),
+    Config(Tile(64, 128, 64), stages=3),
     Config(Tile(64, 128, 64)),
     Config(Tile(64, 128, 64), stages=8),
     Config(Tile(128, 128, 64), stages=6),
@@ -173,5 +174,7 @@ def tiling_of(config: Config, problem: GemmProblem, target: Target) -> Tiling | 
     smem_bytes = max(buffers * stage_bytes + 2 * decoded, min(4 * floats, target.smem_bytes, 65536))
     held = floats * (1 + (any(problem.quants) and tile.m < SCALED_ROWS)) + decoded // 2
     registers = threads * min(held // threads * 3 // 2 + 56, 255)
-    resident = max(min(target.room_for(smem_bytes), REGISTERS // registers), 1)
+    in_registers = config.swap_ab and target.backend == "cuda" and loads[1] == "words"
+    taken = smem_bytes - 2 * decoded * in_registers
+    resident = max(min(target.room_for(taken), REGISTERS // registers), 1)
     return Tiling(tile, num_accs, warps, stages, threads, smem_bytes, resident, config.swap_ab)
