@@ -40,6 +40,11 @@ def _wraps(problem: GemmProblem, tiling: Tiling) -> tuple[bool, bool]:
     return a, b
 
 
+def _run(tiling: Tiling, target: Target) -> int:
+    """Of gate or up rows. It keeps a result's two sums in one thread, and AMD's from spilling."""
+    return 8 if tiling.swap_ab else min(tiling.shape.n, 32 if target.backend == "hip" else 256)
+
+
 def _lets_next_start_early(launch: Launch) -> bool:
     """Not in a lone wave that crowds SMs, whose gaps would make the next kernel's workers clump."""
     target = launch.target
@@ -49,7 +54,7 @@ def _lets_next_start_early(launch: Launch) -> bool:
 def _dense_operands(problem: GemmProblem, tiling: Tiling, target: Target) -> dense.Operands:
     k = arguments.size_of(problem.k, [x for x in (problem.a, problem.b) if x.row_major])
     ways = (_precision(problem, target), problem.interleaved, tiling.swap_ab)
-    constants = map(tl.constexpr, (*ways, *_wraps(problem, tiling)))
+    constants = map(tl.constexpr, (*ways, *_wraps(problem, tiling), _run(tiling, target)))
     return dense.Operands(k, strides_of(problem.a), strides_of(problem.b), *constants)
 
 
@@ -72,7 +77,7 @@ def _quantized_operands(problem: GemmProblem, tiling: Tiling, target: Target) ->
     overlapping = promotes and overlaps(problem, hows[1], tiling.shape, target)
     numbers = (dtype, _precision(problem, target), in_int32, integer, promotes, overlapping)
     ways = (problem.interleaved, tiling.swap_ab, tiling.stages, *_wraps(problem, tiling))
-    constants = map(tl.constexpr, (*numbers, *ways))
+    constants = map(tl.constexpr, (*numbers, *ways, _run(tiling, target)))
     return quantized.Operands(hinted(problem.k, 32), operands[0], operands[1], *constants)
 
 

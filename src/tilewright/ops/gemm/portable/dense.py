@@ -24,6 +24,7 @@ class Operands(NamedTuple):
     swap_ab: tl.constexpr
     wraps_a: tl.constexpr
     wraps_b: tl.constexpr
+    run: tl.constexpr
 
 
 @triton.jit

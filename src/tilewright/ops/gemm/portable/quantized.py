@@ -45,6 +45,7 @@ class Operands(NamedTuple):
     stages: tl.constexpr
     wraps_a: tl.constexpr
     wraps_b: tl.constexpr
+    run: tl.constexpr
 
 
 @triton.constexpr_function

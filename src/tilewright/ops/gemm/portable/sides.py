@@ -1,7 +1,7 @@
 """Which rows of `a` and `b` a tile multiplies, and how its sums lie.
 
 A gate's rows and its up rows are one operand, so that a step has one product. Triton would take two
-for a chain, and put all warps along one side of the tile.
+for a chain, and put all warps along one side of the tile. They alternate, a `run` of each.
 """
 
 from typing import NamedTuple
@@ -37,17 +37,11 @@ def lines_of_a(block: Block, rows: tl.tensor, operands: tl.tuple) -> Lines:
     return _lines(rows, block.row + block.rows < block.row_end, rows.shape[0], operands.wraps_a)
 
 
-@triton.constexpr_function
-def _run(cols: int, swap_ab: bool) -> int:
-    """Gate and up rows alternate in such runs, which puts a result's two sums in one thread."""
-    return 8 if swap_ab else cols
-
-
 @triton.jit
 def is_up(block: Block, operands: tl.tuple) -> tl.tensor:
     """With a gate, 1 or 0 for each of `lines_of_b`."""
     N: tl.constexpr = block.cols.shape[1]
-    return tl.arange(0, 2 * N)[:, None] // _run(N, operands.swap_ab) % 2
+    return tl.arange(0, 2 * N)[:, None] // operands.run % 2
 
 
 @triton.jit
@@ -64,7 +58,7 @@ def lines_of_b(block: Block, operands: tl.tuple, NUM_ACCS: tl.constexpr) -> Line
     N: tl.constexpr = block.cols.shape[1]
     cols = tl.arange(0, NUM_ACCS * N)[:, None]
     if NUM_ACCS == 2:
-        RUN: tl.constexpr = _run(N, operands.swap_ab)
+        RUN: tl.constexpr = operands.run
         cols = cols // (2 * RUN) * RUN + cols % RUN
     cols += block.col
     rows, live = _lines(cols, cols < block.col_end, N, operands.wraps_b)
@@ -100,5 +94,5 @@ def for_epilogue(sums: tl.tensor, operands: tl.tuple, NUM_ACCS: tl.constexpr) ->
     else:
         M: tl.constexpr = sums.shape[0]
         N: tl.constexpr = sums.shape[1] // 2
-        RUN: tl.constexpr = _run(N, operands.swap_ab)
+        RUN: tl.constexpr = operands.run
         return sums.reshape(M, N // RUN, 2, RUN).permute(0, 1, 3, 2).reshape(M, N, 2).split()
