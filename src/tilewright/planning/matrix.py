@@ -50,6 +50,11 @@ class Matrix(NamedTuple):
         return self.row_stride if self.row_major else self.col_stride
 
     @property
+    def varies_both_ways(self) -> bool:
+        """As a residual does, and a bias does not."""
+        return bool(self.row_stride and self.col_stride)
+
+    @property
     def alignment_bytes(self) -> int:
         """The largest power of two, up to a cache line, at which every contiguous run starts."""
         if 1 not in (self.row_stride, self.col_stride):

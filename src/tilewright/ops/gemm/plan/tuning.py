@@ -25,7 +25,7 @@ def key_of(problem: GemmProblem) -> str:
     a, b = map(_operand, (problem.a, problem.b), problem.quants)
     marks = {
         " gate": problem.epilogue.gate,
-        " residual": any(x.row_stride and x.col_stride for x in problem.aux),
+        " residual": any(x.varies_both_ways for x in problem.aux),
         " tf32": problem.tf32,
     }
     words = "".join(mark for mark, on in marks.items() if on)

@@ -102,12 +102,7 @@ def job_of(problem: GemmProblem, t: Columns, schedule: Schedule, target: Target)
         fill * (batch if x.batch_stride else 1)
         for x, fill in zip((problem.a, problem.b), _fills(problem), strict=True)
     )
-    results = (
-        batch
-        * m
-        * n
-        * sum(bool(x.row_stride and x.col_stride) for x in (problem.out, *problem.read_aux))
-    )
+    results = batch * m * n * sum(x.varies_both_ways for x in (problem.out, *problem.read_aux))
     memory_us = 2 * (k * (a_count * m + b_count * n * num_accs) + results) / target.bytes_per_us
     scales = (step_scales, scales_values, spans)
     scalars = (batch, k, num_accs, problem.epilogue.instructions, *scales, odd_output, memory_us)

@@ -33,9 +33,9 @@ def _rows_each(problem: GemmProblem) -> float:
 
 def _prefetch_kib(problem: GemmProblem, tiling: Tiling) -> int:
     """For each SM. Real loads queue behind prefetches, which pays only if memory is the limit."""
-    rows = _rows_each(problem)
+    rows, weights = _rows_each(problem), problem.n * problem.epilogue.num_accs * problem.k
     if problem.static_weights:  # on their way at a time
-        return 32 if problem.n * problem.epilogue.num_accs * problem.k <= WAITING_WEIGHTS else 64
+        return 32 if weights <= WAITING_WEIGHTS else 64
     if rows > MEMORY_BOUND_ROWS:
         return 16
     if (how := problem.grouping) and how.scattered:
@@ -44,8 +44,7 @@ def _prefetch_kib(problem: GemmProblem, tiling: Tiling) -> int:
         return 64 if how and not tiling.config.code_bits else 16
     if tiling.config.code_bits:
         return 32 if rows <= 16 else 16
-    weights = problem.batch * problem.n * problem.epilogue.num_accs * problem.k
-    return 128 if problem.dense and rows <= 16 and weights >= LARGE_WEIGHTS else 64
+    return 128 if problem.dense and rows <= 16 and problem.batch * weights >= LARGE_WEIGHTS else 64
 
 
 def load_policy(problem: GemmProblem, tiling: Tiling) -> LoadPolicy:

@@ -122,7 +122,7 @@ def job_of(problem: GemmProblem, tilings: list[Tiling], schedule: Schedule, targ
     loaded = (of_a + of_b) * depth * np.maximum(scalars / 8192, 1) ** 2
     tall, wide = np.where(swapped, cols, rows), np.where(swapped, rows, cols)
     results = sums / problem.epilogue.num_accs
-    matrices = sum(bool(x.row_stride and x.col_stride) for x in problem.read_aux)
+    matrices = sum(x.varies_both_ways for x in problem.read_aux)
     return Job(
         rounds=rounds,
         steps=steps,
