@@ -52,6 +52,12 @@ def compute_now(integers: gl.tuple) -> None:
 
 
 @gluon.jit
+def divide_schedule() -> None:
+    """`ptxas` moves no instruction across this event, which only a profiler would count."""
+    inline_asm("pmevent 0;", "~{memory}")
+
+
+@gluon.jit
 def wait_for_previous_kernel() -> None:
     """The kernel may start early. Until this returns, it must not touch global memory."""
     inline_asm("griddepcontrol.wait;", "~{memory}")

@@ -112,15 +112,15 @@ def by_rows(acc: wgmma.Acc, scales: gl.tuple, CFG: gl.constexpr) -> wgmma.Acc:
 @gluon.jit
 def issue_step(
     acc: wgmma.Acc,
-    parts: gl.tuple,
+    carried: gl.tuple,
     held: gl.tuple,
     step: gl.tensor,
     stages: gl.tuple,
-    top: gl.tensor,
+    group: gl.tensor,
     shape: Shape,
     CFG: gl.constexpr,
 ) -> gl.tuple:
-    """The new `acc` and `parts`, which are one or two sets of registers for single units' sums.
+    """The new `acc` and `carried`: a deferred run, or one or two sets of single units' sums.
 
     `stages` are this step's, and the one to release once the products before have ended.
     """
@@ -128,16 +128,14 @@ def issue_step(
     UNITS: gl.constexpr = CFG.dequant.units
     UNIT: gl.constexpr = CFG.tile.k // UNITS
     RUN: gl.constexpr = CFG.dequant.run
-    stage = ring.stage_at(shape, stages[0], CFG)
+    stage, top = ring.stage_at(shape, stages[0], CFG), group * CFG.tile.group_rows
     unfolded = any_unfolded(held) if CFG.dequant.scaling == "exponent" else False
     mma_n, factors = ring.operands_at(shape, stages[0], CFG), held[0]
     for k in gl.static_range(0, UNITS * UNIT, RUN):
         if k == 0 or not CFG.dequant.shuffled:
             codes = [dequant.load_run(stage, top + 64 * block, k, CFG) for block in BLOCKS]
         present, before = codes, factors
-        if (
-            k + RUN < CFG.tile.k and CFG.dequant.shuffled
-        ):  # These take few registers, so load ahead.
+        if k + RUN < CFG.tile.k and CFG.dequant.shuffled:  # These take few registers.
             codes = [dequant.load_run(stage, top + 64 * block, k + RUN, CFG) for block in BLOCKS]
         values: gl.tuple = ()
         for at in gl.static_range(k, k + RUN, 8):
@@ -150,25 +148,45 @@ def issue_step(
         if CFG.dequant.scaling == "exponent":
             if unfolded:
                 values = lifted(values, held, step, k, CFG)
-        if CFG.dequant.scaling == "unit":
-            started = wgmma.issue_run(parts[0], values, mma_n, shape.width, k, CFG)
-            parts = parts[1:]
+        if CFG.scales_units:
+            if CFG.takes_turns:
+                values = wgmma.pinned_codes(values)
+                ring.take_turn(group, True)
+            started = wgmma.issue_run(carried[0], values, mma_n, shape.width, k, CFG)
+            if CFG.takes_turns:
+                ring.give_turn(group, True, CFG)
+            carried = carried[1:]
             if k > 0:
-                parts = (wgmma.drain(parts[0], True),)
-                acc = add_scaled(acc, parts[0], before, CFG)
-            parts += (started,)
+                carried = (wgmma.drain(carried[0], True),)
+                acc = add_scaled(acc, carried[0], before, CFG)
+            carried += (started,)
         else:
-            acc = wgmma.issue_run(acc, values, mma_n, shape.width, k, CFG)
+            if CFG.defers_run and k + RUN == CFG.tile.k:
+                carried = wgmma.pinned_codes(values)
+            else:
+                acc = wgmma.issue_run(acc, values, mma_n, shape.width, k, CFG)
+            if CFG.defers_run:  # Or it would decode with few products under way, or none.
+                ptx.divide_schedule()
         if k == 0 and CFG.spans_steps:
             ring.release(shape, stages[1], step > 0, CFG)
-    if CFG.dequant.scaling == "unit":
-        parts = parts[:-1] + (wgmma.drain(parts[-1]),)
+    if CFG.scales_units:
+        carried = carried[:-1] + (wgmma.drain(carried[-1]),)
         ring.release(shape, stages[0], True, CFG)
-        acc = add_scaled(acc, parts[-1], factors, CFG)
-    elif not CFG.spans_steps:
+        acc = add_scaled(acc, carried[-1], factors, CFG)
+    elif CFG.tile.warpgroups > 1:
         acc = wgmma.drain(acc)
-        ring.release(shape, stages[0], True, CFG)
-    return acc, parts
+        if not CFG.spans_steps:
+            ring.release(shape, stages[0], True, CFG)
+    return acc, carried
+
+
+@gluon.jit
+def issue_deferred(
+    acc: wgmma.Acc, values: gl.tuple, stage: gl.tensor, shape: Shape, CFG: gl.constexpr
+) -> wgmma.Acc:
+    LAST: gl.constexpr = CFG.tile.k - CFG.dequant.run
+    mma_n = ring.operands_at(shape, stage, CFG)
+    return wgmma.issue_part(acc, values, mma_n, shape.width, LAST, True, CFG)
 
 
 @gluon.jit
@@ -190,7 +208,10 @@ def multiply(
     if not RIDE:
         coming = load_stretch(sources, at, shape, item.k_begin, False, CFG)
     acc, previous, steps = wgmma.zeros(CFG), 0, item.k_end - item.k_begin
-    parts = (acc, acc)[: CFG.dequant.units]
+    if CFG.defers_run:
+        carried = (dequant.blank(CFG),) * (CFG.dequant.run // 8 * CFG.tile.blocks)
+    else:
+        carried = (acc, acc)[: CFG.dequant.units]
     gl.assume(steps > 0)
     for first in range(0, steps, STRETCH):
         if not RIDE:
@@ -199,14 +220,19 @@ def multiply(
                 last, ahead = [four.at for four in coming[-1]], item.k_begin + first + STRETCH
                 coming = load_stretch(sources, last, shape, ahead, True, CFG)
         for step in range(first, gl.minimum(first + STRETCH, steps)):
+            if CFG.defers_run:
+                if step > 0:
+                    acc = issue_deferred(acc, carried, previous, shape, CFG)
             ptx.barrier_wait(ring.barrier_at(ring.FULL + cursor.stage, CFG), cursor.phase)
             ring.show_to_wgmma(CFG)
             if RIDE:
                 end = ring.stage_at(shape, cursor.stage + 1, CFG)
                 held = all_prepared(riders.read(sources, end, top, CFG), CFG)
             stages = (cursor.stage, previous)
-            acc, parts = issue_step(acc, parts, held, step, stages, top, shape, CFG)
+            acc, carried = issue_step(acc, carried, held, step, stages, group, shape, CFG)
             previous, cursor = cursor.stage, ring.advance(cursor, shape)
+    if CFG.defers_run:
+        acc = issue_deferred(acc, carried, previous, shape, CFG)
     if CFG.spans_steps:
         acc = wgmma.drain(acc)
         ring.release(shape, previous, True, CFG)

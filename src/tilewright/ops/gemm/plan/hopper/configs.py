@@ -112,9 +112,18 @@ class KernelConfig:
         return 2 if few or self.tile.passes > 1 else 1
 
     @property
+    def scales_units(self) -> bool:
+        return self.dequant is not None and self.dequant.scaling == "unit"
+
+    @property
+    def wide_pair(self) -> bool:
+        """Whether it has two groups, and one's products can hide the other's work."""
+        return self.tile.warpgroups == 2 and self.lines("n") > 64
+
+    @property
     def takes_turns(self) -> bool:
         """Whether its groups do so at the tensor cores, a span each."""
-        return self.tile.staged_units > 0 and self.tile.warpgroups == 2 and self.span == 64
+        return self.wide_pair and (self.span == 64 if self.tile.staged_units else self.scales_units)
 
     @property
     def span(self) -> int:
@@ -137,12 +146,13 @@ class KernelConfig:
 
     @property
     def spans_steps(self) -> bool:
-        """Whether decoded values stay in flight past a step's end. `ptxas` lets one group do so."""
-        return (
-            self.tile.warpgroups == 1
-            and self.dequant is not None
-            and self.dequant.scaling != "unit"
-        )
+        """Whether a step's last products run while the next step's first values are decoded."""
+        return not self.scales_units and (self.tile.warpgroups == 1 or self.wide_pair)
+
+    @property
+    def defers_run(self) -> bool:
+        """Whether the next step starts those. `ptxas` lets only a lone group carry them over."""
+        return self.spans_steps and self.wide_pair
 
     @property
     def weight_halves(self) -> int:
