@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright.ops.gemm.plan import grouped
 from tilewright.ops.gemm.plan.choice import choose
-from tilewright.ops.gemm.plan.hopper import ranking
+from tilewright.ops.gemm.plan.hopper import choice, ranking
 from tilewright.ops.gemm.plan.hopper.configs import kernel_config
 from tilewright.ops.gemm.plan.launches import Pins
 from tilewright.planning.targets import TARGETS
@@ -191,11 +191,10 @@ def test_an_experts_tile_has_every_width_and_room_for_its_loads(monkeypatch, for
     planned_experts(512, "h100", format, input_dtype=inputs)
     assert found
     for option in found:
-        config, swap_ab = option.tiling.config, option.tiling.swap_ab
-        cfg = kernel_config(option.problem, config, swap_ab, False)
+        cfg = kernel_config(option.problem, option.tiling, False)
         assert cfg.lines(cfg.grouped) % cfg.strip == 0
         widths = range(cfg.widths.start, option.tiling.width + 1, cfg.widths.step)
-        assert not swap_ab or set(widths) <= set(cfg.widths)
+        assert not cfg.swap_ab or set(widths) <= set(cfg.widths)
 
 
 @pytest.mark.parametrize(
@@ -306,6 +305,14 @@ def test_int4_leaves_few_sms_idle_between_round_sizes(m, n, k, busy):
     steps = [sum(end - begin for _, begin, end in items) for items in plan.work]
     filled = m / (-(-m // plan.tile[0]) * plan.tile[0])
     assert filled * sum(steps) / max(steps) / plan.max_workers > busy
+
+
+def test_a_run_is_deferred_only_where_a_stage_is_left_to_load_ahead():
+    problem = planned_int4(512, 4608, 3584).work._launch.problem
+    tilings = (option.tiling for option in choice.options(problem, TARGETS["h100"], Pins(), True))
+    wide = [x for x in tilings if x.config.warpgroups == 2 and x.width > 128]
+    found = {(min(x.stages, 3), kernel_config(problem, x, False).defers_run) for x in wide}
+    assert found == {(2, False), (3, True)}
 
 
 def test_portable_tiles_load_less_where_rows_straddle_sectors():

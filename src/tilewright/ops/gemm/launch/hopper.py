@@ -89,7 +89,7 @@ def _shape(problem: GemmProblem, tiling: Tiling, cfg: KernelConfig) -> Shape:
 class HopperKernel:
     def __init__(self, launch: Launch, gpu: int | None) -> None:
         problem, tiling = launch.problem, cast(Tiling, launch.tiling)
-        cfg = kernel_config(problem, tiling.config, tiling.swap_ab, launch.counters > 0)
+        cfg = kernel_config(problem, tiling, launch.counters > 0)
         self.geometries = geometries(in_words(problem), tiling, cfg)
         sources = _sources(launch, tiling)
         self.aux_end = 3 + len(problem.aux)

@@ -8,7 +8,7 @@ import torch
 
 from tilewright.formats.numbers import SCALE_FORMATS, Format
 from tilewright.ops.gemm.plan.hopper.pipelines import FP8_TYPES, PTX_TYPES, addressable, decoded
-from tilewright.ops.gemm.plan.hopper.tilings import RIDER_BYTES, TileConfig, width_unit
+from tilewright.ops.gemm.plan.hopper.tilings import RIDER_BYTES, TileConfig, Tiling, width_unit
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import LINE_BYTES, VECTOR_BYTES, Matrix, QuantLayout, round_up
 from tilewright.planning.rounding import Rounding
@@ -64,6 +64,7 @@ class KernelConfig:
     scales: tuple[str, ...]  # for 8-bit products, the `scale_use` of MMA-M's and of MMA-N's
     scale_formats: tuple[Format | None, ...]  # of scales that are fp8 themselves
     dequant: Dequant | None
+    defers_run: bool  # whether a step leaves its last decoded values for the next to multiply
     grouped: str  # the side whose rows are an expert's, or ""
     gathered: bool  # whether threads gather those rows, rather than TMA loading them
     settled: bool  # as in `Grouping`, and true without one
@@ -116,14 +117,10 @@ class KernelConfig:
         return self.dequant is not None and self.dequant.scaling == "unit"
 
     @property
-    def wide_pair(self) -> bool:
-        """Whether it has two groups, and one's products can hide the other's work."""
-        return self.tile.warpgroups == 2 and self.lines("n") > 64
-
-    @property
     def takes_turns(self) -> bool:
         """Whether its groups do so at the tensor cores, a span each."""
-        return self.wide_pair and (self.span == 64 if self.tile.staged_units else self.scales_units)
+        suits = self.span == 64 if self.tile.staged_units else self.scales_units
+        return suits and self.tile.wide_pair
 
     @property
     def span(self) -> int:
@@ -147,12 +144,7 @@ class KernelConfig:
     @property
     def spans_steps(self) -> bool:
         """Whether a step's last products run while the next step's first values are decoded."""
-        return not self.scales_units and (self.tile.warpgroups == 1 or self.wide_pair)
-
-    @property
-    def defers_run(self) -> bool:
-        """Whether the next step starts those. `ptxas` lets only a lone group carry them over."""
-        return self.spans_steps and self.wide_pair
+        return self.defers_run or (self.tile.warpgroups == 1 and not self.scales_units)
 
     @property
     def weight_halves(self) -> int:
@@ -367,9 +359,8 @@ def _grouping(
     return "n" if swap_ab else "m", how.scattered, how.settled, strip
 
 
-def kernel_config(
-    problem: GemmProblem, config: TileConfig, swap_ab: bool, sharing: bool
-) -> KernelConfig:
+def kernel_config(problem: GemmProblem, tiling: Tiling, sharing: bool) -> KernelConfig:
+    config, swap_ab = tiling.config, tiling.swap_ab
     mma_m, mma_n = (problem.b, problem.a) if swap_ab else (problem.a, problem.b)
     gated = "" if problem.epilogue.gate is None else "m" if swap_ab else "n"
     store = "direct"
@@ -399,8 +390,11 @@ def kernel_config(
         tuple(SCALE_FORMATS.get(quant.scale.dtype) for quant in quants),
     )
     grouped, gathered, settled, strip = _grouping(problem, config, swap_ab)
+    scales_values = dequant is not None and config.itemsize == 2 and dequant.scaling != "unit"
     return KernelConfig(
         *(config, swap_ab, *layouts, gated, store, by_tma, aux, *scales, dequant),
+        # That holds a stage for longer, and of two, none would be left to load ahead.
+        defers_run=scales_values and config.wide_pair and tiling.stages > 2,
         grouped=grouped,
         gathered=gathered,
         settled=settled,

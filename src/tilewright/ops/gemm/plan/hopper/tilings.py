@@ -104,6 +104,11 @@ class TileConfig:
         return (*(x for x in narrower if x >= 96 and x % unit == 0), widest)
 
     @property
+    def wide_pair(self) -> bool:
+        """Whether it has two groups, and one's products can hide the other's decoding."""
+        return self.warpgroups == 2 and self.widths[-1] > 64
+
+    @property
     def pairs_up(self) -> bool:
         """Whether two CTAs may split an expert's rows, and share its weights."""
         return self.warpgroups > 1 and not (self.promotes or self.code_bits)
