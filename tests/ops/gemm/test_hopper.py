@@ -161,6 +161,27 @@ def test_fp8_in_large_tiles(hopper, monkeypatch, config, scales, smem_scales):
             assert torch.equal(room, expected.bfloat16()), (m, n, k)
 
 
+@pytest.mark.parametrize("gate", [None, torch.sub])
+@pytest.mark.parametrize(
+    "config", [candidates.FP8_WIDE, candidates.FP8_WIDEST, candidates.FP8_TALL]
+)
+def test_fp8_with_a_slot_for_each_chunk(hopper, monkeypatch, config, gate):
+    rng, every = random.Random(0), choice.options
+    wanted = replace(config, slots=len(config.all_chunks))
+
+    def one_option(product, target, pins, _):
+        found = every(product, target, pins, True)
+        return [rng.choice([x for x in found if x.tiling.config == wanted])]
+
+    monkeypatch.setattr(choice, "options", one_option)
+    plan_anew(monkeypatch)
+    x, weight = (coded(hopper, (rows, 400), ("fp8", (1, -1))) for rows in (2601, 4016))
+    expected = exact(values_of(x), values_of(weight))
+    expected = gate(*expected.chunk(2, -1)) if gate else expected
+    for _ in range(6):
+        assert torch.equal(hopper.linear(x, weight, gate=gate), expected.bfloat16())
+
+
 MIXED = {
     "int4": (torch.bfloat16, ("int4", (1, 128)), torch.float32),
     "int4 with zeros": (torch.float16, ("int4", (1, 64), torch.uint8), torch.float16),

@@ -346,6 +346,14 @@ def test_large_fp8_tiles_take_smem_scales_only_where_those_are_right(
     assert ("sheets" in tw.plan(tw.linear, x, weight, target="h100", **options).name) == smem_scales
 
 
+@pytest.mark.parametrize(
+    "m, k, slotted", [(5000, 2048, True), (5000, 8192, False), (500, 2048, False)]
+)
+def test_fp8_has_a_slot_for_each_chunk_where_short_tiles_follow_each_other(m, k, slotted):
+    plan = tw.plan(tw.linear, fp8(m, k, (1, k)), fp8(6144, k, (1, k)), target="h100")
+    assert plan.work._launch.tiling.config.slot_for_each == slotted
+
+
 def test_a_saved_plan_without_smem_scales_is_still_open():
     product = tw.plan(
         tw.linear, fp8(5000, 4096, (1, 128)), fp8(6144, 4096, (128, 128)), target="h100"

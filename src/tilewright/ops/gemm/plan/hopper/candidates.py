@@ -318,11 +318,11 @@ def _encodes(tiling: Tiling, layouts: Layouts) -> bool:
     )
 
 
-def _with_smem_scales(tiling: Tiling) -> Iterator[Tiling]:
+def with_slot_for_each(tiling: Tiling, smem_scales: bool = False) -> Iterator[Tiling]:
     """The twin of a large fp8 tiling. It trades a stage for more slots."""
     config = tiling.config
     if config.warpgroups == 2 and tiling.width >= 96 and not tiling.swap_ab:
-        config = replace(config, slots=len(config.all_chunks), smem_scales=True)
+        config = replace(config, slots=len(config.all_chunks), smem_scales=smem_scales)
         if (twin := replace(tiling, config=config)).stages >= 3:
             yield twin
 
@@ -350,7 +350,7 @@ def _tilings(kernels: Iterable[Kernel], layouts: Layouts) -> Iterator[Tiling]:
             if fits(tiling, n_along_k, gated) and (not layouts.codes or _encodes(tiling, layouts)):
                 yield tiling
                 if layouts.smem_scales:
-                    yield from _with_smem_scales(tiling)
+                    yield from with_slot_for_each(tiling, smem_scales=True)
 
 
 @lru_cache(maxsize=256)

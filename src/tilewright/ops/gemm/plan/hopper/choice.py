@@ -3,14 +3,21 @@
 import numpy as np
 
 from tilewright.ops.gemm.plan.hopper import candidates as tables
+from tilewright.ops.gemm.plan.hopper.configs import writable
 from tilewright.ops.gemm.plan.hopper.cost import (
     among_others_us,
     estimate,
     job_of,
     static_weights_us,
 )
-from tilewright.ops.gemm.plan.hopper.pipelines import PTX_TYPES, addressable, quantized_veto
+from tilewright.ops.gemm.plan.hopper.pipelines import (
+    PTX_TYPES,
+    addressable,
+    pipeline_of,
+    quantized_veto,
+)
 from tilewright.ops.gemm.plan.hopper.ranking import knows, refined
+from tilewright.ops.gemm.plan.hopper.tilings import Tiling
 from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, Tile, round_up
@@ -18,6 +25,8 @@ from tilewright.planning.schedules import DataParallel, Schedule, StreamK
 from tilewright.planning.targets import Target
 
 MOST_IDLE = 1.06  # times as long, at most, for the workers that Stream-K leaves over
+SLOTTED = 0.98  # times as long with a slot for each chunk
+SLOTTED_K = 5120  # Past it, that gains under 1%, and a stage less can lose 12%.
 TILES = (
     "its tiles are 64, 128, 192 or 256 by a multiple of 8 up to 256 (192 beside the last two), "
     "either way round, with a K of 64, 128 or 256 where two stages fit shared memory; "
@@ -99,6 +108,16 @@ def _at_work(option: Option, target: Target) -> float:
     return launch_of(option, target).partition.workers / option.tiling.max_workers(target)
 
 
+def _slotted(option: Option, tiling: Tiling) -> list[Option]:
+    """With tile after tile of fp8, an epilogue that never waits for TMA is worth a stage."""
+    problem = option.problem
+    suits = pipeline_of(problem) == "fp8" and problem.k <= SLOTTED_K and writable(problem)
+    if not suits or tiling.config.slot_for_each or tiling.one_tile_each:
+        return []
+    twins = tables.with_slot_for_each(tiling)
+    return [option._replace(us=option.us * SLOTTED, tiling=twin) for twin in twins]
+
+
 def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = False) -> list[Option]:
     """The best tiling under each schedule that has one, or `every` one."""
     schedule, tile, *_ = pins
@@ -119,7 +138,12 @@ def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = Fals
                 us[i] /= _at_work(Option(0, problem, table.tilings[i], tried), target)
         legal = np.flatnonzero(np.isfinite(us))
         kept = legal if every or not len(legal) else [us.argmin()]
-        return [Option(float(us[i]), problem, table.tilings[i], tried) for i in kept]
+        found = []
+        for i in kept:
+            found.append(Option(float(us[i]), problem, table.tilings[i], tried))
+            if ranked and job.waves.rounds[i] > 1:
+                found += _slotted(found[-1], table.tilings[i])
+        return found
 
     found = [option for search in open_to for option in rated(*search)]
     if pins.pick and not problem.dense and all(x.identity != pins.pick for x in found):
