@@ -17,7 +17,6 @@ from tilewright.ops.gemm.plan.hopper.pipelines import (
     quantized_veto,
 )
 from tilewright.ops.gemm.plan.hopper.ranking import knows, refined
-from tilewright.ops.gemm.plan.hopper.tilings import Tiling
 from tilewright.ops.gemm.plan.launches import Option, Pins, launch_of
 from tilewright.ops.gemm.plan.problem import GemmProblem
 from tilewright.planning.matrix import Matrix, Tile, round_up
@@ -108,14 +107,9 @@ def _at_work(option: Option, target: Target) -> float:
     return launch_of(option, target).partition.workers / option.tiling.max_workers(target)
 
 
-def _slotted(option: Option, tiling: Tiling) -> list[Option]:
+def _gains_by_slots(problem: GemmProblem) -> bool:
     """With tile after tile of fp8, an epilogue that never waits for TMA is worth a stage."""
-    problem = option.problem
-    suits = pipeline_of(problem) == "fp8" and problem.k <= SLOTTED_K and writable(problem)
-    if not suits or tiling.config.slot_for_each or tiling.one_tile_each:
-        return []
-    twins = tables.with_slot_for_each(tiling)
-    return [option._replace(us=option.us * SLOTTED, tiling=twin) for twin in twins]
+    return pipeline_of(problem) == "fp8" and problem.k <= SLOTTED_K and writable(problem)
 
 
 def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = False) -> list[Option]:
@@ -123,6 +117,7 @@ def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = Fals
     schedule, tile, *_ = pins
     open_to = [_invariant_search(problem)] if pins.invariant else searches(problem, schedule, tile)
     ranked = not (schedule or tile or pins.invariant) and knows(problem)
+    slotted = ranked and _gains_by_slots(problem)
 
     def rated(tried: Schedule, table: tables.Table) -> list[Option]:
         job = job_of(problem, table.columns, tried, target)
@@ -140,9 +135,12 @@ def options(problem: GemmProblem, target: Target, pins: Pins, every: bool = Fals
         kept = legal if every or not len(legal) else [us.argmin()]
         found = []
         for i in kept:
-            found.append(Option(float(us[i]), problem, table.tilings[i], tried))
-            if ranked and job.waves.rounds[i] > 1:
-                found += _slotted(found[-1], table.tilings[i])
+            tiling, own = table.tilings[i], float(us[i])
+            found.append(Option(own, problem, tiling, tried))
+            follows = slotted and job.waves.rounds[i] > 1 and not tiling.one_tile_each
+            if follows and not tiling.config.slot_for_each:
+                twins = tables.with_slot_for_each(tiling)
+                found += [Option(own * SLOTTED, problem, twin, tried) for twin in twins]
         return found
 
     found = [option for search in open_to for option in rated(*search)]
